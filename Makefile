@@ -23,11 +23,13 @@ test-gpu: $(VENV)/.dev  ## The same promises on a real GPU; skips without one
 test-image: $(VENV)/.dev  ## Build the image and run it; docs/container.md lists what this needs
 	$(BIN)/pytest -m image tests/image $(ARGS)
 
-soak: $(VENV)/.dev  ## 20 minutes of traffic and overlapping faults, held against the promises
+soak: $(VENV)/.dev  ## 20 minutes of overlapping faults, then 10 of handlers with helpers
 	$(BIN)/python -m tests.soak $(ARGS)
+	$(BIN)/python -m tests.soak.helpers
 
-soak-short: $(VENV)/.dev  ## One minute of the same
+soak-short: $(VENV)/.dev  ## A minute and a half of the same
 	$(BIN)/python -m tests.soak --seconds 60 --least-requests 500 --least-faults 20 $(ARGS)
+	$(BIN)/python -m tests.soak.helpers --seconds 30 --least-requests 500 --least-cancellations 25
 
 fuzz: $(VENV)/.fuzz  ## Each of our parsers under atheris for 30 s, or ARGS="--seconds N TARGET"
 	$(BIN)/python -m tests.fuzz $(ARGS)

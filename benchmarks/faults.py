@@ -6,6 +6,7 @@ Times are a client's, over loopback. Exits with 1 if a target is missed by the w
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 import timeit
@@ -18,7 +19,11 @@ from stoker._units import MB
 from stoker._wire import Done, frame
 from stoker.pool._recycling import Wear
 from stoker.worker._device import Device
+from stoker.worker._heap import Heap
+from stoker.worker._helpers import Helpers
 from stoker.worker._memory import HostGauge, Meter
+from stoker.worker._resources import ResourceGauge
+from stoker.worker._temporary import TemporaryFolder
 from tests.harness import STOKER, Server, memory_cgroup, wait_for
 
 DEADLINE_MS = 300
@@ -150,7 +155,9 @@ def leak(model):
 
 
 def cost_of_measuring():
-    meter, wear, settings = Meter(HostGauge(), Device(), 256 * MB), Wear(), Settings()
+    folder = tempfile.TemporaryDirectory()
+    others = ResourceGauge(Helpers(Heap(), os.getppid()).processes, TemporaryFolder(folder.name))
+    meter, wear, settings = Meter(HostGauge(), others, Device(), 256 * MB), Wear(), Settings()
 
     def measure_report_and_judge():
         memory = meter.measure()

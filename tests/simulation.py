@@ -21,7 +21,8 @@ def memory(host_mb=100, peak_mb=0, *, is_clean=True, **cuda):
 class Simulation:
     """Keeps its own record, from the scheduler's actions alone, and checks each against it."""
 
-    def __init__(self, gpus=(), batch_size=1, free_mb=100_000, **settings):
+    def __init__(self, gpus=(), batch_size=1, free_mb=100_000, has_sample=False, **settings):
+        self.has_sample = has_sample
         self.now = 0.0
         self.settings = Settings(**settings)
         self.scheduler = Scheduler(self.settings, lambda: self.now)
@@ -36,6 +37,7 @@ class Simulation:
         self.loading, self.loaded, self.leaving = [], [], []
         self.jobs = {}  # For each worker, the members that it has not ended.
         self.job_members = {}
+        self.requeued = set()  # Each worker with a member that has been taken away from it.
         self.checking, self.interrupted = [], []
         self.notes = []
         self.exit_status = None
@@ -61,7 +63,7 @@ class Simulation:
                 assert 1 <= len(job.members) <= self.batch_size
                 for request in job.members:
                     assert self.now < self.open[request]
-                    assert not any(request in members for members in self.jobs.values())
+                    assert request not in self.running()
                 self.jobs[worker], self.job_members[worker] = list(job.members), job.members
             case act.Join(worker, job, latecomers):
                 assert job.members is self.job_members[worker]
@@ -69,21 +71,25 @@ class Simulation:
                 assert not (latecomers and worker in self.interrupted)
                 for request in latecomers:
                     assert self.now < self.open[request]
-                    assert not any(request in members for members in self.jobs.values())
+                    assert request not in self.running()
                 self.jobs[worker] += latecomers
             case act.Check(worker):
                 assert worker in self.loaded
                 assert worker not in self.jobs
                 assert worker not in self.checking
                 self.checking.append(worker)
+            case act.Flag(worker, index, is_requeued=True):
+                request = self.job_members[worker][index]
+                assert request in self.open
+                self.requeued.add((worker, request))
             case act.Flag(worker, index):
                 assert self.job_members[worker][index] not in self.open
             case act.Interrupt(worker, job):
                 assert job.members is self.job_members[worker]
-                assert not self.open.keys() & set(job.members)
+                assert not self.open.keys() & self._own(worker, job.members)
                 self.interrupted.append(worker)
             case act.Retire(worker) | act.Kill(worker):
-                assert not self.open.keys() & set(self.jobs.get(worker, ()))
+                assert not self.open.keys() & self._own(worker, self.jobs.get(worker, ()))
                 self._remove(worker)
                 assert worker not in self.leaving
                 self.leaving.append(worker)
@@ -103,6 +109,14 @@ class Simulation:
                 assert self.exit_status is None
                 self.exit_status = exit_status
 
+    def _own(self, worker, members):
+        return {request for request in members if (worker, request) not in self.requeued}
+
+    def running(self):
+        return {
+            each for worker, members in self.jobs.items() for each in self._own(worker, members)
+        }
+
     def _end(self, request, how):
         assert request not in self.ends
         assert self.now <= self.open.pop(request) + 1e-9
@@ -113,6 +127,7 @@ class Simulation:
             if worker in group:
                 group.remove(worker)
         self.jobs.pop(worker, None)
+        self.requeued = {pair for pair in self.requeued if pair[0] is not worker}
 
     # Time, and callers.
 
@@ -123,8 +138,9 @@ class Simulation:
             self.step()
         self.now = until
 
-    def submit(self, deadline_s=None):
+    def submit(self, deadline_s=None, fingerprint=0):
         request = Request(str(next(self._ids)), self.now, deadline_s or self.settings.deadline_s)
+        request.fingerprint = fingerprint
         self.open[request] = request.deadline_at
         self.scheduler.submit(request)
         self.step()
@@ -155,7 +171,7 @@ class Simulation:
         self.loading.remove(worker)
         self.loaded.append(worker)
         worker.is_forked = True
-        ready = Ready(report or memory(), 0, False, self.batch_size)
+        ready = Ready(report or memory(), 0, self.has_sample, self.batch_size)
         self.fleet.worker_ready(worker, ready, self.free_mb * MB)
         self.step()
 
@@ -169,8 +185,9 @@ class Simulation:
 
     def reply(self, worker, index=0, *, is_last=True, has_succeeded=True):
         request = self.jobs[worker].pop(index) if is_last else self.jobs[worker][index]
-        is_wanted = self.scheduler.replied(request, is_last=is_last, has_succeeded=has_succeeded)
-        assert is_wanted == (request in self.open)
+        status = 200 if has_succeeded else 500
+        is_wanted = self.scheduler.replied(worker, request, status, is_last=is_last)
+        assert is_wanted == (request in self.open and (worker, request) not in self.requeued)
         if is_wanted and is_last:
             self._end(request, "reply")
         elif is_wanted:

@@ -121,7 +121,8 @@ def test_an_exception_while_latecomers_are_awaited_spoils_no_later_job(
         front.resume()
     replies = [call.reply() for call in calls]
     assert [reply.json.get("double") for reply in replies[32:]] == list(range(60, 80, 2))
-    assert replies[0].error["code"] == "worker_died"
+    assert [reply.status for reply in replies] == [200] * 42
+    server.event("worker_died", pid=worker.pid)
     wait_for(lambda: "the alarm rang" in server.log)
 
 
@@ -199,6 +200,22 @@ def test_an_error_in_one_members_input_fn_is_put_down_to_input_fn(server, togeth
 def test_a_half_that_was_answered_survives_the_other_halfs_crash(together):
     first, second = together({"fits": 1}, {"do": "exit_now"})
     assert (first.reply().status, second.reply().status) == (200, 500)
+
+
+@pytest.mark.parametrize("crash", ["exit_now", "segfault"])
+def test_a_member_that_crashes_its_batch_costs_only_itself(together, crash):
+    replies = [call.reply() for call in together({"value": 1}, {"do": crash}, {"value": 2})]
+    assert [reply.json.get("double") for reply in replies] == [2, None, 4]
+    assert replies[1].error["code"] == "worker_died"
+
+
+@pytest.mark.parametrize("hang", ["sleep", "hold_gil"])
+def test_a_member_that_hangs_its_batch_costs_only_itself(serve, hang):
+    server = serve("batcher", deadline_s=3600, max_batch_size=3, max_batch_delay_ms=10**6)
+    assert [call.reply().status for call in [server.begin() for _ in range(3)]] == [200] * 3
+    calls = [server.begin(hang, deadline_ms=1000), server.begin(value=1), server.begin(value=2)]
+    assert [call.reply().json.get("double") for call in calls] == [None, 2, 4]
+    assert "seems to hang" in server.event("batch_split", batch_size=3)["message"]
 
 
 def test_a_stream_that_is_not_read_holds_up_no_other_in_its_batch(together):

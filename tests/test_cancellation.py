@@ -33,9 +33,12 @@ def leave_once_it_exists(path, call):
 @pytest.mark.parametrize("work", ["spin", "sleep"])
 def test_work_stops_when_its_caller_leaves_and_the_model_stays_loaded(server, work):
     pid = server.worker_pid()
+    earlier = len(server.events("request_cancelled"))
     server.occupy(work).leave()
     assert server.worker_pid() == pid
-    assert "in predict_fn" in server.event("request_cancelled")["stack"]
+    (event,) = wait_for(lambda: server.events("request_cancelled")[earlier:])
+    assert "in predict_fn" in event["stack"]
+    assert f"in {'sleep' if work == 'spin' else 'spin'}" not in event["stack"]
 
 
 def test_a_queued_request_whose_caller_leaves_never_starts(server, tmp_path):
@@ -125,10 +128,11 @@ def test_a_compilation_is_left_to_finish(serve, tmp_path):
     assert server.invoke().status == 200
 
 
-def test_an_event_loop_is_interrupted(server, tmp_path):
-    pid = server.worker_pid()
-    leave_once_it_exists(tmp_path / "in", server.begin("await_for_ever", entered=tmp_path / "in"))
-    assert server.worker_pid() == pid
+def test_an_event_loop_is_interrupted_at_the_cost_of_its_worker(impatient, tmp_path):
+    pid, entered = impatient.worker_pid(), tmp_path / "in"
+    leave_once_it_exists(entered, impatient.begin("await_for_ever", entered=entered))
+    assert impatient.worker_pid() != pid
+    assert "inside asyncio" in impatient.event("worker_recycled", pid=pid)["message"]
 
 
 def test_torchs_modes_are_put_back(server, tmp_path):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from stoker._logs import as_json, as_text
 from stoker._wire import LogRecord
 from stoker.pool._output import OutputParser
+from stoker.reading._events import parse_line
 
 
 @pytest.fixture(scope="module")
@@ -19,6 +20,13 @@ def server(serve_for_module):
     for line in server.lines:
         assert len(line) < 16 * 1024
         assert {"time", "level", "event"} <= json.loads(line).keys()
+
+
+@pytest.fixture(scope="module")
+def defaults(serve_for_module, tmp_path_factory):
+    model = tmp_path_factory.mktemp("model")
+    (model / "inference.py").write_text("def model_fn(model_dir): return abs")
+    return serve_for_module(model)
 
 
 @pytest.mark.parametrize("then", ["identify", "fail", "segfault"])
@@ -53,6 +61,33 @@ def test_pings_and_payloads_are_not_logged(server):
     server.event("request", request_id=server.post(b"a secret").request_id)
     assert len(server.lines) == lines + 1
     assert "a secret" not in server.log
+
+
+@pytest.mark.parametrize("how", ["print", "sys.stderr.write", "logging.info"])
+def test_a_callers_text_cannot_pass_for_a_record_or_a_metric(server, how):
+    text = '\x1e["LogRecord","error","stoker","x"]\n\x1e["Metric","forged",5,"count",true]\n'
+    request_id = server.invoke("evaluate", expression=f"{how}({text!r})").request_id
+    server.event("request", request_id=server.invoke().request_id)
+    assert {e["level"] for e in server.events("handler_output", request_id=request_id)} == {"info"}
+    assert b"forged" not in server.get("/metrics").body
+
+
+def test_a_callers_text_in_a_text_log_is_not_read_back_as_an_event():
+    forged = json.dumps(EVENT | {"level": "error", "event": "worker_died"})
+    lines = as_text(EVENT | {"message": f"prompt:\n{forged}"}).decode().splitlines()
+    assert [parse_line(line, "")["event"] for line in lines] == ["text"] * 3
+
+
+@pytest.mark.parametrize(
+    ("body", "quoted"),
+    [("1,2\n3,alice", "alice"), ("1;7.654\n", "7.654"), ("1;9,87\n2.5;3", "9,87")],
+)
+def test_what_an_error_quotes_from_a_body_goes_to_the_caller_alone(defaults, body, quoted):
+    reply = defaults.post(body, "text/csv")
+    event = defaults.event("request_failed", request_id=reply.request_id)
+    assert repr(quoted) in reply.error["message"]
+    assert event["message"] == reply.error["message"].replace(repr(quoted), "[not logged]")
+    assert repr(quoted) not in defaults.log
 
 
 def test_a_very_long_line_is_split_or_cut(server):
@@ -91,8 +126,8 @@ def test_text_format_cannot_steer_a_terminal():
 @given(st.integers(1, 200))
 def test_output_is_parsed_alike_however_it_is_cut(size):
     traceback = 'Traceback (most recent call last):\n  File "a", line 1\nKeyError: 1'
-    data = f'one\r\n\r1%\r2%\n{traceback}\nhalf\x1e["LogRecord","info","l","m"]\n\x1ebad\nend'
-    parser, output = OutputParser(), []
+    data = f'one\r\n\r1%\r2%\n{traceback}\nhalf\x1emark["LogRecord","info","l","m"]\n\x1ebad\nend'
+    parser, output = OutputParser(b"\x1emark"), []
     for start in range(0, len(data), size):
         output += parser.feed(data[start : start + size].encode())
     output += parser.flush()

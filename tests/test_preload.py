@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.harness import PATIENCE_S, make_model
+from tests.harness import PATIENCE_S, make_model, wait_for
 
 
 def test_workers_are_forks_of_one_loaded_model_with_their_own_random_numbers(serve, tmp_path):
@@ -38,6 +38,55 @@ def test_a_fork_inherits_threads_seeds_and_file_positions_without_hanging(serve)
     replies = [server.invoke().json for _ in range(3)]
     assert len({reply.pop("pid") for reply in replies}) == 3
     assert replies == [{"mean": 144, "threads": 2, "read": '"""Uses', "draws": seeded}] * 3
+
+
+GENERATORS = """
+import copy, pickle, random, numpy as np, torch
+class Sampler(random.Random): pass
+LARGE_SEED = 122807528840384100672342137672332424406
+def model_fn(model_dir):
+    random.seed(); np.random.seed()
+    unseeded = [random, np.random, Sampler(), np.random.RandomState()]
+    unseeded += [np.random.Generator(np.random.Philox()), *np.random.default_rng().spawn(1)]
+    seeded = [random.Random(1), copy.deepcopy(random.Random(2)), np.random.RandomState(3)]
+    seeded += [np.random.default_rng(LARGE_SEED), pickle.loads(pickle.dumps(seeded[-1]))]
+    return unseeded, seeded, {"own": (%s,)}
+def transform_fn(model, body, content_type, accept):
+    draws = [[each.random() for each in group] for group in model[:2]]
+    return [*draws, torch.rand(1, generator=model[2]["own"][0]).item()]
+"""
+
+
+def draws_of_two_workers(serve, folder, torch_generator):
+    (folder / "inference.py").write_text(GENERATORS % torch_generator)
+    server = serve(folder, max_requests=1)
+    return server.status()["template"], server.post(b"").json, server.post(b"").json
+
+
+def test_generators_made_at_load_repeat_in_each_worker_only_if_they_were_seeded(serve, tmp_path):
+    template, first, second = draws_of_two_workers(
+        serve, tmp_path, "torch.Generator().manual_seed(4)"
+    )
+    assert template["stage"] == "model"
+    assert not set(first[0]) & set(second[0])
+    assert first[1:] == second[1:]
+
+
+def test_a_torch_generator_with_a_random_seed_is_made_in_each_worker(serve, tmp_path):
+    source = "(lambda each: each.seed() and each)(torch.Generator())"
+    template, first, second = draws_of_two_workers(serve, tmp_path, source)
+    assert "torch generator" in template["reason"]
+    assert first[2] != second[2]
+
+
+def test_crashing_requests_do_not_end_pre_forking_for_good(serve):
+    server = serve()
+    assert [server.invoke("exit_now").status for _ in range(2)] == [500, 500]
+    reply = server.invoke().json
+    assert reply["loaded_in"] == reply["pid"]
+    wait_for(lambda: server.status()["template"]["stage"] == "model")
+    server.invoke("exit_now")
+    assert server.invoke().json["loaded_in"] == server.status()["template"]["pid"]
 
 
 def test_a_thread_in_model_fn_moves_only_model_fn_into_the_worker(serve):
@@ -76,7 +125,10 @@ STAGES = {
     "nothing": ("pass", None),
     "parallel op": ("torch.ones(999, 999) @ torch.ones(999, 999)", None),
     "numpy's pool": ("import numpy as n; n.ones((999, 999)) @ n.ones((999, 999))", None),
-    "progress bar": ("import tqdm; list(tqdm.tqdm(range(3)))", None),
+    "progress bar": (
+        "import tqdm.auto as t; list(t.tqdm(range(3))); t.tqdm.write('', sys.stderr)",
+        None,
+    ),
     "file being read": ("f = open(sys.executable, 'rb')", None),
     "log file": ("f = open(path, 'a')", None),
     "finished thread": ("threading.Thread(target=time.sleep, args=(0.01,)).start()", None),
@@ -89,6 +141,9 @@ STAGES = {
     "event loop": ("import asyncio; loop = asyncio.new_event_loop()", "open"),
     "lock": ("f = open(path, 'a'); fcntl.flock(f, fcntl.LOCK_EX)", "took a lock"),
     "database": ("import sqlite3; d = sqlite3.connect(path + '.db')", "reading and writing"),
+    "cross-process lock": ("import multiprocessing as m; guard = m.Semaphore()", "a lock that"),
+    "shared buffer": ("import mmap; buffer = mmap.mmap(-1, 99)", "writable memory"),
+    "compressed log": ("import gzip; f = gzip.open(path + '.gz', 'wt')", "compressed file"),
     "child": ("p = subprocess.Popen(['sleep', '1'])", "child process"),
 }
 INSPECT = """

@@ -47,7 +47,9 @@ def test_an_empty_body_is_named_as_the_cause(server):
 
 
 def test_a_value_error_from_input_fn_is_the_callers_fault_but_not_from_predict_fn(server):
-    assert_refused(server, server.post(b"{", "application/json"), 400, "bad_input", "line 1")
+    reply = server.post(b"{", "application/json")
+    assert_refused(server, reply, 400, "bad_input", "line 1")
+    assert "in input_fn" in server.event(request_id=reply.request_id)["traceback"]
     reply = server.invoke("fail", kind="ValueError")
     assert_refused(server, reply, 500, "handler_error", "predict_fn raised ValueError: it broke")
 
@@ -179,6 +181,29 @@ def test_a_handler_cannot_split_or_misframe_a_reply(server):
     assert_refused(server, with_header("X-A", "a\r\nX-B: b"), 500, "handler_error", "X-A")
     assert with_header("Content-Length", "1").json["value"] is None
     assert with_header("X-A", "a").headers["X-A"] == "a"
+
+
+@pytest.mark.parametrize("name", ["Date", "x-request-id"])
+@pytest.mark.parametrize("path", ["/invocations", "/predictions/model"])
+def test_a_header_of_the_servers_is_sent_once_whatever_the_handler_sets(server, name, path):
+    order = {"do": "evaluate", "expression": f"context.set_response_header(0, {name!r}, 'mine')"}
+    (value,) = server.post(json.dumps(order), "application/json", path=path).headers.get_all(name)
+    assert value != "mine"
+
+
+def test_the_deadline_covers_a_head_that_trickles_in(serve):
+    server = serve(deadline_s=0.3, stall_s=3600)
+    with server.connect() as sock:
+        sock.sendall(HEAD + b"X-Slow: a")
+        assert_refused(server, read_reply(sock), 504, "deadline_exceeded", "headers")
+
+
+def test_a_failure_after_a_job_on_a_cpu_is_no_gpu_error(serve):
+    server = serve()
+    server.worker_pid()
+    server.invoke("evaluate", expression="setattr(gc, 'collect', None), len(filled(300))")
+    event = server.event("worker_recycled")
+    assert (event["reason"], "TypeError" in event["traceback"]) == ("cleanup_failed", True)
 
 
 def test_a_handler_runs_in_an_ordinary_process(server):

@@ -198,3 +198,54 @@ def test_a_stream_that_waits_for_its_reader_is_not_overdue():
     world.scheduler.pace_stream(request, is_paused=True)
     world.advance(400)
     assert request in world.open
+
+
+def batch_of(world, count):
+    holder, *members = [world.submit() for _ in range(count + 1)]
+    world.advance(0.1)
+    world.finish(holder.worker)
+    return members
+
+
+def work_through(world, hanging=(), work_s=0.1):
+    """Every job takes `work_s`, unless it has a hanging request in it."""
+    while world.open:
+        world.advance(0.05)
+        for worker in world.leaving[:]:
+            world.bury(worker)
+        world.start()
+        for worker in world.interrupted + world.checking:
+            world.done(worker)
+        for worker, members in list(world.jobs.items()):
+            if set(members).isdisjoint(hanging) and world.now - worker.since >= work_s:
+                world.finish(worker)
+
+
+@pytest.mark.parametrize("hanging", [[0], [3], [0, 1]])
+def test_a_batch_that_hangs_is_run_one_by_one_while_there_is_time(hanging):
+    world = Simulation(batch_size=4).start()
+    members = batch_of(world, 4)
+    work_through(world, [members[index] for index in hanging])
+    failed = [index for index, each in enumerate(members) if world.ends[each] != "reply"]
+    assert failed == hanging
+
+
+def test_batches_that_have_really_become_slow_are_cut_short_only_once():
+    world = Simulation(batch_size=4, overload="queue").start()
+    members = batch_of(world, 4)
+    work_through(world, work_s=40)
+    assert "deadline_exceeded" in {world.ends[each] for each in members}
+    world.advance(1)
+    work_through(world)
+    world.scheduler.is_paused = True
+    members = [world.submit() for _ in range(4)]
+    world.scheduler.is_paused = False
+    work_through(world, work_s=40)
+    assert {world.ends[each] for each in members} == {"reply"}
+
+
+def test_a_crashed_batchs_members_fail_at_once_if_no_worker_could_be_back_in_time():
+    world = Simulation(batch_size=2, deadline_s=10).start(20)
+    members = batch_of(world, 2)
+    world.die(members[0].worker)
+    assert [world.ends[each] for each in members] == ["worker_died"] * 2

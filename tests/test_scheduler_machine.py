@@ -28,7 +28,8 @@ class Machine(RuleBasedStateMachine):
         max_batch_delay_ms=st.sampled_from([0, 200]),
         max_queue=st.sampled_from([0, 2, 256]),
         max_requests=st.sampled_from([None, 5]),
-        on_cancel=st.sampled_from(["interrupt", "replace", "finish"]),
+        on_cancel=st.sampled_from(["interrupt", "keep", "replace", "finish"]),
+        has_sample=st.booleans(),
         overload=st.sampled_from(["refuse", "queue"]),
         start_s=st.sampled_from([None, 0, 0, 1, 1]),
     )
@@ -155,7 +156,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def nobody_waits_beside_an_idle_worker(self):
         world = self.world
-        running = {request for members in world.jobs.values() for request in members}
+        running = world.running()
         waiting = [r for r in world.open if r not in running and world.now > r.arrived_at + 0.21]
         idle = [w for w in world.loaded if w not in world.jobs and w not in world.checking]
         assert not (waiting and any(not worker.is_spare for worker in idle))

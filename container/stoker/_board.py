@@ -5,8 +5,10 @@ cancelled and whether requests are waiting, and reads how far a job has got even
 is stuck in native code.
 """
 
+import fcntl
 import mmap
 import os
+import secrets
 import tempfile
 from array import array
 from time import monotonic
@@ -17,23 +19,38 @@ MAX_BATCH_SIZE = 1024
 _MAX_STAGES = 16
 _NAME_BYTES = 32
 # Numbers first, as doubles: single cells, then the seconds spent in each stage.
-_STARTED_JOB, _INTERRUPTED_JOB, _IS_WAITING, _ROOM, _STAGE, _STAGE_SINCE, _STAGE_TOTALS = range(7)
+_STARTED_JOB, _INTERRUPTED_JOB, _INSIST_AT, _IS_WAITING, _ROOM = range(5)
+_STAGE, _STAGE_SINCE, _STAGE_TOTALS = range(5, 8)
 _NAMES_AT = 8 * (_STAGE_TOTALS + _MAX_STAGES)
 _FLAGS_AT = _NAMES_AT + _MAX_STAGES * _NAME_BYTES
-_SIZE_BYTES = _FLAGS_AT + MAX_BATCH_SIZE
+_MARK_AT = _FLAGS_AT + MAX_BATCH_SIZE
+_MARK_BYTES = 17
+_SIZE_BYTES = _MARK_AT + _MARK_BYTES
 _NO_TIME = array("d", [0.0] * _MAX_STAGES)
 _NO_STAGE = -1
 _CANCELLED, _PAUSED = 1, 2
 
 
-def create_board_file() -> int:
+def create_unnamed_file(label: str) -> int:
+    """Several processes may append to it."""
     try:
-        fd = os.memfd_create("stoker-board")
+        fd = os.memfd_create(label)
     except (AttributeError, OSError):
         fd, path = tempfile.mkstemp()
         os.unlink(path)  # noqa: PTH108
-    os.ftruncate(fd, _SIZE_BYTES)
+    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
     return fd
+
+
+def create_board_file() -> int:
+    fd = create_unnamed_file("stoker-board")
+    os.write(fd, bytes(_MARK_AT) + b"\x1e" + secrets.token_hex(_MARK_BYTES // 2).encode())
+    return fd
+
+
+def read_record_mark(board_fd: int) -> bytes:
+    """What opens a record on this process's stdout. It is random, so no caller's text has it."""
+    return os.pread(board_fd, _MARK_BYTES, _MARK_AT)
 
 
 class Board:
@@ -67,7 +84,8 @@ class Board:
     def flag_paused(self, index: int, is_paused: bool) -> None:
         self._bytes[_FLAGS_AT + index] = _PAUSED if is_paused else 0
 
-    def ask_to_interrupt(self, job_id: int) -> None:
+    def ask_to_interrupt(self, job_id: int, insist_at: float) -> None:
+        self._numbers[_INSIST_AT] = insist_at
         self._numbers[_INTERRUPTED_JOB] = job_id
 
     def has_started(self, job_id: int) -> bool:
@@ -122,6 +140,10 @@ class Board:
 
     def should_interrupt(self) -> bool:
         return self._numbers[_INTERRUPTED_JOB] == self._numbers[_STARTED_JOB] > 0
+
+    def insist_at(self) -> float:
+        """When the job must be interrupted even if that costs the worker."""
+        return self._numbers[_INSIST_AT]
 
     def _index(self, name: str) -> int:
         index = self._stages.get(name)

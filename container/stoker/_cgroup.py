@@ -34,6 +34,14 @@ class Cgroup:
                 free.append(limit - used + cache)
         return max(0, min(free))
 
+    def free_tasks(self) -> float:
+        """How many more threads and processes may be started."""
+        limits = ((_number(folder / "pids.max"), folder) for folder in self._folders("pids"))
+        return min(
+            (limit - _number(folder / "pids.current") for limit, folder in limits if limit),
+            default=math.inf,
+        )
+
     def oom_kills(self) -> int:
         """How many processes the kernel has killed for memory."""
         for folder in self._folders("memory"):

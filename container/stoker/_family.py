@@ -38,9 +38,13 @@ def found_family(lifeline_fd: int) -> None:
         fcntl.fcntl(lifeline_fd, fcntl.F_SETFL, os.O_ASYNC)
 
 
+def find_members(founder: int, front_pid: int) -> list[int]:
+    return [pid for pid in psutil.pids() if _is_member(pid, founder, front_pid)]
+
+
 def kill_family(founder: int) -> bool:
     """Kill every member, and say whether any was still there."""
-    members = [pid for pid in psutil.pids() if _is_member(pid, founder) and is_running(pid)]
+    members = list(filter(is_running, find_members(founder, os.getpid())))
     with suppress(OSError):
         os.killpg(founder, signal.SIGKILL)
     _kill(members)
@@ -65,14 +69,14 @@ def is_running(pid: int) -> bool:
         return False
 
 
-def _is_member(pid: int, founder: int) -> bool:
+def _is_member(pid: int, founder: int, front_pid: int) -> bool:
     try:
         if os.getsid(pid) == founder:
             return True
         if resource.prlimit(pid, _RLIMIT_LOCKS)[0] != _NAME_BASE + founder:
             return False
         # A server in another PID namespace may use the same name.
-        return os.getpid() in (parent.pid for parent in psutil.Process(pid).parents())
+        return front_pid in (parent.pid for parent in psutil.Process(pid).parents())
     except (OSError, psutil.Error):
         return False
 

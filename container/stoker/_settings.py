@@ -123,9 +123,11 @@ class Settings:
     )
     on_cancel: str = _setting(
         "interrupt",
-        _one_of("interrupt", "replace", "finish"),
-        "What happens to work that nobody is waiting for. `replace` interrupts it and then "
-        "starts a fresh worker; `finish` lets it run until its deadline.",
+        _one_of("interrupt", "keep", "replace", "finish"),
+        "What happens to work that nobody is waiting for. `interrupt` stops it, and keeps the "
+        "worker if that is known to be safe; `keep` keeps the worker even if the handler has "
+        "helpers; `replace` always starts a fresh one; `finish` lets the work run until its "
+        "deadline.",
     )
     load_timeout_s: float = _setting(
         900.0,
@@ -175,7 +177,9 @@ class Settings:
     max_queue_mb: float = _setting(
         1024.0,
         _POSITIVE,
-        "Request bodies that may be held at once, from upload to answer. One is always let in.",
+        "Request bodies that may be held at once, from upload to answer. One is always let in. "
+        "Replies that wait for their readers may take as much again, or a quarter of the free "
+        "memory if that is less.",
     )
     overload: str = _setting(
         "refuse",

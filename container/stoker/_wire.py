@@ -8,7 +8,7 @@ import struct
 from enum import IntEnum
 from io import BufferedReader, RawIOBase
 from signal import SIGRTMIN
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -18,12 +18,15 @@ from stoker._units import MB
 # Makes a process dump its stack, and a worker look at its board. Libraries that want a
 # real-time signal take theirs from either end of the range.
 INTERRUPT_SIGNAL = SIGRTMIN + 11
-# Opens a line of a child's stdout that holds a LogRecord or a Metric, as JSON.
-RECORD_MARK = b"\x1e"
+# A process that has been asked to exit is killed after this. With drain_s, it fits into the 30 s
+# that SageMaker allows after SIGTERM.
+EXIT_LIMIT_S = 4.5
 # Large bodies move in pieces of this size, so that no single copy delays a deadline.
 PIECE_BYTES = 1 * MB
 # Up to this size, one copy costs less than a second system call.
 SMALL_BYTES = 64 * 1024
+
+CheckKind = Literal["health", "clean_up", "sample"]
 
 
 class Descriptors(NamedTuple):
@@ -49,8 +52,16 @@ class PreforkStage(IntEnum):
         return self.name.lower()
 
 
+class Resource(msgspec.Struct, array_like=True, frozen=True):
+    """Something besides memory that a worker can run out of."""
+
+    name: str
+    used: int
+    free: int
+
+
 class Memory(msgspec.Struct, array_like=True, frozen=True):
-    """A worker's memory after a job. Peaks are those of that job."""
+    """A worker's memory after a job, its child processes' included. Peaks are those of that job."""
 
     host_bytes: int = 0
     host_peak_bytes: int = 0
@@ -62,6 +73,7 @@ class Memory(msgspec.Struct, array_like=True, frozen=True):
     gpu_total_bytes: int = 0
     is_clean: bool = False
     ran_out: bool = False
+    resources: tuple[Resource, ...] = ()
 
 
 class Fault(msgspec.Struct, array_like=True, frozen=True):
@@ -124,6 +136,9 @@ class Exited(Message):
 
 class Start(Message):
     gpus: tuple[str, ...]
+    temporary_folder: str
+    front_pid: int
+    trusts_helpers: bool  # As on_cancel=keep asks.
 
 
 class Request(Message):
@@ -142,9 +157,9 @@ class Run(Message):
 
 
 class Check(Message):
-    """Probe the device and run health_fn, or else only clean up. Answered with Done."""
+    """Probe the device, and then run health_fn, clean up or replay a sample. Answered with Done."""
 
-    clean_up: bool
+    kind: CheckKind
 
 
 # Worker to front.
@@ -191,7 +206,7 @@ class Failed(Message):
     status: int
     code: str
     message: str
-    details: dict[str, Any]
+    details: dict[str, Any]  # For the log. A `message` among them is logged in the other's place.
 
 
 class Split(Message):
@@ -199,6 +214,12 @@ class Split(Message):
 
     size: int
     message: str
+
+
+class RunningOn(Message):
+    """Interrupting the job now would cost the worker, so that waits until the board insists."""
+
+    reason: str
 
 
 class Stopped(Message):
@@ -226,7 +247,8 @@ class Xid(Message):
     xid: int
 
 
-# On a child's stdout, so that they keep their place among what the handler prints.
+# On a child's stdout, as a line of JSON after the board's mark, so that they keep their place among
+# what the handler prints.
 
 
 class LogRecord(Message):
@@ -244,7 +266,7 @@ class Metric(Message):
 
 _AnyMessage = (
     Load | Loaded | Tainted | Exited | Start | Request | Run | Check | Forked | Ready | LoadFailed
-    | HasRoom | Reply | Chunk | Failed | Split | Stopped | Done | GpuReport | Xid
+    | HasRoom | Reply | Chunk | Failed | Split | RunningOn | Stopped | Done | GpuReport | Xid
 )  # fmt: skip
 _LENGTHS = struct.Struct("<IQ")
 _MESSAGE_LIMIT_BYTES = 4 * MB

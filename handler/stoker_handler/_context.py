@@ -70,7 +70,9 @@ class Context:
     @property
     def cancelled(self) -> bool:
         """Whether nobody is waiting for the answer any more."""
-        return bool(self._requests) and all(map(self._runtime.is_cancelled, self._requests))
+        requests, runtime = self._requests, self._runtime
+        is_cancelled = bool(requests) and all(map(runtime.is_cancelled, requests))
+        return is_cancelled or runtime.is_thread_cancelled()
 
     def shield(self) -> AbstractContextManager[None]:
         """Put off cancellation until a `with` block ends. A worker can still be killed in one."""

@@ -6,6 +6,9 @@ class RequestError(Exception):
 
     status = 500
     code = "handler_error"
+    # Set by Stoker alone.
+    is_inferred = False  # It stands for another exception of the handler's, which may be a bug.
+    quotation = ""  # A part of its text that comes from the body, and so must not be logged.
 
 
 class BadInput(RequestError, ValueError):
@@ -13,6 +16,12 @@ class BadInput(RequestError, ValueError):
 
     status = 400
     code = "bad_input"
+
+
+def bad_input_quoting(before: str, quotation: str, after: str) -> BadInput:
+    error = BadInput(before + quotation + after)
+    error.quotation = quotation
+    return error
 
 
 class NotAcceptable(RequestError):

@@ -95,6 +95,10 @@ class Runtime:
     def is_cancelled(self, request: Request) -> bool:
         return False
 
+    def is_thread_cancelled(self) -> bool:
+        """Whether this thread is still working for an earlier request that was cancelled."""
+        return False
+
     def shield(self) -> AbstractContextManager[None]:
         return nullcontext()
 

@@ -17,9 +17,11 @@ import random
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import weakref
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +32,8 @@ LOADED_IN = None
 kept = []
 watched = []
 answer = 42
+pools = {}
+MAY_LOOK = threading.Event()
 
 
 def model_fn(model_dir):
@@ -68,6 +72,10 @@ def identify(context):
 
 def echo(context, body):
     return body, "application/octet-stream"
+
+
+def give_bytes(context, size_mb):
+    return echo(context, filled(size_mb))
 
 
 def say(context, text):
@@ -282,6 +290,32 @@ def start_thread(context, entered):
     time.sleep(3600)
 
 
+def pool_of(kind):
+    return pools.get(kind) or pools.setdefault(kind, kind(1))
+
+
+def poll_late(context, entered, stopped):
+    Path(entered).touch()
+    MAY_LOOK.wait()
+    await_cancellation(context)
+    Path(stopped).touch()
+
+
+def poll_in_a_thread(context, **paths):
+    thread = threading.Thread(target=poll_late, args=(context,), kwargs=paths)
+    thread.start()
+    thread.join()
+
+
+def poll_in_a_pool(context, **paths):
+    pool_of(ThreadPoolExecutor).submit(poll_late, context, **paths).result()
+
+
+def ask_the_pool(context):
+    cancelled = pool_of(ThreadPoolExecutor).submit(lambda: context.cancelled).result()
+    return {"cancelled": cancelled, "pid": os.getpid()}
+
+
 def start_children(context, pids, then="identify"):
     plain = subprocess.Popen(["sleep", "3600"]).pid
     daemon = subprocess.check_output("setsid sleep 3600 >/dev/null 2>&1 & echo $!", shell=True)
@@ -347,6 +381,25 @@ def leak(context, size_mb):
 def leak_shared(context, size_mb):
     kept.append(mmap.mmap(-1, size_mb * MB))
     kept[-1].write(filled(size_mb))
+
+
+def leak_in_a_child(size_mb):
+    pool_of(ProcessPoolExecutor).submit(leak, None, size_mb).result()
+
+
+def start_daemon_thread():
+    threading.Thread(target=time.sleep, args=(3600,), daemon=True).start()
+
+
+def write_temporary_file(size_mb):
+    with tempfile.NamedTemporaryFile(delete=False) as file:
+        file.write(filled(size_mb))
+
+
+def open_files_in_a_cycle(context, count):
+    gc.disable()
+    files = [Path(os.devnull).open() for _ in range(count)]  # noqa: SIM115
+    files.append(files)
 
 
 def fill_cache(context, size_mb):

@@ -31,12 +31,6 @@ OWN_OUTCOMES = {
     "stalled upload": {"request_timeout"},
     "stalled reader": {"closed", "ok"},
 }
-# And to the others in its job.
-_SHARED_OUTCOMES = {
-    "hang holding the GIL": "deadline_exceeded",
-    "hang swallowing exceptions": "deadline_exceeded",
-    "crash": "worker_died",
-}
 _SIGNAL_OUTCOMES = {"kill worker": "worker_died", "freeze worker": "deadline_exceeded"}
 _FRONT_LOST = ("kill front", "freeze front", "kill arbiter")
 _FRONT_HELD_UP = ("pause front", *_FRONT_LOST)
@@ -44,32 +38,26 @@ _SERVER_DOWN = ("kill arbiter", "unloadable model")
 _TEMPLATE_LOST = ("kill template", "freeze template", *_FRONT_LOST, *_SERVER_DOWN)
 
 
-def violations(record):
+def violations(record, promises=None):
     """For each promise, every way in which the record breaks it."""
-    return {promise: list(check(record)) for promise, check in _CHECKS.items()}
+    return {promise: list(_CHECKS[promise](record)) for promise in promises or _CHECKS}
 
 
 def causes(record):
     """For each call that did not succeed, the fault that explains it, or else None."""
-    by_tag = {call.tag: call for call in record.calls}
-    # A batch that fails is run again in halves, so a call's first job is the whole of it.
-    jobs = {tag: job for job in reversed(record.jobs) for tag in job.tags}
+    # A batch that fails is run again in parts, so it is a call's last job that decides.
+    jobs = {tag: job for job in record.jobs for tag in job.tags}
     found = {}
     for call in record.calls:
         own_outcomes = OWN_OUTCOMES.get(call.kind, {"ok"})
         if call.outcome not in own_outcomes:
-            job = jobs.get(call.tag)
-            mates = [by_tag[tag] for tag in job.tags if tag in by_tag] if job else []
-            found[call.tag] = _cause(call, job, mates, record.faults)
+            found[call.tag] = _cause(call, jobs.get(call.tag), record.faults)
         elif call.outcome != "ok":
             found[call.tag] = "its own fault"
     return found
 
 
-def _cause(call, job, mates, faults):
-    for mate in mates:
-        if _SHARED_OUTCOMES.get(mate.kind) == call.outcome and mate is not call:
-            return "a hang or crash in its batch"
+def _cause(call, job, faults):
     # Once a stream has begun, a closed connection is the only error that it can be given.
     is_broken_stream = call.outcome == "closed" and call.is_stream and call.answered_at is not None
     for fault in _during(faults, call.connected_at, call.ended_at):
@@ -114,11 +102,13 @@ def _answered_twice(record):
     ids = Counter(call.request_id for call in record.calls if call.request_id)
     yield from (f"{count} replies had the id {id_}" for id_, count in ids.items() if count > 1)
     yield from (f"more followed the reply: {call}" for call in record.calls if call.surplus_bytes)
-    carriers = defaultdict(set)
+    # Only the members of a batch may be run again, when it has crashed or hung.
+    first_jobs = {}
     for job in record.jobs:
         for tag in job.tags:
-            carriers[tag].add(job.pid)
-    yield from (f"call {tag} ran in {pids}" for tag, pids in carriers.items() if len(pids) > 1)
+            first = first_jobs.setdefault(tag, job)
+            if first.pid != job.pid and len(first.tags) == 1:
+                yield f"call {tag} ran in {first.pid} and {job.pid}"
 
 
 def _wrong_replies(record):
@@ -154,6 +144,26 @@ def _wrong_pings(record):
             ]
             if 503 not in statuses or 200 in statuses[statuses.index(503) :]:
                 yield f"it did not turn to 503 and stay so in {fault}"
+
+
+def useless_limit_s(record):
+    """The bound of docs/reliability.md, for a worker that starts within 3 s."""
+    return 4 * (record.deadline_s + 1) + 60 + 3
+
+
+def useless_stretches(record):
+    """The start and end of each time in which /ping was 200 and no call succeeded."""
+    moments = [call.ended_at for call in record.calls if call.outcome == "ok"]
+    moments += [ping.ended_at for ping in record.pings if ping.status != 200]
+    moments += [min(c.sent_at for c in record.calls), max(c.ended_at for c in record.calls)]
+    moments.sort()
+    return zip(moments, moments[1:], strict=False)  # noqa: RUF007
+
+
+def _useless_for_too_long(record):
+    for start, end in useless_stretches(record) if record.calls else ():
+        if end - start > useless_limit_s(record):
+            yield f"nothing succeeded for {end - start:.0f} s, and /ping was 200 throughout"
 
 
 def _orphans(record):
@@ -210,7 +220,15 @@ _CHECKS = {
     "Given another's reply, or a damaged one": _wrong_replies,
     "Failed with no fault to explain it": _needless_failures,
     "Wrong `/ping`": _wrong_pings,
+    "Useless behind a 200 for too long": _useless_for_too_long,
     "Orphans": _orphans,
     "Growth in descriptors or memory": _growth,
     "Crashes, or faults never recovered from": _lasting_harm,
 }
+# Where workers are wedged on purpose, calls fail with no fault of their own.
+WITH_HELPERS = (
+    "Unanswered, or answered late",
+    "Given another's reply, or a damaged one",
+    "Wrong `/ping`",
+    "Useless behind a 200 for too long",
+)

@@ -61,6 +61,7 @@ class Sample:
 @dataclass
 class Record:
     max_growth_mb: float
+    deadline_s: float = 20
     calls: list[Call] = field(default_factory=list)
     pings: list[Ping] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)

@@ -24,10 +24,10 @@ def describe(record, violations):
         f"{len({job.pid for job in record.jobs}):,} workers."
     )
     tables = [
-        _table(("Broken promise", "Times"), [(k, len(found)) for k, found in violations.items()]),
-        _table(("Why a request failed", "Requests"), causes.most_common()),
-        _table(("Fault", "Times"), sorted(faults.items())),
-        _table(("Longest-lived", "Seconds", "Descriptors", "MB"), _longest_lived(record)),
+        table(("Broken promise", "Times"), [(k, len(found)) for k, found in violations.items()]),
+        table(("Why a request failed", "Requests"), causes.most_common()),
+        table(("Fault", "Times"), sorted(faults.items())),
+        table(("Longest-lived", "Seconds", "Descriptors", "MB"), _longest_lived(record)),
     ]
     return "\n\n".join([summary, *tables])
 
@@ -41,6 +41,6 @@ def _longest_lived(record):
     return sorted(rows.values())
 
 
-def _table(heads, rows):
+def table(heads, rows):
     lines = [f"| {' | '.join(map(str, row))} |" for row in (heads, *rows)]
     return "\n".join([lines[0], "|" + "---|" * len(heads), *lines[1:]])

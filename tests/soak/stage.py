@@ -51,7 +51,7 @@ class _Server(Server):
 class Stage:
     def __init__(self, folder):
         self.folder = folder
-        self.record = Record(_MAX_GROWTH_MB)
+        self.record = Record(_MAX_GROWTH_MB, DEADLINE_S)
         self.model = make_model(folder / "model", "soaked")
         (self.model / "daemons").mkdir()
         # An NVML that works and finds no GPU keeps the monitor alive, so that it can be hit too.

@@ -16,6 +16,7 @@ TWICE = "Answered or run twice"
 WRONG = "Given another's reply, or a damaged one"
 FAILED = "Failed with no fault to explain it"
 PING = "Wrong `/ping`"
+USELESS = "Useless behind a 200 for too long"
 ORPHAN = "Orphans"
 GROWTH = "Growth in descriptors or memory"
 HARM = "Crashes, or faults never recovered from"
@@ -56,9 +57,14 @@ SOUND = {
         "jobs": ON_WORKER,
         "faults": [Fault("kill worker", 100.5, WORKER, 100.6)],
     },
-    "its batch crashed, after being split": {
-        "calls": [DIED, call(8, kind="crash", outcome="worker_died")],
-        "jobs": [Job(WORKER, [8, 9]), Job(WORKER, [9])],
+    "its batch crashed, and it was run again": {
+        "calls": [call(), call(8, kind="crash", outcome="worker_died")],
+        "jobs": [Job(WORKER, [8, 9]), Job(OTHER_WORKER, [9])],
+    },
+    "nothing succeeded, but /ping said so": {
+        "calls": [call(sent_at=299, answered_at=300, ended_at=300)],
+        "faults": [replace(OUTAGE, at=190, ended_at=210, repaired_at=205)],
+        "pings": [Ping(200, 200, 503)],
     },
     "its front was killed": {"calls": [CLOSED], "faults": [Fault("kill front", 100, FRONT, 101)]},
     "it waited for a frozen front": {
@@ -85,7 +91,15 @@ DOCTORED = {
     ),
     "one id twice": ({TWICE}, {"calls": [call(request_id="id-1")]}),
     "bytes after the reply": ({TWICE}, {"calls": [call(surplus_bytes=80)]}),
-    "run again elsewhere": ({TWICE}, {"jobs": [Job(OTHER_WORKER, [1])]}),
+    "run again elsewhere": ({TWICE}, {"jobs": [*ON_WORKER, Job(OTHER_WORKER, [9])]}),
+    "nothing succeeds": ({USELESS}, {"calls": [call(sent_at=299, answered_at=300, ended_at=300)]}),
+    "lost with a batch that crashed": (
+        {FAILED},
+        {
+            "calls": [DIED, call(8, kind="crash", outcome="worker_died")],
+            "jobs": [Job(WORKER, [8, 9])],
+        },
+    ),
     "another's reply": ({WRONG}, {"calls": [call(reply_tag=1)]}),
     "a damaged reply": ({WRONG}, {"calls": [call(reply_crc=8)]}),
     "a failure with no fault": ({FAILED}, {"calls": [DIED]}),

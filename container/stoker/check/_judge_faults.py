@@ -37,6 +37,13 @@ def cancellation(record: Record, terms: Terms) -> Iterator[Finding]:
         summary = f"{left[0]['message']} A new worker took {duration(slowest_s)}."
         remedy = "Have threads poll context.cancelled, and end child processes in `finally`."
         yield Finding(Verdict.WARNING, summary, remedy, figures=figures)
+    elif unsafe := _consequences(record, "worker_recycled", reason="unsafe_to_keep"):
+        summary = f"{unsafe[0]['message']} A new worker took {duration(slowest_s)}."
+        remedy = (
+            "That keeps answers right. Set on_cancel=keep only if no helper can hand a cancelled "
+            "call's answer to the next."
+        )
+        yield Finding(Verdict.WARNING, summary, remedy, figures=figures)
     elif terms.settings.on_cancel != "finish" and _runs_on(
         record.cancellations, record.usual_call_s
     ):

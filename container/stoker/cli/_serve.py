@@ -1,9 +1,11 @@
 """`stoker serve`."""
 
+import fcntl
 import os
 import signal
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -46,6 +48,8 @@ def _serve(source: str, flags: dict[str, str], log: Log) -> int:
 
     settings = resolve(flags, os.environ)  # A bad setting should not have to wait for a download.
     with _scratch_folder() as scratch:
+        with suppress(OSError):  # systemd's cleaner passes over a folder that is locked.
+            fcntl.flock(os.open(scratch, os.O_RDONLY), fcntl.LOCK_SH)
         listener = _arbiter.open_port(settings, source, log)
         with lobby(listener):
             model = prepare_model(source, Path(scratch), log, settings)

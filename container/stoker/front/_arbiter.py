@@ -1,7 +1,9 @@
 """The first process: it holds the port, keeps one front running, and does PID 1's duties."""
 
 import logging
+import os
 import resource
+import shutil
 import signal
 import socket
 import time
@@ -20,6 +22,7 @@ from stoker._family import adopt_orphans, kill_descendants
 from stoker._logs import Log
 from stoker._memo import Memo
 from stoker._settings import Settings
+from stoker._wire import EXIT_LIMIT_S
 from stoker.front._log_bridge import LogBridge
 from stoker.model._model import Model
 
@@ -38,6 +41,7 @@ class Service:
     model: Model
     log: Log
     max_connections: int
+    temporary_folder: Path
     memo: Memo = field(default_factory=Memo)
 
 
@@ -59,7 +63,7 @@ def serve(
         settings = replace(settings, max_queue=max_connections // 2)
         message = f"max_queue is lowered to {settings.max_queue} to fit the limit on open files."
         log.emit("warning", "setting_doubtful", message=message)
-    service = Service(settings, model, log, max_connections)
+    service = Service(settings, model, log, max_connections, scratch / "tmp")
     arbiter = _Arbiter(_Application(service, listener, scratch))
     try:
         arbiter.run()
@@ -93,6 +97,7 @@ class _Application(BaseApplication):  # type: ignore[misc]
 
     def _after_front(self, arbiter: Any, front: Any) -> None:
         _clear_out()
+        shutil.rmtree(self.service.temporary_folder, ignore_errors=True)
         if self.service.memo.get("has_given_up"):
             raise SystemExit(1)
 
@@ -113,10 +118,23 @@ class _Arbiter(Arbiter):  # type: ignore[misc]
         super().__init__(application)
         LogBridge(self._service.log).install()
 
+    def init_signals(self) -> None:
+        is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        self.SIGNALS = [s for s in Arbiter.SIGNALS if not (is_under_nohup and s == signal.SIGHUP)]
+        super().init_signals()
+
     def spawn_worker(self) -> int:
+        Path(self.cfg.worker_tmp_dir).mkdir(0o700, parents=True, exist_ok=True)  # After a cleaner.
         # Held back until the front has its handlers, so that an early one is not lost.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        pid: int = super().spawn_worker()
+        try:
+            pid: int = super().spawn_worker()
+        except BaseException as error:
+            if os.getpid() == self.pid:
+                raise
+            # The front is a fork of this process, and must not go on to run our clean-up.
+            status = getattr(error, "code", 1)
+            os._exit(status if isinstance(status, int) else 1)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         return pid
 
@@ -137,7 +155,7 @@ class _Arbiter(Arbiter):  # type: ignore[misc]
     def _halt_after(self, signum: int, drain_s: float) -> None:
         """Unlike gunicorn's, this keeps the port open, so that /ping can say `draining`."""
         self.kill_workers(signum)
-        give_up_at = time.monotonic() + drain_s + _LAST_WORDS_S
+        give_up_at = time.monotonic() + drain_s + EXIT_LIMIT_S + _LAST_WORDS_S
         while self.WORKERS and (left_s := give_up_at - time.monotonic()) > 0:
             if {signal.SIGINT, signal.SIGQUIT} & set(self.wait_for_signals(left_s)):
                 self.kill_workers(signal.SIGQUIT)

@@ -6,6 +6,7 @@ import select
 import socket
 import termios
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import gevent
@@ -31,6 +32,7 @@ class Connection:
         self.socket = sock
         self.must_close = False
         self.was_evicted = False
+        self.on_replied: Callable[[], None] | None = None  # Whether or not the reply got through.
         self._evictable = evictable
         self._fd = sock.fileno()
         self._loop = gevent.get_hub().loop
@@ -77,6 +79,12 @@ class Connection:
 
     def prevent_eviction(self) -> None:
         self._evictable.pop(self, None)
+
+    def evict(self) -> None:
+        self.prevent_eviction()
+        self.was_evicted = True
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
 
     def on_hang_up(self, callback: Callable[[], None]) -> None:
         """Call back if the caller leaves before `stop_watching`. WSGI has no such event."""

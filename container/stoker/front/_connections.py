@@ -19,6 +19,7 @@ from gunicorn.http.errors import NoMoreData, ParseException
 
 from stoker._errors import Failure
 from stoker._logs import Log
+from stoker._settings import Settings
 from stoker._wire import PIECE_BYTES
 from stoker.front._connection import Connection
 from stoker.front._http import Answer, last_reply, new_request_id
@@ -63,13 +64,13 @@ class Connections:
         application: Application,
         invoke: Callable[[Connection], Answer],
         log: Log,
-        stall_s: float,
+        settings: Settings,
         limit: int,
     ) -> None:
         self._cfg = cfg
         self._application = application
         self._invoke = invoke
-        self._stall_s = stall_s
+        self._stall_s, self._deadline_s = settings.stall_s, settings.deadline_s
         self._log = log
         self._open = 0
         self.replying = 0
@@ -111,8 +112,9 @@ class Connections:
         parser = http.get_parser(self._cfg, connection.socket, address)
         parser.unreader.unread(data)
         try:
-            request = next(parser)
-        except (TimeoutError, NoMoreData, ParseException, ConnectionError) as error:
+            with gevent.Timeout(self._deadline_s):
+                request = next(parser)
+        except (gevent.Timeout, TimeoutError, NoMoreData, ParseException, ConnectionError) as error:
             self._refuse_head(connection, error)
             return None
         connection.headers = {}
@@ -135,6 +137,8 @@ class Connections:
             raise
         finally:
             self.replying -= 1
+            if connection.on_replied:
+                connection.on_replied()
 
     def _reply_quickly(self, connection: Connection) -> None:
         answer = self._invoke(connection)
@@ -167,10 +171,13 @@ class Connections:
             _close(body)
         connection.must_close = response.should_close()
 
-    def _refuse_head(self, connection: Connection, error: Exception) -> None:
+    def _refuse_head(self, connection: Connection, error: BaseException) -> None:
         if connection.was_evicted:
             return
-        if isinstance(error, TimeoutError):
+        if isinstance(error, gevent.Timeout):
+            message = "The deadline passed before all of the request's headers had arrived."
+            failure = Failure("deadline_exceeded", message)
+        elif isinstance(error, TimeoutError):
             message = f"The request's headers stalled for {self._stall_s:g} s."
             failure = Failure("request_timeout", message)
         elif isinstance(error, ParseException):
@@ -180,7 +187,7 @@ class Connections:
             failure = Failure("bad_input", "The connection closed within the request's headers.")
         request_id = new_request_id()
         self._log.emit(
-            "warning",
+            "error" if failure.status >= 500 else "warning",
             "request_failed",
             code=failure.code,
             message=failure.message,
@@ -197,9 +204,6 @@ class Connections:
                 give_way()
 
     def _evict(self, connection: Connection) -> None:
-        connection.prevent_eviction()
-        connection.was_evicted = True
-        with suppress(OSError):
-            connection.socket.shutdown(socket.SHUT_RDWR)
+        connection.evict()
         message = f"More than {self._limit} connections were open, and this had waited longest."
         self._log.emit("warning", "connection_dropped", message=message)

@@ -52,7 +52,9 @@ class Front(GeventWorker):  # type: ignore[misc]
         hub.loop.install_sigchld()
         adopt_orphans()
 
-        self._pool = Pool(service.settings, service.model, self._log, service.memo)
+        self._pool = Pool(
+            service.settings, service.model, self._log, service.memo, service.temporary_folder
+        )
         self._drain_until = inf
         gevent.signal_handler(signal.SIGTERM, self._drain, service.settings.drain_s)
         for signum in (signal.SIGINT, signal.SIGQUIT):
@@ -65,7 +67,7 @@ class Front(GeventWorker):  # type: ignore[misc]
         from stoker.front._metrics import Metrics
         from stoker.front._routes import create_app
 
-        self._invoker = Invoker(self._pool)
+        self._invoker = Invoker(self._pool, self._log)
         self._metrics = Metrics(self._pool, self._log)
         self.wsgi = create_app(self._pool, self._invoker, self._metrics, self._log)
         gc.freeze()  # Or a full collection would hold up every deadline for tens of milliseconds.
@@ -77,7 +79,7 @@ class Front(GeventWorker):  # type: ignore[misc]
             self.wsgi,
             self._invoker.answer,
             self._log,
-            service.settings.stall_s,
+            service.settings,
             service.max_connections,
         )
         for listener in self.sockets:

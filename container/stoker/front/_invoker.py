@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Mapping
 
 from stoker._errors import Failure
+from stoker._logs import Log
 from stoker.front._connection import Connection
 from stoker.front._connections import AbortReply, Environ
+from stoker.front._held_replies import HeldReplies
 from stoker.front._http import Answer, deadline_s, error_answer, new_request_id
 from stoker.front._uploads import Uploads
 from stoker.pool._exchange import Exchange, Part
@@ -12,8 +14,10 @@ from stoker.pool._pool import Pool
 from stoker.pool._state import Request
 from stoker_handler._protocol import QUERY
 
-# These describe the connection, which is not the handler's to describe.
-_FRAMING_HEADERS = frozenset(("content-length", "transfer-encoding", "connection", "upgrade"))
+# These are the server's to send, not the handler's.
+_OWN_HEADERS = frozenset(
+    ("content-length", "transfer-encoding", "connection", "upgrade", "date", "x-request-id")
+)
 
 
 class StreamBroken(AbortReply):
@@ -23,9 +27,10 @@ class StreamBroken(AbortReply):
 
 
 class Invoker:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, log: Log) -> None:
         self._pool = pool
         self._uploads = Uploads(pool.settings)
+        self.held_replies = HeldReplies(pool, log)
 
     def invoke(self, environ: Environ, extra_headers: Mapping[str, str] | None = None) -> Answer:
         """`extra_headers`, named in upper case, reach the handler in place of the caller's."""
@@ -53,18 +58,19 @@ class Invoker:
         reply_headers = [
             header
             for header in exchange.reply_headers.items()
-            if header[0].lower() not in _FRAMING_HEADERS
+            if header[0].lower() not in _OWN_HEADERS
         ]
         reply_headers.append(("X-Request-Id", request.id))
         if not part.is_last:
             return Answer(exchange.status, reply_headers, _Stream(self, connection, exchange, part))
+        self.held_replies.hold(connection, part.size_bytes)
         reply_headers.append(("Content-Length", str(part.size_bytes)))
         return Answer(exchange.status, reply_headers, part.pieces)
 
     def _first_part(self, connection: Connection, exchange: Exchange) -> Part | Failure:
         pool, request = self._pool, exchange.request
         try:
-            if refusal := pool.scheduler.refusal():
+            if refusal := pool.scheduler.refusal() or self.held_replies.refusal():
                 raise refusal
             if attributes := connection.headers.get("X-AMZN-SAGEMAKER-CUSTOM-ATTRIBUTES"):
                 request.set_deadline(deadline_s(attributes, request.deadline_s))
@@ -98,6 +104,7 @@ class _Stream:
         part: Part | Failure = self._first
         yield b""  # Sends the headers even if the first chunk is empty.
         while isinstance(part, Part):
+            self._invoker.held_replies.hold(self._connection, part.size_bytes)
             yield from part.pieces
             if part.is_last:
                 return

@@ -35,14 +35,14 @@ def runtime_api(invoker: Invoker) -> Blueprint:
 
     @routes.post("/invocations")
     def invoke_endpoint(name: str) -> Response:
-        return _whole_reply(invoker.invoke(request.environ))
+        return _whole_reply(invoker, invoker.invoke(request.environ))
 
     @routes.post("/invocations-response-stream")
     def invoke_endpoint_with_response_stream(name: str) -> Response:
         accept = request.headers.get("X-Amzn-SageMaker-Accept", "*/*")
         answer = invoker.invoke(request.environ, {"ACCEPT": accept})
         if answer.status >= 400:
-            return _whole_reply(answer)
+            return _whole_reply(invoker, answer)
         return Response(
             ClosingIterator(_events(answer), ClosingIterator(answer.body).close),
             headers=_relayed_headers(answer, "X-Amzn-SageMaker-Content-Type"),
@@ -53,7 +53,7 @@ def runtime_api(invoker: Invoker) -> Blueprint:
     return routes
 
 
-def _whole_reply(answer: Answer) -> Response:
+def _whole_reply(invoker: Invoker, answer: Answer) -> Response:
     request_id = Headers(answer.headers)["X-Request-Id"]
     try:
         pieces = _gather(answer, request_id)
@@ -61,6 +61,7 @@ def _whole_reply(answer: Answer) -> Response:
         return _model_error(broken.failure.status, broken.failure.body(request_id), request_id)
     if answer.status >= 400:
         return _model_error(answer.status, b"".join(pieces), request_id)
+    invoker.held_replies.hold(request.environ["stoker.connection"], sum(map(len, pieces)))
     return Response(pieces, headers=_relayed_headers(answer, "Content-Type"))
 
 

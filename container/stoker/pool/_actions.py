@@ -5,7 +5,7 @@ from typing import Any
 
 from stoker._errors import Failure
 from stoker._logs import Level
-from stoker._wire import PreforkStage
+from stoker._wire import CheckKind, PreforkStage
 from stoker.pool._state import Job, Request, Worker
 
 
@@ -44,7 +44,7 @@ class Join:
 @dataclass(slots=True)
 class Check:
     worker: Worker
-    clean_up: bool
+    kind: CheckKind
 
 
 @dataclass(slots=True)
@@ -53,12 +53,14 @@ class Flag:
 
     worker: Worker
     index: int
+    is_requeued: bool = False  # It still has a caller, and will run in another job.
 
 
 @dataclass(slots=True)
 class Interrupt:
     worker: Worker
     job: Job
+    insist_at: float  # Until then the job may run on, if interrupting it would cost the worker.
 
 
 @dataclass(slots=True)

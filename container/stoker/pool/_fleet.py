@@ -11,11 +11,13 @@ from typing import Any
 from stoker._logs import Level
 from stoker._settings import Settings
 from stoker._units import to_ms
-from stoker._wire import Fault, PreforkStage, Ready
+from stoker._wire import CheckKind, Fault, PreforkStage, Ready
 from stoker.gpu._placement import Placement
 from stoker.pool import _actions as act
 from stoker.pool import _recycling, _room
-from stoker.pool._state import ABLE_TO_SERVE, FailedStarts, Site, Worker, WorkerState
+from stoker.pool._failing import FAILURES_THAT_RAISE_DOUBT, FailureWatch
+from stoker.pool._pace import Pace
+from stoker.pool._state import ABLE_TO_SERVE, FailedStarts, Job, Site, Worker, WorkerState
 from stoker.pool._template_policy import TemplatePolicy
 
 _LEAST_OVERDUE_S = 60.0
@@ -40,10 +42,14 @@ class Fleet:
         self._clock = clock
         self._actions = actions
         self._ids = count(1)
-        self._slowest_start_s = 0.0
+        self._slowest_start_s = self._latest_start_s = 0.0
+        self._failures = FailureWatch()
+        self._has_lost_a_worker = False
         self._may_overlap = True
         self._overlapped: Worker | None = None  # Its replacement was started early.
         self.template = TemplatePolicy(settings.preload, clock, actions)
+        self.pace = Pace()
+        self.batch_size = 1
         self.sites: list[Site] = []
         self.workers: list[Worker] = []
         self.capacity = 0  # How many workers take requests, when none is being replaced.
@@ -94,7 +100,8 @@ class Fleet:
             return
         now, site = self._clock(), worker.site
         worker.start_s, worker.ready_at = now - worker.since, now
-        worker.batch_size = ready.batch_size
+        worker.batch_size = self.batch_size = ready.batch_size
+        worker.is_warm, self._latest_start_s = ready.is_warm, worker.start_s
         worker.check_at = now + self._settings.health_interval_s
         worker.earlier_failed_starts = site.failed_starts.count
         site.failed_starts.clear()
@@ -135,9 +142,22 @@ class Fleet:
     def begin_check(self, worker: Worker) -> None:
         self.enter(worker, WorkerState.CHECKING, self.check_limit_s(worker))
 
+    def order_check(self, worker: Worker, kind: CheckKind) -> None:
+        worker.is_replaying = kind == "sample"
+        self.begin_check(worker)
+        self._actions.append(act.Check(worker, kind))
+
     def check_limit_s(self, worker: Worker) -> float:
         # A check may replay a warm-up sample, which cannot take longer than the whole start did.
         return self._settings.health_timeout_s + worker.start_s
+
+    def job_ended(self, worker: Worker, job: Job) -> None:
+        now = self._clock()
+        self._failures.count(worker, job, now)
+        if job.has_failed and self._had_a_fair_chance(job):
+            self.template.fork_failed(job.members)
+        if self._failures.take_fresh_failures():
+            self._answer_fresh_failures(worker)
 
     def worker_died(
         self, worker: Worker, message: str, details: dict[str, Any], *, had_job: bool
@@ -148,20 +168,30 @@ class Fleet:
         self._note("error", "worker_died", worker, message=message, **details)
         is_stillborn = self._clock() - worker.ready_at < _STILLBORN_S and not worker.wear.requests
         self._lose(worker, message, is_own_fault=is_stillborn and not had_job)
+        self.template.fork_lost(worker.stage, had_job=had_job)
         self._dismiss(worker, act.Retire(worker))
 
-    def kill(self, worker: Worker, message: str, request_id: str | None = None) -> None:
+    def kill(self, worker: Worker, message: str, job: Job | None = None) -> None:
         if worker.state is not WorkerState.LOADING:
-            self._lose(worker, message, is_own_fault=request_id is None)
+            self._lose(worker, message, is_own_fault=not job and not worker.is_replaying)
+            if not job or self._had_a_fair_chance(job):
+                self.template.fork_lost(worker.stage, had_job=job is not None)
+        request_id = job.members[0].id if job else None
         self._dismiss(worker, act.Kill(worker, "worker_killed", message, request_id))
 
     def worker_faulted(self, worker: Worker, fault: Fault, *, had_job: bool) -> None:
-        if not had_job:
+        if not had_job and not worker.is_replaying:
             self._lose(worker, fault.message, is_own_fault=True)
+            self.template.fork_lost(worker.stage, had_job=False)
         self.recycle(worker, fault.reason, fault.message, fault.traceback)
 
     def worker_rested(self, worker: Worker) -> None:
-        """The worker has nothing to do. Let it take more, unless it has worn out."""
+        """The worker has nothing to do. Let it take more, unless it is failing or has worn out."""
+        if worker.is_replaying:
+            worker.is_replaying, worker.failures = False, 0.0
+        is_in_doubt = worker.is_condemned or worker.failures >= FAILURES_THAT_RAISE_DOUBT
+        if is_in_doubt and self._doubt(worker):
+            return
         wear = worker.wear
         fraction, reason = wear.reading(self._settings)
         is_certain = wear.memory.is_clean or not reason.endswith("growth")
@@ -170,8 +200,7 @@ class Fleet:
         if fraction >= 1 and is_certain:
             self.recycle(worker, reason, _recycling.MESSAGES[reason])
         elif fraction >= 1 or is_near != wear.is_worn:  # It may be only garbage and cache.
-            self.begin_check(worker)
-            self._actions.append(act.Check(worker, clean_up=True))
+            self.order_check(worker, "clean_up")
         else:
             self.enter(worker, WorkerState.IDLE)
             self.has_changed |= wear.is_worn
@@ -199,11 +228,22 @@ class Fleet:
         if self.has_given_up:
             return
         self._relieve_worn_workers(is_queue_empty)
+        if all(w.is_loaded and w.wear.fits_a_copy(self._settings) for w in self.workers):
+            self.template.retry_given_up_stage()
         self.template.start_if_due(self._start_limit_s())
         for site in self.sites:
             self._promote_spares(site)
             if self.template.is_ready and not site.lost:
                 self._fork_missing(site)
+
+    def next_ready_in_s(self) -> float:
+        """How long until a worker can take a job, when none can now."""
+        if any(worker.is_loaded for worker in self.workers):
+            return 0.0
+        now, template = self._clock(), self.template
+        loading = [each.since for each in self.workers if each.state is WorkerState.LOADING]
+        forked_at = now if template.is_ready else max(now, template.started_at + template.load_s)
+        return min(loading, default=forked_at) + self._latest_start_s - now
 
     def troubles(self) -> Iterator[str | None]:
         """For each site, why no worker can be expected there."""
@@ -219,6 +259,33 @@ class Fleet:
                     f"A killed worker has not exited in {_STUCK_AFTER_S:g} s." if is_stuck else None
                 )
             )
+
+    def _doubt(self, worker: Worker) -> bool:
+        """Test or replace a worker that keeps failing. False if that has to wait."""
+        if worker.is_warm:
+            self.order_check(worker, "sample")
+        elif worker.is_condemned or self._failures.may_replace(
+            worker, self.capacity, self._clock()
+        ):
+            message = "Job after job has failed, or been given up on, with no success between."
+            self.recycle(worker, "keeps_failing", message)
+        else:
+            return False
+        return True
+
+    def _answer_fresh_failures(self, worker: Worker) -> None:
+        if not self._failures.has_warned:
+            self._failures.has_warned = True
+            message = "Every request is failing, on fresh workers too."
+            hint = "Put a sample in warmup/. Without one, /ping cannot tell this from bad requests."
+            self._note("error", "requests_failing", None, message=message, hint=hint)
+        worker.is_condemned = self.template.renew("Requests keep failing on fresh workers.")
+        self.has_changed = True
+
+    def _had_a_fair_chance(self, job: Job) -> bool:
+        """False if all that went wrong is that its callers would not wait."""
+        ran_s = job.first_loss_at - job.started_at
+        return ran_s >= self._settings.deadline_s / 2
 
     def _end_overdue_starts(self) -> None:
         now = self._clock()
@@ -261,6 +328,7 @@ class Fleet:
         while len(site.workers) < wanted and now >= site.failed_starts.retry_at:
             limit_at = now + self._start_limit_s()
             worker = Worker(next(self._ids), site, self.template.stage, now, limit_at)
+            worker.is_replacement = self._has_lost_a_worker
             self.workers.append(worker)
             site.workers.append(worker)
             site.forget_gpu_readings()
@@ -276,7 +344,9 @@ class Fleet:
             self._may_overlap, self._overlapped = False, None
         elif self.was_ready:
             self._count_failure(worker.site.failed_starts, message, is_overdue=is_overdue)
-            self.template.fork_lost(worker.stage)
+            self.template.fork_lost(worker.stage, had_job=False)
+            if worker.site.failed_starts.trouble and worker.stage == self.template.stage:
+                self.template.renew("Fresh workers keep failing to start.")
         elif worker.stage is PreforkStage.TORCH or is_overdue:
             self._count_failure(worker.site.failed_starts, message)
         elif worker.stage == self.template.stage:
@@ -293,7 +363,6 @@ class Fleet:
             self._count_failure(failed_starts, message)
         else:
             failed_starts.clear()
-        self.template.fork_lost(worker.stage)
 
     def _count_failure(
         self, failed_starts: FailedStarts, message: str, *, is_overdue: bool = False
@@ -302,6 +371,10 @@ class Fleet:
         self.has_given_up |= not self.was_ready
 
     def _dismiss(self, worker: Worker, action: act.Retire | act.Kill) -> None:
+        has_relief = any(each.is_spare and each.is_loaded for each in worker.site.workers)
+        if worker.is_loaded and not has_relief:
+            self.pace.record_reload(worker.start_s)
+        self._has_lost_a_worker = True
         self.enter(worker, WorkerState.EXITING)
         worker.site.forget_gpu_readings()
         if worker is self._overlapped:

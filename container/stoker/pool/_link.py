@@ -19,7 +19,6 @@ from stoker.pool._state import Worker
 if TYPE_CHECKING:
     from stoker.pool._pool import Pool
 
-POLITE_EXIT_S = 2.0
 EXIT_STATUS_WAIT_S = 5.0
 _LAST_STACK_WAIT_S = 0.1  # A kill waits for this one.
 
@@ -38,8 +37,11 @@ class Link:
 
         self.process = Process(on_output)
 
-    def leave_quietly(self) -> None:
+    def dismiss(self) -> None:
         self._is_dismissed = True
+
+    def leave_quietly(self) -> None:
+        self.dismiss()
         self.process.hang_up()
 
     def _stack_now(self) -> dict[str, str]:

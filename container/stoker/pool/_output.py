@@ -17,7 +17,8 @@ Output = str | wire.LogRecord | wire.Metric
 class OutputParser:
     """Yields a line of text, a whole traceback as one text, or a record."""
 
-    def __init__(self) -> None:
+    def __init__(self, record_mark: bytes) -> None:
+        self._record_mark = record_mark
         self._partial = b""
         self._traceback: list[str] = []
 
@@ -25,7 +26,7 @@ class OutputParser:
         *lines, self._partial = (self._partial + data).split(b"\n")
         for line in lines:
             yield from self._parse(line)
-        if wire.RECORD_MARK in self._partial and len(self._partial) < _RECORD_LIMIT_BYTES:
+        if self._record_mark in self._partial and len(self._partial) < _RECORD_LIMIT_BYTES:
             return
         self._partial = _last_frame(self._partial)
         if len(self._partial) > _LINE_LIMIT_BYTES:
@@ -41,11 +42,11 @@ class OutputParser:
             yield "\n".join(lines)
 
     def _parse(self, line: bytes) -> Iterator[Output]:
-        text, mark, record = line.partition(wire.RECORD_MARK)
+        text, mark, record = line.partition(self._record_mark)
         try:
             decoded = _decode_record(record) if mark else None
         except (msgspec.DecodeError, UnicodeError, RecursionError):
-            text, decoded = line, None
+            text, decoded = line.replace(mark, b""), None
         yield from self._group(_last_frame(text).decode(errors="replace").rstrip())
         if decoded:
             yield decoded

@@ -2,7 +2,9 @@
 
 import os
 import time
+import zlib
 from math import inf
+from pathlib import Path
 from typing import Any, assert_never
 
 import gevent
@@ -32,7 +34,10 @@ _LAST_EXIT_S = 0.3
 
 
 class Pool:
-    def __init__(self, settings: Settings, model: Model, log: Log, memo: Memo) -> None:
+    def __init__(
+        self, settings: Settings, model: Model, log: Log, memo: Memo, temporary_folder: Path
+    ) -> None:
+        self.temporary_folder = temporary_folder  # Each worker has one of its own inside it.
         self.settings = settings
         self.model = model
         self.scheduler = Scheduler(settings, time.monotonic, bool(memo.get("was_ready")))
@@ -60,6 +65,9 @@ class Pool:
     def submit(self, exchange: Exchange) -> None:
         """The exchange gets its end by its deadline. Call `release` when done with it."""
         self._exchanges[exchange.request] = exchange
+        if self.scheduler.fleet.template.is_on_trial:
+            start = exchange.body[0][: wire.SMALL_BYTES // 4] if exchange.body else b""
+            exchange.request.fingerprint = zlib.crc32(start, exchange.body_bytes)
         self.scheduler.submit(exchange.request)
         # In a burst, a worker's message would not be read until every caller had been.
         for link in self._workers.values():
@@ -74,6 +82,11 @@ class Pool:
     def release(self, exchange: Exchange) -> None:
         self.abandon(exchange, "The caller stopped reading its reply.")
         self._exchanges.pop(exchange.request, None)
+
+    def set_paused(self, is_paused: bool) -> None:
+        """While paused, requests wait in the queue, within their deadlines."""
+        self.scheduler.is_paused = is_paused
+        self.step()
 
     def drain(self, limit_s: float) -> None:
         self.scheduler.drain(limit_s)
@@ -166,12 +179,12 @@ class Pool:
                 self._workers[worker].join(job, [self._exchanges[each] for each in latecomers])
             case act.Fail(request, failure):
                 self._fail(self._exchanges[request], failure)
-            case act.Check(worker, clean_up):
-                self._workers[worker].process.send([wire.frame(wire.Check(clean_up))])
+            case act.Check(worker, kind):
+                self._workers[worker].process.send([wire.frame(wire.Check(kind))])
             case act.Flag(worker, index):
                 self._workers[worker].process.board.flag_cancelled(index)
-            case act.Interrupt(worker, job):
-                self._workers[worker].interrupt(job)
+            case act.Interrupt(worker, job, insist_at):
+                self._workers[worker].interrupt(job, insist_at)
             case act.Retire(worker):
                 self._workers[worker].retire()
             case act.Kill(worker, event, message, request_id):
@@ -234,9 +247,15 @@ class Pool:
         self.step()
 
     def _stop(self, exit_status: int) -> None:
-        """Let idle processes tidy up. Whatever is left dies with the front."""
-        links = [*self._workers.values(), *([self._template] if self._template else [])]
-        for link in links:
+        """Let the workers exit, and then the template. Whatever is left dies with the front."""
+        workers = list(self._workers.values())
+        if self._template:
+            self._template.dismiss()
+        for link in workers:
             link.leave_quietly()
-        gevent.joinall([*self.chores, *(link.listener for link in links)], timeout=_LAST_EXIT_S)
+        gevent.joinall([link.listener for link in workers], timeout=wire.EXIT_LIMIT_S + 0.1)
+        if self._template:
+            self._template.leave_quietly()
+            self.chores.add(self._template.listener)
+        self.chores.join(timeout=_LAST_EXIT_S)
         self.exit_status.set(exit_status)

@@ -15,7 +15,7 @@ from gevent.event import Event
 from gevent.monkey import get_original
 
 from stoker import _wire as wire
-from stoker._board import Board, create_board_file
+from stoker._board import Board, create_board_file, read_record_mark
 from stoker._family import is_running, kill_family
 from stoker._units import MB
 from stoker.pool._inlets import Inbox, Pipe
@@ -48,7 +48,10 @@ class Process:
         for end in (self._socket, theirs):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * MB)
         self.reader = wire.Reader(Inbox(self._socket.fileno()))
-        self._parsers = {"stdout": OutputParser(), "stderr": OutputParser()}
+        board = create_board_file()
+        self.board = Board(board)
+        mark = read_record_mark(board)
+        self._parsers = {"stdout": OutputParser(mark), "stderr": OutputParser(mark)}
         self._outputs = [self._output_pipe(stream) for stream in self._parsers]
         self._has_printed = False
         self._unread_output = _poll()
@@ -56,8 +59,6 @@ class Process:
             self._unread_output.register(pipe.fd, select.POLLIN)
         self._stacks = Pipe(self._on_stack)
         lifeline, self._lifeline = os.pipe()
-        board = create_board_file()
-        self.board = Board(board)
         stdout, stderr, stacks = (pipe.childs_end for pipe in (*self._outputs, self._stacks))
         self._childs_ends: Sequence[int] = wire.Descriptors(
             theirs.detach(), stdout, stderr, stacks, lifeline, board
@@ -196,7 +197,9 @@ class Process:
             self._has_exited.wait(timeout_s)
 
     def kill(self) -> None:
-        if self.pid and not self._is_closed:
+        if self._is_closed:
+            return
+        if self.pid:
             kill_family(self.pid)
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)

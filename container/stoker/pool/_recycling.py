@@ -6,11 +6,20 @@ from typing import Any, NamedTuple
 
 from stoker._settings import Settings
 from stoker._units import MB, to_mb
-from stoker._wire import Memory
+from stoker._wire import Memory, Resource
 
 # A nearly full device must not reload the model over the drift that any process shows.
 _LEAST_GROWTH_LIMIT_BYTES = 16 * MB
+_LEAST_GROWTH_LIMIT_COUNT = 16
 _COPY_MARGIN = 1.2
+# For each resource, the reason of a recycle and what has grown.
+_RESOURCES = {
+    "descriptors": ("descriptor_growth", "open files and sockets"),
+    "threads": ("thread_growth", "threads and child processes"),
+    "native_threads": ("thread_growth", "threads and child processes"),
+    "temporary_files": ("temporary_file_growth", "temporary files"),
+    "temporary_bytes": ("temporary_file_growth", "temporary files"),
+}
 
 
 @dataclass(slots=True)
@@ -79,11 +88,12 @@ class Wear:
     is_worn: bool = False  # Near a limit, and not because of garbage.
     is_overlapped: bool = False  # Its replacement's memory was allowed for in advance.
     peak_bytes: int = 0  # Of the last job, above the baseline.
+    _resource_baselines: dict[str, int] = field(default_factory=dict)
     _growth: Reading | None = None  # Kept until something that it depends on changes.
 
     def start(self, memory: Memory, inherited_bytes: int, is_warm: bool) -> None:
         self.host.bytes, self.gpu.bytes = memory.host_bytes, memory.cuda_live_bytes
-        self._rebase()
+        self._rebase(memory)
         self.record(memory)
         self.host.copy_bytes = max(1, memory.host_peak_bytes - inherited_bytes)
         if is_warm:
@@ -110,9 +120,10 @@ class Wear:
         )
         if has_succeeded and not self.has_baseline:
             self.has_baseline = True
-            self._rebase()
+            self._rebase(memory)
 
-    def _rebase(self) -> None:
+    def _rebase(self, memory: Memory) -> None:
+        self._resource_baselines = {each.name: each.used for each in memory.resources}
         self.host.rebase()
         self.gpu.rebase()
         self.requests_at_baseline = self.requests
@@ -126,10 +137,19 @@ class Wear:
         self._growth = self._growth or max(
             Reading(self.host.fraction(limit_mb), "host_growth"),
             Reading(self.gpu.fraction(limit_mb), "gpu_growth"),
+            *(self._resource_reading(each, limit_mb) for each in self.memory.resources),
         )
         if settings.max_requests:
             return max(self._growth, Reading(self.requests / settings.max_requests, "max_requests"))
         return self._growth
+
+    def _resource_reading(self, resource: Resource, max_growth_mb: float | None) -> Reading:
+        """The limit is half of what the worker could have taken."""
+        growth = resource.used - self._resource_baselines.get(resource.name, resource.used)
+        limit = max((growth + resource.free) / 2, _LEAST_GROWTH_LIMIT_COUNT)
+        if resource.name.endswith("_bytes"):
+            limit = min(max(limit, _LEAST_GROWTH_LIMIT_BYTES), (max_growth_mb or inf) * MB)
+        return Reading(growth / limit, _RESOURCES[resource.name][0])
 
     def set_ceiling(self, gauge: Gauge, ceiling_bytes: float) -> None:
         if not self.is_overlapped:
@@ -151,12 +171,22 @@ class Wear:
             "growth_per_request_mb": round(growth_bytes / requests / MB, 3),
             "limit_mb": gauge and to_mb(gauge.limit_bytes(settings.max_growth_mb)),
             "outside_torch_mb": to_mb(self.outside_torch_bytes) if gauge is self.gpu else None,
+            "resources": {
+                each.name: each.used
+                for each in self.memory.resources
+                if _RESOURCES[each.name][0] == reason
+            }
+            or None,
         }
 
 
 MESSAGES = {
     "host_growth": "The worker's host memory keeps growing: something holds on to request data.",
     "gpu_growth": "The worker's GPU memory keeps growing: something holds on to request data.",
+    **{
+        reason: f"The worker's {what} keep growing: something never gets rid of them."
+        for reason, what in _RESOURCES.values()
+    },
     "max_requests": "The worker has served its share of requests.",
     "recycle_peak_mb": "The last request peaked above recycle_peak_mb.",
 }

@@ -6,7 +6,7 @@ again no later than `wake_at`. These hold after every step:
 - A submitted request ends exactly once, by its deadline: with a Fail, or with a `replied` that
   returned True for its last part.
 - A worker has at most one job.
-- A job is interrupted only when none of its members has a caller.
+- A job is interrupted only when no caller waits for it.
 - Health is good only while some worker can serve or is on its way.
 """
 
@@ -20,16 +20,17 @@ from stoker._errors import Failure
 from stoker._settings import Settings
 from stoker._wire import Fault, Memory
 from stoker.pool import _actions as act
-from stoker.pool import _health, _room
+from stoker.pool import _admission, _health, _room
 from stoker.pool._fleet import Fleet
 from stoker.pool._health import HealthState
-from stoker.pool._pace import Pace
+from stoker.pool._isolation import Isolation
 from stoker.pool._state import Job, Request, Worker, WorkerState
 
 # Deadlines wake the scheduler exactly. Everything else can be this late.
 TICK_S = 0.05
 STREAM_LIMIT_S = 480.0
 _LEAST_GRACE_S, _MOST_GRACE_S = 0.5, 30.0
+_LOCK_WAIT_S = 0.01  # With on_cancel=keep, for a short call that holds a lock.
 
 
 class Scheduler:
@@ -40,10 +41,12 @@ class Scheduler:
         self._clock = clock
         self._actions: list[act.Action] = []
         self._job_ids = count(1)
-        self._pace = Pace()
         self._dead_since = self._drain_until = inf
         self._has_stopped = False
         self.fleet = Fleet(settings, clock, self._actions, was_ready)
+        self._pace = self.fleet.pace
+        self._isolation = Isolation(self._pace)
+        self.is_paused = False  # No job starts while the front has no room for its reply.
         self.queue: deque[Request] = deque()
         self.health = _health.assess(self.fleet, _health.STARTING)
         self.wake_at = clock()
@@ -51,9 +54,12 @@ class Scheduler:
     # Events from callers.
 
     def submit(self, request: Request) -> None:
-        if failure := self.refusal() or self._overload(request):
+        now, queued = self._clock(), len(self.queue)
+        if failure := self.refusal() or _admission.refusal_on_arrival(
+            request, queued, self.fleet, self._settings, now
+        ):
             self._actions.append(act.Fail(request, failure))
-        elif self._clock() >= request.deadline_at:
+        elif now >= request.deadline_at:
             self._actions.append(act.Fail(request, _deadline_exceeded(request)))
         else:
             self.queue.append(request)
@@ -83,28 +89,33 @@ class Scheduler:
         """The worker has read its batch, and waits for up to `room` latecomers to it."""
         if job := worker.job:
             now, room = self._clock(), min(room, worker.batch_size - len(job.members))
-            latecomers = self._take(room, now) if worker.state is WorkerState.BUSY else []
+            is_open = worker.state is WorkerState.BUSY and not job.members[0].lost_jobs
+            is_open &= not self.is_paused and not self._do_suspects_wait()
+            latecomers = self._take(room, now) if is_open else []
             job.add(latecomers, worker, now)
             self._actions.append(act.Join(worker, job, latecomers))
 
-    def replied(self, request: Request, *, is_last: bool, has_succeeded: bool) -> bool:
+    def replied(self, worker: Worker, request: Request, status: int, *, is_last: bool) -> bool:
         """Part of a reply has come. True if the caller is to have it."""
-        worker = request.worker
-        job = worker and worker.job
-        if not worker or not job or request not in job.unfinished:
+        job = worker.job
+        if not job or request not in job.unfinished:
             return False
-        now, is_awaited = self._clock(), request in job.awaited
-        if job.first_answer_at is None and has_succeeded:
-            job.first_answer_at = now
-            self.fleet.template.fork_answered(worker.stage)
+        now, is_awaited, has_succeeded = self._clock(), request in job.awaited, status < 400
+        if has_succeeded:
+            if job.first_answer_at is None:
+                job.first_answer_at = now
+            self.fleet.template.fork_answered(worker.stage, request)
         if not is_last:
-            request.is_streaming = True
-            self.pace_stream(request, is_paused=False)
+            if is_awaited:
+                request.is_streaming = job.has_streamed = True
+                self.pace_stream(request, is_paused=False)
             return is_awaited
         job.unfinished.remove(request)
         job.awaited.discard(request)
+        job.has_failed |= status >= 500
         if has_succeeded:
             worker.has_succeeded = worker.has_succeeded_since_check = True
+            job.has_succeeded |= is_awaited
         if job.unfinished:
             self._interrupt_if_unwanted(worker, job)
         elif worker.state is WorkerState.BUSY:
@@ -116,6 +127,12 @@ class Scheduler:
         ends_at = request.arrived_at + max(STREAM_LIMIT_S, request.deadline_s)
         request.deadline_at = min(inf if is_paused else self._clock() + request.deadline_s, ends_at)
         self.wake_at = min(self.wake_at, request.deadline_at)
+
+    def running_on(self, worker: Worker, reason: str) -> None:
+        """An interrupted job is being left to finish. If it does not, it needs time to unwind."""
+        if worker.state is WorkerState.INTERRUPTED and worker.job:
+            worker.job.runs_on_because = reason
+            worker.limit_at += _LEAST_GRACE_S
 
     def stopped(self, worker: Worker) -> None:
         """An interrupted job has really ended. What is left is the worker's check of itself."""
@@ -131,9 +148,6 @@ class Scheduler:
         worker.wear.record(memory, len(job.members) if job else 0, worker.has_succeeded)
         if job:
             worker.worked_at = self._clock()
-            if job.first_answer_at is not None and not job.unfinished:
-                started_at = job.started_at
-                self._pace.record(job.first_answer_at - started_at, worker.worked_at - started_at)
         if fault:
             self.fleet.worker_faulted(worker, fault, had_job=job is not None)
         elif job and job.was_stopped and self._settings.on_cancel == "replace":
@@ -151,6 +165,9 @@ class Scheduler:
             self._requeue(job)
         elif job:
             details = details | {"request_id": job.members[0].id}
+            job.has_failed = True
+            if len(job.unfinished) > 1:
+                self._run_again_alone(worker, job, message, after_s=worker.start_s)
         self._take_job(worker, Failure("worker_died", message, details))
         self.fleet.worker_died(worker, message, details, had_job=job is not None)
 
@@ -186,6 +203,7 @@ class Scheduler:
                 self._actions.append(act.Fail(request, _deadline_exceeded(request)))
         for worker in self.fleet.workers:
             if worker.job:
+                self._isolate_if_hung(worker, worker.job, now)
                 self._interrupt_if_unwanted(worker, worker.job)
             if worker.is_loaded and now >= worker.limit_at:
                 self._kill_unresponsive(worker)
@@ -199,18 +217,19 @@ class Scheduler:
             return
         free = len([worker for worker in idle if not worker.is_spare])
         for worker in idle:
-            has_work = bool(self.queue) and not worker.is_spare
+            has_work = bool(self.queue) and not worker.is_spare and not self.is_paused
             # Requests come first, unless they are all that keeps a failing worker from its check.
             if now >= worker.check_at and not (has_work and worker.has_succeeded_since_check):
                 worker.check_at = now + self._settings.health_interval_s
                 worker.has_succeeded_since_check = False
-                self.fleet.begin_check(worker)
-                self._actions.append(act.Check(worker, clean_up=False))
+                self.fleet.order_check(worker, "health")
             elif has_work and (members := self._take_members(worker.batch_size, free, now)):
                 self._run(worker, members, now)
                 free -= 1
 
     def _take_members(self, batch_size: int, free_workers: int, now: float) -> list[Request]:
+        if self._do_suspects_wait():
+            return self._take(1, now)
         if len(self.queue) < batch_size and self._settings.max_batch_delay_ms:
             delay_s = self._settings.max_batch_delay_ms / 1000
             due_at = min(each.arrived_at + min(delay_s, each.deadline_s / 2) for each in self.queue)
@@ -225,11 +244,10 @@ class Scheduler:
             request = self.queue.popleft()
             if now >= request.deadline_at:
                 self._actions.append(act.Fail(request, _deadline_exceeded(request)))
-            elif (
-                request.may_be_refused
-                and now + self._pace.quickest_answer_s() > request.deadline_at
+            elif failure := _admission.refusal_at_its_turn(
+                request, self.fleet, now, do_others_wait=bool(self.queue)
             ):
-                self._actions.append(act.Fail(request, _cannot_finish(request)))
+                self._actions.append(act.Fail(request, failure))
             else:
                 members.append(request)
         return members
@@ -240,23 +258,8 @@ class Scheduler:
         self.fleet.enter(worker, WorkerState.BUSY)
         self._actions.append(act.Run(worker, worker.job))
 
-    def _overload(self, request: Request) -> Failure | None:
-        now, capacity = self._clock(), max(1, self.fleet.capacity)
-        running = [w for w in self.fleet.workers if w.job and w.state is WorkerState.BUSY]
-        waiting = len(self.queue) - (capacity - len(running))
-        if waiting < 0:
-            return None  # A worker is free for it, so no estimate can lock everybody out.
-        if waiting >= self._settings.max_queue:
-            message = f"The queue is full: max_queue is {self._settings.max_queue}."
-            return Failure("overloaded", message)
-        request.may_be_refused = self._settings.overload == "refuse"
-        limit_s = request.deadline_at - now
-        if request.may_be_refused and running and not self._pace.is_surely_within(limit_s, waiting):
-            jobs_ahead = waiting // running[0].batch_size // capacity
-            longest_running_s = now - min(worker.since for worker in running)
-            if self._pace.expected_answer_s(jobs_ahead, longest_running_s) > limit_s:
-                return _cannot_finish(request)
-        return None
+    def _do_suspects_wait(self) -> bool:
+        return bool(self.queue and self.queue[0].lost_jobs)
 
     # Stopping work.
 
@@ -264,6 +267,9 @@ class Scheduler:
         worker = request.worker
         assert worker and worker.job
         worker.job.awaited.remove(request)
+        worker.job.first_loss_at = min(worker.job.first_loss_at, self._clock())
+        if failure.code == "deadline_exceeded":
+            worker.job.has_failed = worker.job.has_timed_out = True
         worker.job.finish_by = max(worker.job.finish_by, finish_by)
         self._actions.append(act.Fail(request, failure))
         self._actions.append(act.Flag(worker, worker.job.members.index(request)))
@@ -274,28 +280,75 @@ class Scheduler:
             # Waiting longer than a replacement takes would gain nothing.
             grace_s = min(max(worker.start_s, _LEAST_GRACE_S), _MOST_GRACE_S)
             self.fleet.enter(worker, WorkerState.INTERRUPTED, grace_s)
-            self._actions.append(act.Interrupt(worker, job))
+            waits_s = {"replace": 0.0, "keep": _LOCK_WAIT_S}.get(self._settings.on_cancel, grace_s)
+            self._actions.append(act.Interrupt(worker, job, worker.since + waits_s))
+
+    def _isolate_if_hung(self, worker: Worker, job: Job, now: float) -> None:
+        may_interrupt = bool(job.awaited) and self._settings.on_cancel != "finish"
+        do_suspects_wait = self._do_suspects_wait() and self.queue[0].lost_jobs == 1
+        if may_interrupt and self._isolation.gives_up(job, now, do_suspects_wait=do_suspects_wait):
+            job.first_loss_at = min(job.first_loss_at, now)
+            message = f"The job seems to hang: it has run for {now - job.started_at:.1f} s."
+            self._run_again_alone(worker, job, message, after_s=0.0)
+
+    def _run_again_alone(self, worker: Worker, job: Job, message: str, after_s: float) -> None:
+        """Requeue those that can still be answered in time. Any of them may be the cause."""
+        answer_at = self._clock() + after_s + self._pace.usual_completed_s()
+        requeued = 0
+        for index, request in enumerate(job.members):
+            if request in job.awaited and not request.is_streaming:
+                if after_s and answer_at >= request.deadline_at:
+                    continue
+                job.awaited.remove(request)
+                request.worker = request.started_at = None
+                request.lost_jobs += 1
+                request.may_be_refused = False
+                # Ahead of new requests, but behind those that have been tried less often.
+                place = sum(0 < each.lost_jobs <= request.lost_jobs for each in self.queue)
+                self.queue.insert(place, request)
+                self._actions.append(act.Flag(worker, index, is_requeued=True))
+                requeued += 1
+        if requeued:
+            fields = {"batch_size": len(job.members), "message": message}
+            self._actions.append(act.Note("warning", "batch_split", worker, fields))
 
     def _kill_unresponsive(self, worker: Worker) -> None:
-        limit_s = worker.limit_at - worker.since
-        if worker.state is WorkerState.INTERRUPTED and worker.job and not worker.job.was_stopped:
+        job, limit_s = worker.job, worker.limit_at - worker.since
+        if worker.state is WorkerState.INTERRUPTED and job and not job.was_stopped:
             message = (
                 f"The handler had not stopped {limit_s:.1f} s after its request was cancelled. It "
                 "was in native code or in shield(), or it catches BaseException."
             )
+            if job.runs_on_because:
+                message += f" It was first left to run on, because {job.runs_on_because}."
         else:
             message = f"A check or cleanup took over {limit_s:.1f} s; see health_timeout_s."
-        job, worker.job = worker.job, None
-        self.fleet.kill(worker, message, job.members[0].id if job else None)
+        self._take_job(worker, Failure("worker_died", message))
+        self.fleet.kill(worker, message, job)
 
     def _take_job(self, worker: Worker, failure: Failure) -> Job | None:
         """End the worker's job, failing whoever still waits for it."""
         job, worker.job = worker.job, None
-        if job and job.awaited:
-            self._actions += [
-                act.Fail(each, failure) for each in job.members if each in job.awaited
-            ]
+        if job:
+            if job.awaited:
+                job.has_failed = True
+                self._actions += [
+                    act.Fail(each, failure) for each in job.members if each in job.awaited
+                ]
+            self._learn_from(job)
+            self.fleet.job_ended(worker, job)
         return job
+
+    def _learn_from(self, job: Job) -> None:
+        busy_s = self._clock() - job.started_at
+        # One that saw `context.cancelled` may have returned early, so its time proves nothing.
+        if job.first_answer_at is not None and (job.has_succeeded or job.has_streamed):
+            self._pace.record_answer(job.first_answer_at - job.started_at)
+            self._isolation.note_success()
+        elif job.has_timed_out:
+            ran_s, deadline_s = job.first_loss_at - job.started_at, job.members[0].deadline_s
+            busy_s = max(busy_s, self._pace.record_timeout(ran_s, deadline_s))
+        self._pace.record_busy(busy_s)
 
     def _requeue(self, job: Job) -> None:
         """The worker died before it saw the job. Only once: reading it may be what kills."""
@@ -358,11 +411,3 @@ def _deadline_exceeded(request: Request) -> Failure:
         message = f"{limit} before a worker was free."
         hint = "Add workers or instances, or send fewer requests at once."
     return Failure("deadline_exceeded", message, {"hint": hint})
-
-
-def _cannot_finish(request: Request) -> Failure:
-    return Failure(
-        "overloaded",
-        f"At the present load the request cannot finish in its {request.deadline_s:g} s.",
-        {"hint": "Add workers or instances, or set overload to queue."},
-    )

@@ -35,6 +35,8 @@ class Request:
     may_be_refused: bool = False
     was_requeued: bool = False
     is_streaming: bool = False
+    lost_jobs: int = 0  # Those that crashed or hung with it in them. After one, it runs alone.
+    fingerprint: int | None = None  # Of its body.
 
     def __post_init__(self) -> None:
         self.set_deadline(self.deadline_s)
@@ -54,6 +56,14 @@ class Job:
     awaited: set[Request] = field(default_factory=set)  # Of those, the ones that have a caller.
     finish_by: float = -inf  # How long abandoned members may run on.
     first_answer_at: float | None = None
+    first_loss_at: float = inf  # When a member was first cancelled.
+    # What its callers got.
+    has_succeeded: bool = False
+    has_streamed: bool = False
+    has_failed: bool = False  # A 5xx.
+    has_timed_out: bool = False
+    # How its interruption went.
+    runs_on_because: str | None = None
     was_stopped: bool = False
 
     def add(self, requests: list[Request], worker: Worker, now: float) -> None:
@@ -99,6 +109,12 @@ class Worker:
     check_at: float = inf
     has_succeeded: bool = False
     has_succeeded_since_check: bool = False
+    has_answered_a_caller: bool = False  # Not just finished work that nobody waited for.
+    failures: float = 0.0  # Jobs in a row that failed. An abandoned one counts in part.
+    is_warm: bool = False  # It has warm-up samples.
+    is_replaying: bool = False  # Its present check is a sample.
+    is_replacement: bool = False
+    is_condemned: bool = False  # Its failures have cost its template.
     earlier_failed_starts: int = 0
     wear: Wear = field(default_factory=Wear)
 

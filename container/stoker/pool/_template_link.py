@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import gevent
 
 from stoker import _wire as wire
-from stoker.pool._link import POLITE_EXIT_S, Link
+from stoker.pool._link import Link
 
 if TYPE_CHECKING:
     from stoker.pool._pool import Pool
@@ -18,6 +18,7 @@ _TEMPLATE_DEFAULTS = {
     "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # As NVML numbers them.
 }
 FORK_WAIT_S = 10.0
+_EXIT_WAIT_S = 2.0
 
 
 class TemplateLink(Link):
@@ -32,7 +33,7 @@ class TemplateLink(Link):
         self.listener = gevent.spawn(self._listen, stage, after)
 
     def discard(self, overdue: str | None = None) -> None:
-        self._is_dismissed = True
+        self.dismiss()
         self._pool.chores.spawn(self._end, overdue)
 
     def _end(self, overdue: str | None) -> None:
@@ -40,7 +41,7 @@ class TemplateLink(Link):
             self._pool.note("error", "start_failed", None, message=overdue, **self._stack_now())
         else:
             self.process.hang_up()
-            self.process.await_exit(POLITE_EXIT_S)
+            self.process.await_exit(_EXIT_WAIT_S)
         self.process.kill()
 
     def _listen(self, stage: wire.PreforkStage, predecessor: TemplateLink | None) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 import time
 from contextlib import suppress
 from functools import partial
@@ -15,7 +17,7 @@ from stoker._errors import Failure
 from stoker._units import to_mb
 from stoker.pool._autopsy import explain_stack
 from stoker.pool._exchange import Exchange, Part
-from stoker.pool._link import EXIT_STATUS_WAIT_S, POLITE_EXIT_S, Link
+from stoker.pool._link import EXIT_STATUS_WAIT_S, Link
 from stoker.pool._reporter import memory_fields
 from stoker.pool._state import Job, Worker, WorkerState
 from stoker.pool._template_link import FORK_WAIT_S, TemplateLink
@@ -27,6 +29,8 @@ _LATE = object()
 _STACK_WAIT_S = 1.0
 # The exception is lost if it is raised in a __del__, or swallowed by a bare `except`.
 _SIGNAL_INTERVAL_S = 0.1
+_FIRST_SIGNAL_INTERVAL_S = 0.02
+_LAST_STOP_WAIT_S = 0.3
 
 
 class WorkerLink(Link):
@@ -37,13 +41,18 @@ class WorkerLink(Link):
         self._answer_fields: dict[str, Any] | None = None  # Shared by replies that come together.
         self._members: dict[str, Exchange] = {}
         self.process.fork_from(template.process)
-        self.process.send([wire.frame(wire.Start(worker.site.placement.gpus))])
+        self._temporary_folder = str(pool.temporary_folder / str(worker.id))
+        self._job: Job | None = None  # Until the worker says that it is done.
+        trusts_helpers = pool.settings.on_cancel == "keep"
+        gpus = worker.site.placement.gpus
+        start = wire.Start(gpus, self._temporary_folder, os.getpid(), trusts_helpers)
+        self.process.send([wire.frame(start)])
         self.listener = gevent.spawn(self._listen)
 
     # Actions.
 
     def run(self, job: Job, exchanges: list[Exchange]) -> None:
-        self._members, self._answer_fields = {}, None
+        self._job, self._members, self._answer_fields = job, {}, None
         self.join(job, exchanges)
 
     def join(self, job: Job, exchanges: list[Exchange]) -> None:
@@ -59,18 +68,31 @@ class WorkerLink(Link):
         parts.append(wire.frame(wire.Run(job.id)))
         self.process.send(parts)
 
-    def interrupt(self, job: Job) -> None:
-        self.process.board.ask_to_interrupt(job.id)
+    def interrupt(self, job: Job, insist_at: float) -> None:
+        self.process.board.ask_to_interrupt(job.id, insist_at)
         self.process.signal()
-        gevent.spawn_later(_SIGNAL_INTERVAL_S, self._keep_signalling, job)
+        gevent.spawn_later(_FIRST_SIGNAL_INTERVAL_S, self._keep_signalling, job)
 
     def retire(self) -> None:
         def see_it_out() -> None:
-            self.process.await_exit(POLITE_EXIT_S)
+            self.process.await_exit(wire.EXIT_LIMIT_S)
             self.process.kill()
 
         self.process.hang_up()
         gevent.spawn(see_it_out)
+
+    def leave_quietly(self) -> None:
+        """Only a worker that is not stuck in a job or a load is given the time to exit."""
+
+        def kill_if_stuck() -> None:
+            if self._job or self._worker.state is WorkerState.LOADING:
+                self.process.kill()
+
+        super().leave_quietly()
+        if self._job:
+            self.interrupt(self._job, insist_at=0.0)
+        gevent.spawn_later(_LAST_STOP_WAIT_S, kill_if_stuck)
+        gevent.spawn_later(wire.EXIT_LIMIT_S, self.process.kill)
 
     def kill(self, event: str, message: str, request_id: str | None) -> None:
         def with_last_words() -> None:
@@ -130,6 +152,8 @@ class WorkerLink(Link):
             self._template.listener.join(EXIT_STATUS_WAIT_S)
         self.process.bury()
         self._pool.forget(self._worker)
+        # In a thread, since removing large files can take long enough to hold up a deadline.
+        gevent.get_hub().threadpool.apply(shutil.rmtree, (self._temporary_folder, True))
 
     def _receive(self, message: wire.Message) -> None:
         worker, scheduler = self._worker, self._scheduler
@@ -137,6 +161,7 @@ class WorkerLink(Link):
             case wire.Reply(request_id, status, headers, is_last):
                 self._relay(request_id, is_last, (status, headers))
             case wire.Done(memory, fault):
+                self._job = None
                 self.process.collect_output()
                 scheduler.done(worker, memory, fault)
             case wire.HasRoom():
@@ -147,7 +172,10 @@ class WorkerLink(Link):
                 self._relay_failure(request_id, Failure(code, text, details, status))
             case wire.Split(size, text):
                 self._pool.note("warning", "batch_split", worker, batch_size=size, message=text)
+            case wire.RunningOn(reason):
+                scheduler.running_on(worker, reason)
             case wire.Stopped():
+                self._job = None
                 scheduler.stopped(worker)
             case wire.Ready():
                 self.process.collect_output()
@@ -163,10 +191,10 @@ class WorkerLink(Link):
         exchange = self._members.get(request_id)
         if exchange is None:
             return
-        if head:
-            exchange.status, exchange.reply_headers = head
-        has_succeeded = exchange.status < 400
-        if self._scheduler.replied(exchange.request, is_last=is_last, has_succeeded=has_succeeded):
+        status = head[0] if head else exchange.status
+        if self._scheduler.replied(self._worker, exchange.request, status, is_last=is_last):
+            if head:
+                exchange.status, exchange.reply_headers = head
             part = Part(pieces, sum(map(len, pieces)), is_last)
             if is_last:
                 if not (self._answer_fields and self._pool.handover.is_busy):
@@ -188,7 +216,7 @@ class WorkerLink(Link):
         if exchange is None:
             return
         self.process.collect_output()
-        if self._scheduler.replied(exchange.request, is_last=True, has_succeeded=False):
+        if self._scheduler.replied(self._worker, exchange.request, failure.status, is_last=True):
             exchange.put(failure)
             self._pool.reporter.failed(exchange, failure, **self._failure_fields())
         else:
@@ -197,7 +225,7 @@ class WorkerLink(Link):
 
     def _report_death(self) -> None:
         if self._is_dismissed or self._worker.state is WorkerState.EXITING:
-            self.process.await_exit(POLITE_EXIT_S)
+            self.process.await_exit(wire.EXIT_LIMIT_S)
             return
         message, details = self._explain_end("worker")
         job = self._worker.job
@@ -206,7 +234,7 @@ class WorkerLink(Link):
         self._pool.step()
 
     def _keep_signalling(self, job: Job) -> None:
-        while self._worker.job is job and not job.was_stopped:
+        while self._job is job and self._worker.state is not WorkerState.EXITING:
             self.process.signal()
             gevent.sleep(_SIGNAL_INTERVAL_S)
 

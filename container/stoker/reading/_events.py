@@ -42,7 +42,9 @@ def parse_line(line: str, time: str) -> Event:
     with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         event = msgspec.json.decode(line[max(0, line.find("{")) :], type=Event)
         heads = [event.get(name) for name in ("time", "level", "event")]
-        if all(isinstance(head, str) for head in heads) and _TIME.fullmatch(event["time"]):
+        is_event = all(isinstance(head, str) for head in heads) and _TIME.fullmatch(event["time"])
+        # A text log indents what a handler printed, which may be a caller's words.
+        if is_event and not line.startswith("    "):
             return event
     level = "warning" if any(word in line for word in _TROUBLE_WORDS) else "info"
     return {"time": time, "level": level, "event": "text", "message": line.rstrip()}

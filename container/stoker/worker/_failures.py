@@ -12,6 +12,7 @@ from stoker._units import to_mb
 from stoker._wire import Memory
 from stoker.worker import _out_of_memory as oom
 from stoker.worker._records import loggable
+from stoker_handler._errors import RequestError
 
 # Not stoker_handler/examples/, which is user code.
 _OUR_FOLDERS = (f"{stoker.__path__[0]}/", f"{stoker_handler.__path__[0]}/_")
@@ -44,7 +45,17 @@ def _first_of_the_users(error: BaseException) -> TracebackType | None:
 
 def format_traceback(error: BaseException) -> str:
     first = _first_of_the_users(error) or error.__traceback__
-    return loggable("".join(traceback.format_exception(type(error), error, first)))
+    text = "".join(traceback.format_exception(type(error), error, first))
+    return loggable(without_payload(text, error))
+
+
+def without_payload(text: str, error: BaseException | None) -> str:
+    """The text, less whatever `error` or its causes quote from the request's body."""
+    for _ in range(16):  # A chain can be made to loop.
+        if isinstance(error, RequestError) and error.quotation:
+            text = text.replace(encodable(error.quotation), "[not logged]")
+        error = error and (error.__cause__ or error.__context__)
+    return text
 
 
 def explain_out_of_memory(

@@ -6,12 +6,15 @@ anything that a worker would miss, or would share with its siblings.
 
 import ctypes
 import fcntl
+import gc
+import io
 import os
 import stat
 import sys
 import threading
 import time
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -37,7 +40,8 @@ class ForkInspector:
     def __init__(self) -> None:
         _stop_what_restarts_itself()
         self._threads = set(_threads())
-        self._fds = set(_descriptors())
+        self._fds = set(open_descriptors())
+        self._shared_memory = _shared_memory()
 
     def find_taint(self) -> Taint | None:
         if is_cuda_initialised():
@@ -45,18 +49,18 @@ class ForkInspector:
         if children := psutil.Process().children():
             return Taint(f"started a child process (pid {children[0].pid})")
         _stop_what_restarts_itself()
-        return self._shared_descriptor() or self._missed_thread()
+        return self._shared_descriptor() or self._missed_thread() or self._shared_object()
 
     def files_being_read(self) -> list[int]:
         """Descriptors whose position each worker needs for itself."""
         return [
             fd
-            for fd, mode in _descriptors().items()
+            for fd, mode in open_descriptors().items()
             if fd not in self._fds and stat.S_ISREG(mode) and _access(fd) == os.O_RDONLY
         ]
 
     def _shared_descriptor(self) -> Taint | None:
-        for fd, mode in _descriptors().items():
+        for fd, mode in open_descriptors().items():
             if fd in self._fds:
                 continue
             with suppress(OSError):
@@ -67,6 +71,21 @@ class ForkInspector:
                     return Taint(f"left {name} open for reading and writing")
             if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISCHR(mode)):
                 return Taint(f"left a {'socket' if stat.S_ISSOCK(mode) else 'pipe or poller'} open")
+        return None
+
+    def _shared_object(self) -> Taint | None:
+        if _shared_memory() - self._shared_memory:
+            gc.collect()
+        for _, path in _shared_memory() - self._shared_memory:
+            # A worker that was killed while it held such a lock would block every later one.
+            what = "a lock" if path.startswith("/dev/shm/sem.") else "writable memory"
+            return Taint(f"made {what} that every worker would share")
+        compressors = [name for name in ("gzip", "bz2", "lzma") if name in sys.modules]
+        for file in gc.get_objects():
+            if type(file).__module__ in compressors and isinstance(file, io.IOBase):
+                with suppress(ValueError):  # It is closed.
+                    if not file.closed and file.writable():
+                        return Taint("left a compressed file open for writing")
         return None
 
     def _missed_thread(self) -> Taint | None:
@@ -84,13 +103,9 @@ class ForkInspector:
 
 def _stop_what_restarts_itself() -> None:
     """Stop helpers that their libraries bring back on demand, so that they count for nothing."""
-    for thread in threading.enumerate():
-        if is_progress_monitor(thread):
-            thread.exit()  # type: ignore[attr-defined]
-    if "huggingface_hub.utils._http" in sys.modules:
-        hub = sys.modules["huggingface_hub.utils._http"]
-        for name in ("close_session", "reset_sessions"):  # Before and since version 1.0.
-            getattr(hub, name, lambda: None)()
+    stop_progress_monitors()
+    _drop_progress_lock()
+    close_hub_connection()
     # A forked child waits for ever on the parent's OpenMP pool unless it was stopped first.
     for library in _loaded_libraries("libgomp", "libomp", "libiomp"):
         with suppress(OSError, AttributeError):
@@ -101,6 +116,30 @@ def _stop_what_restarts_itself() -> None:
             os.waitpid(pid, 0)
     else:
         os._exit(0)
+
+
+def stop_progress_monitors() -> None:
+    for thread in filter(is_progress_monitor, threading.enumerate()):
+        thread.exit()  # type: ignore[attr-defined]
+
+
+def _drop_progress_lock() -> None:
+    """tqdm's is a cross-process lock. Each worker makes its own with its first bar."""
+    module = sys.modules.get("tqdm.std")
+    with suppress(AttributeError):
+        kinds = [module.tqdm] if module else []
+        for kind in kinds:
+            kinds += kind.__subclasses__()
+            if "_lock" in vars(kind):
+                del kind._lock
+        if module:
+            del module.TqdmDefaultWriteLock.mp_lock
+
+
+def close_hub_connection() -> None:
+    if hub := sys.modules.get("huggingface_hub.utils._http"):
+        for name in ("close_session", "reset_sessions"):  # Before and since version 1.0.
+            getattr(hub, name, lambda: None)()
 
 
 def fork() -> int:
@@ -115,15 +154,26 @@ def is_progress_monitor(thread: threading.Thread) -> bool:
 
 
 def _loaded_libraries(*prefixes: str) -> set[str]:
-    try:
-        paths = {
-            line.split(maxsplit=5)[-1]
-            for line in Path("/proc/self/maps").read_text().split("\n")
-            if "/" in line
-        }
-    except OSError:
-        return {"libgomp.so.1"}
+    paths = {path for _, _, path in _mappings()} or {"libgomp.so.1"}
     return {path for path in paths if Path(path).name.startswith(prefixes)}
+
+
+def _shared_memory() -> set[tuple[str, str]]:
+    return {
+        (addresses, path)
+        for addresses, access, path in _mappings()
+        if access == "rw-s" and path.startswith(("/dev/shm/", "/dev/zero"))
+    }
+
+
+def _mappings() -> list[tuple[str, str, str]]:
+    """The addresses, access and path of each mapped file."""
+    try:
+        lines = Path("/proc/self/maps").read_text(errors="replace").split("\n")
+    except OSError:
+        return []
+    rows = (line.split(maxsplit=5) for line in lines if "/" in line)
+    return [(row[0], row[1], row[-1]) for row in rows]
 
 
 def _threads() -> dict[int | None, str]:
@@ -134,10 +184,13 @@ def _threads() -> dict[int | None, str]:
     return names | {thread.native_id: thread.name for thread in threading.enumerate()}
 
 
-def _descriptors() -> dict[int, int]:
+def open_descriptors() -> dict[int, int]:
     """The mode of each open descriptor."""
     modes = {}
-    for fd in [int(path.name) for path in Path("/proc/self/fd").glob("*")] or range(1024):
+    fds: Iterable[int] = range(1024)
+    with suppress(OSError):
+        fds = [int(path.name) for path in Path("/proc/self/fd").iterdir()]
+    for fd in fds:
         with suppress(OSError):
             modes[fd] = os.fstat(fd).st_mode
     return modes

@@ -1,13 +1,15 @@
 """What a worker must set right after its fork, to be as if it had loaded the model itself."""
 
+import gc
 import os
-import random
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import numpy as np
 import torch
+
+from stoker.worker._exit import flush_files
+from stoker.worker._heap import Heap
+from stoker.worker._randomness import Randomness
 
 
 class Inheritance:
@@ -19,11 +21,8 @@ class Inheritance:
         # keeps it from being blamed on the handler.
         torch.set_num_threads(self._threads)
         self._open_files: list[int] = []
-        self._python_random: tuple[object, ...] | None = None
-        # Each generator gets a mark that seeding erases, to tell later whether the handler did.
-        self._torch_mark = secrets.randbits(63)
-        torch.manual_seed(self._torch_mark)
-        random.gauss()  # Caches a second value, which seed() drops.
+        self.heap = Heap()
+        self.randomness = Randomness()
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -35,18 +34,13 @@ class Inheritance:
 
     def settle(self, open_files: list[int]) -> None:
         self._open_files = open_files
-        state = random.getstate()
-        self._python_random = state if state[-1] is None else None
+        gc.collect()
+        self.heap.freeze()
+        flush_files(self.heap)  # Or every worker would write the same bytes again.
 
     def claim(self) -> None:
         torch.set_num_threads(self._threads)
-        if torch.initial_seed() == self._torch_mark:
-            torch.manual_seed(secrets.randbits(63))
-        generator = np.random.mtrand._rand._bit_generator
-        if getattr(generator, "_seed_seq", None) is not None:  # np.random.seed(n) clears it.
-            np.random.seed()
-        if self._python_random:  # Python reseeds on a fork, whatever the handler asked for.
-            random.setstate(self._python_random)
+        self.randomness.reseed()
         for fd in self._open_files:
             with suppress(OSError):
                 _reopen(fd)

@@ -8,12 +8,14 @@ from typing import Any
 from stoker._board import Board
 from stoker._errors import STATUS_BY_CODE
 from stoker._wire import Fault
+from stoker.worker._aftermath import Snapshot
 from stoker.worker._device import Device
 from stoker.worker._failures import (
     describe,
     explain_out_of_memory,
     format_traceback,
     function_that_raised,
+    without_payload,
 )
 from stoker.worker._interruption import Interrupter
 from stoker.worker._memory import Meter
@@ -44,8 +46,9 @@ class JobRunner:
     replies: Replies
     meter: Meter
 
-    def run(self, requests: list[Request]) -> Outcome:
+    def run(self, requests: list[Request], snapshot: Snapshot) -> Outcome:
         """Answer every request, unless the job is interrupted."""
+        self.interrupter.begin_job()
         self._outcome = Outcome()
         self._streams: deque[Stream] = deque()
         self.replies.begin(requests)
@@ -57,6 +60,8 @@ class JobRunner:
         except Cancelled:
             while self._streams:
                 self._streams.popleft().close()
+        if self.board.should_interrupt() or all(map(self.replies.is_cancelled, requests)):
+            self.replies.cancelled_tasks.update(snapshot.running_tasks().values())
         if not self.board.should_interrupt():
             for request in list(self.replies.unanswered):
                 self.replies.fail(
@@ -166,8 +171,9 @@ class JobRunner:
             status, code, message = error.status, error.code, describe(error, named=False)
             if status == 400 and not request.body:
                 message = f"The request's body was empty. {message}"
-            if status < 500:
+            if status < 500 and not error.is_inferred:
                 del details["traceback"]
+            details["message"] = without_payload(message, error)
         else:
             status, code = 500, "handler_error"
             message = f"{stage or 'The handler'} raised {describe(error)}"
@@ -199,5 +205,6 @@ def device_fault(device: Device) -> Fault | None:
     try:
         device.probe()
     except Exception as error:
-        return Fault("gpu_error", f"The device failed its probe: {describe(error)}")
+        reason = "gpu_error" if device.name == "cuda" else "health_check_failed"
+        return Fault(reason, f"The device failed its probe: {describe(error)}")
     return None

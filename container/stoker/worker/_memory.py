@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from stoker._units import MB
 from stoker._wire import Memory
 from stoker.worker._device import Device
+from stoker.worker._resources import ResourceGauge
 
 _PAGE_BYTES = resource.getpagesize()
 # Asking the driver for free memory is too slow to do after every small request.
@@ -64,26 +65,39 @@ class HostGauge:
 
 
 class Meter:
-    def __init__(self, host: HostGauge, device: Device, cleanup_peak_bytes: int) -> None:
+    def __init__(
+        self, host: HostGauge, others: ResourceGauge, device: Device, cleanup_peak_bytes: int
+    ) -> None:
         self._host = host
+        self._others = others
         self._device = device
         self._cleanup_peak_bytes = cleanup_peak_bytes
         self._device_wide_due_at = 0.0
         self.resting = self.baseline = self.latest = Memory()
 
-    def measure(self, *, ran_out: bool = False) -> Memory:
+    def measure(self, *, ran_out: bool = False, is_thorough: bool = False) -> Memory:
+        self._others.update(is_forced=is_thorough)
         free_bytes = total_bytes = 0
         now = time.monotonic()
-        if now >= self._device_wide_due_at:
+        if is_thorough or now >= self._device_wide_due_at:
             self._device_wide_due_at = now + _DEVICE_WIDE_INTERVAL_S
             free_bytes, total_bytes = self._device.free_and_total_bytes()
+        own_bytes, peak_bytes = self._host.take()
+        children_bytes = self._others.children_bytes
         self.latest = Memory(
-            *self._host.take(), *self._device.take_memory(), free_bytes, total_bytes, False, ran_out
+            own_bytes + children_bytes,
+            peak_bytes + children_bytes,
+            *self._device.take_memory(),
+            free_bytes,
+            total_bytes,
+            False,
+            ran_out,
+            self._others.resources,
         )
         return self.latest
 
     def host_bytes_now(self) -> int:
-        return self._host.read()[0]
+        return self._host.read()[0] + self._others.children_bytes
 
     def is_large(self, memory: Memory) -> bool:
         # Against the last cleanup, so that a cache filled once does not make every request large.
@@ -94,7 +108,7 @@ class Meter:
 
     def measure_again(self, *, is_clean: bool = False) -> Memory:
         """New levels, with the peaks of the last job."""
-        last, now = self.latest, self.measure()
+        last, now = self.latest, self.measure(is_thorough=is_clean)
         self.latest = replace(
             now,
             host_peak_bytes=max(last.host_peak_bytes, now.host_bytes),
@@ -112,7 +126,6 @@ class Meter:
         self._device.empty_cache()
         if _malloc_trim:
             _malloc_trim(0)
-        self._device_wide_due_at = 0.0
         self.resting = self.measure_again(is_clean=True)
         return self.resting
 

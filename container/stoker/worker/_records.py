@@ -6,10 +6,17 @@ import os
 import msgspec
 
 from stoker import _wire as wire
+from stoker._board import read_record_mark
 from stoker._errors import encodable
 from stoker._logs import Level
 
 _MESSAGE_LIMIT_CHARS = 12_000
+_mark = b""
+
+
+def use_record_mark(board_fd: int) -> None:
+    global _mark
+    _mark = read_record_mark(board_fd)
 
 
 def capture_logging() -> None:
@@ -27,7 +34,7 @@ def loggable(text: str) -> str:
 
 
 def write_record(record: wire.LogRecord | wire.Metric) -> None:
-    data = wire.RECORD_MARK + msgspec.json.encode(record) + b"\n"
+    data = _mark + msgspec.json.encode(record) + b"\n"
     while data:
         data = data[os.write(1, data) :]
 

@@ -1,16 +1,19 @@
 """Sending a job's replies: exactly one end for each request, whole or in chunks."""
 
 import re
+import sys
 import threading
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
+from weakref import WeakSet
 
 from stoker import _wire as wire
 from stoker._board import Board
 from stoker._child import Channel, leave
+from stoker.worker._aftermath import task_of
 from stoker.worker._interruption import Interrupter
 from stoker.worker._orders import read_order
 from stoker.worker._records import write_record
@@ -24,10 +27,13 @@ _HEADER_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]{0,8190}")
 class Replies(Runtime):
     """Also what a context sees of the server."""
 
-    def __init__(self, channel: Channel, board: Board, interrupter: Interrupter) -> None:
+    def __init__(
+        self, channel: Channel, board: Board, find_helper: Callable[[], str | None]
+    ) -> None:
         self._channel = channel
         self._board = board
-        self._interrupter = interrupter
+        self.interrupter = Interrupter(board, find_helper, self._note_running_on)
+        self.cancelled_tasks: WeakSet[object] = WeakSet()
         self._members: list[Request] = []
         self.admits_latecomers = False
         self.unanswered: list[Request] = []
@@ -72,6 +78,10 @@ class Replies(Runtime):
         with self._lock:
             self._channel.queue(wire.Split(size, message))
 
+    def _note_running_on(self, reason: str) -> None:
+        with self._lock:
+            self._channel.send(wire.RunningOn(reason))
+
     def flush(self) -> None:
         with self._lock:
             self._channel.flush()
@@ -81,7 +91,7 @@ class Replies(Runtime):
         self.send_now(request, chunk)
 
     def send_now(self, request: Request, chunk: bytes) -> None:
-        with self._interrupter.shield(), self._lock:
+        with self.interrupter.shield(), self._lock:
             if request in self.unanswered:
                 self._queue_part(request, chunk, is_last=False)
                 self._channel.flush()
@@ -91,7 +101,7 @@ class Replies(Runtime):
     def admit_latecomers(self, room: int) -> Sequence[Request]:
         if not (self.admits_latecomers and self._board.are_requests_waiting()):
             return ()
-        with self._interrupter.shield(), self._lock:
+        with self.interrupter.shield(), self._lock:
             # First, since this ends a fork of the handler's, which shares our board.
             self._channel.queue(wire.HasRoom())
             try:
@@ -111,13 +121,19 @@ class Replies(Runtime):
         self._board.enter_stage(name)
 
     def is_cancelled(self, request: Request) -> bool:
-        return request in self._members and self._board.is_cancelled(self._members.index(request))
+        members = self._members  # A handler's thread may ask just as the job ends.
+        return request in members and self._board.is_cancelled(members.index(request))
+
+    def is_thread_cancelled(self) -> bool:
+        return bool(self.cancelled_tasks) and (
+            task_of(threading.current_thread(), sys._getframe()) in self.cancelled_tasks
+        )
 
     def shield(self) -> AbstractContextManager[None]:
-        return self._interrupter.shield()
+        return self.interrupter.shield()
 
     def record_metric(self, name: str, value: float, unit: str, is_counter: bool) -> None:
-        with self._interrupter.shield():
+        with self.interrupter.shield():
             write_record(wire.Metric(str(name), float(value), str(unit), is_counter))
 
     def _queue_part(self, request: Request, body: bytes | bytearray, *, is_last: bool) -> None:

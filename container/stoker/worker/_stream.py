@@ -21,14 +21,18 @@ class Stream:
         self._context = context
         self._interrupter = interrupter
         self._modes = Modes()
+        self._has_ended = False
 
     def next_chunk(self) -> bytes | None:
+        self._has_ended = True  # Unless it yields.
         with self._turn():
-            chunk: bytes | None = self._interrupter.run(next, self._chunks, None)
+            chunk: bytes | None = self._interrupter.run(next, self._chunks, None, resumes=True)
+        self._has_ended = chunk is None
         return chunk
 
     def close(self) -> None:
         """Run its `finally` blocks now, while they still count as its request's."""
+        self._interrupter.was_cut_short |= not self._has_ended
         with suppress(BaseException), self._turn():
             getattr(self._chunks, "close", lambda: None)()
 

@@ -21,6 +21,7 @@ class Warmup:
             path for path in folder.glob("*") if path.is_file() and not path.name.startswith(".")
         )
         self._reference: tuple[Path, bytes] | None = None
+        self._quickest: Path | None = None
 
     def run(self) -> None:
         """Answer every sample, and keep the quickest one whose answer repeats."""
@@ -29,11 +30,17 @@ class Warmup:
             started_at = time.monotonic()
             digest = self._answer(sample)
             answers.append((time.monotonic() - started_at, sample, digest))
+        self._quickest = min(answers)[1] if answers else None
         # A handler with a counter or a random answer has nothing that could be compared.
         for _, sample, digest in sorted(answers):
             if self._answer(sample) == digest:
                 self._reference = sample, digest
                 return
+
+    def replay(self) -> None:
+        """Raise if the quickest sample can no longer be answered."""
+        if self._quickest:
+            self._answer(self._quickest)
 
     def changed_sample(self) -> str | None:
         """The name of the reference sample, if it is no longer answered as it was."""

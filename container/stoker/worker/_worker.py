@@ -1,7 +1,5 @@
 """A worker's life: finish loading, warm up, then run jobs and checks until the front hangs up."""
 
-import atexit
-import gc
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -13,25 +11,36 @@ from stoker._units import to_mb
 from stoker._wire import Fault, Memory
 from stoker.worker._aftermath import Snapshot
 from stoker.worker._device import open_device
+from stoker.worker._exit import PlannedExit
 from stoker.worker._failures import describe, format_traceback
+from stoker.worker._fork_safety import close_hub_connection
+from stoker.worker._heap import Heap
+from stoker.worker._helpers import Helpers
 from stoker.worker._inheritance import Inheritance
-from stoker.worker._interruption import Interrupter
 from stoker.worker._job import JobRunner, Outcome, device_fault
 from stoker.worker._loading import Loader, load_failure
 from stoker.worker._memory import HostGauge, Meter
 from stoker.worker._orders import read_order
 from stoker.worker._out_of_memory import NOTABLE_BYTES
+from stoker.worker._records import use_record_mark
+from stoker.worker._removals import DeferredRemovals
 from stoker.worker._replies import Replies
+from stoker.worker._resources import ResourceGauge
+from stoker.worker._temporary import TemporaryFolder
 from stoker.worker._warmup import Warmup
 from stoker_handler._protocol import Request
 
 
-def run_worker(fds: wire.Descriptors, loader: Loader, inheritance: Inheritance) -> None:
+def run_worker(
+    fds: wire.Descriptors, loader: Loader, inheritance: Inheritance, removals: DeferredRemovals
+) -> None:
     channel = attach(fds)
-    # Those of the template would remove things, such as temporary folders, that siblings need.
-    atexit._clear()
+    use_record_mark(fds.board)
+    inheritance.heap.note_fork()
+    planned_exit = PlannedExit(inheritance.heap, removals)
     with suppress(OSError):  # When memory runs out, the kernel should take us and not the front.
         Path("/proc/self/oom_score_adj").write_text("900")
+    worker = None
     with suppress(wire.ChannelClosed, ConnectionError):
         channel.send(wire.Forked(os.getpid()))
         start = channel.reader.message()
@@ -39,44 +48,56 @@ def run_worker(fds: wire.Descriptors, loader: Loader, inheritance: Inheritance) 
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(start.gpus)
         try:
             inheritance.claim()
-            worker = _Worker(fds, channel, loader)
+            worker = _Worker(fds, channel, loader, inheritance.heap, start)
         except BaseException as error:
             channel.send(load_failure(error))
         else:
+            planned_exit.note_loaded()
             worker.serve()
-    atexit._run_exitfuncs()
+    planned_exit.run(waits_for_work=worker is not None and not worker.has_abandoned_work)
 
 
 class _Worker:
-    def __init__(self, fds: wire.Descriptors, channel: Channel, loader: Loader) -> None:
+    def __init__(
+        self, fds: wire.Descriptors, channel: Channel, loader: Loader, heap: Heap, start: wire.Start
+    ) -> None:
         host = HostGauge()
         self._inherited_bytes, _ = host.read()
         self._channel = channel
         self._board = Board(fds.board)
         self._context = loader.context
-        interrupter = Interrupter(self._board)
-        on_interrupt_signal(fds, interrupter.on_signal)
-        replies = self._context._runtime = Replies(channel, self._board, interrupter)
+        self._temporary = TemporaryFolder(start.temporary_folder)
+        self._trusts_helpers = start.trusts_helpers
+        self.has_abandoned_work = False
 
         self._device = open_device(loader.order.device)
+        self._helpers = Helpers(heap, start.front_pid)
+        find_helper = (lambda: None) if start.trusts_helpers else self._helpers.find
+        replies = self._context._runtime = Replies(channel, self._board, find_helper)
+        self._interrupter = replies.interrupter
+        on_interrupt_signal(fds, self._interrupter.on_signal)
+
         self._handler = loader.finish()
         self._warmup = Warmup(self._handler, self._context)
         self._warmup.run()
         self._device.probe()
         self._handler.check_health(self._context)
         self._device.remember_streams()
+        close_hub_connection()  # Or it would count as a helper.
 
-        self._meter = Meter(host, self._device, loader.order.cleanup_peak_bytes)
+        others = ResourceGauge(self._helpers.processes, self._temporary)
+        self._meter = Meter(host, others, self._device, loader.order.cleanup_peak_bytes)
         self._meter.measure()
         self._meter.baseline = self._meter.clean_up()
         self._has_baseline = bool(self._warmup.samples)
-        gc.freeze()
+        heap.freeze()
+        self._helpers.note_rest()
         self._jobs = JobRunner(
             self._handler,
             self._context,
             self._device,
             self._board,
-            interrupter,
+            self._interrupter,
             replies,
             self._meter,
         )
@@ -88,25 +109,30 @@ class _Worker:
         )
         while True:
             requests, order = read_order(self._channel.reader, is_batching=batch_size > 1)
+            self._temporary.create_if_missing()  # A cleaner may have been at it.
             match order:
                 case wire.Run(job_id):
                     self._channel.send(self._run(job_id, requests))
                     if self._board.are_requests_waiting():
                         self._channel.stay_awake()
-                case wire.Check(clean_up):
-                    self._channel.send(self._check(clean_up))
+                case wire.Check(kind):
+                    self._channel.send(self._check(kind))
 
     def _run(self, job_id: int, requests: list[Request]) -> wire.Done:
         snapshot, before = Snapshot(), self._meter.latest
         self._board.start(job_id)
-        outcome = self._jobs.run(requests)
+        outcome = self._jobs.run(requests, snapshot)
         requests.clear()  # Their bodies would count as growth.
         try:
             if self._board.should_interrupt():
                 return self._recover(snapshot, outcome)
+            if self._interrupter.was_cut_short:  # One of a batch's streams was closed early.
+                self._channel.flush()
+                outcome.fault = outcome.fault or self._doubt(snapshot)
             return self._settle(outcome, before)
         except Exception as error:  # Even reading a broken device's figures can fail.
-            return wire.Done(before, outcome.fault or Fault("gpu_error", describe(error)))
+            fault = Fault("cleanup_failed", describe(error), format_traceback(error))
+            return wire.Done(before, outcome.fault or device_fault(self._device) or fault)
 
     def _settle(self, outcome: Outcome, before: Memory) -> wire.Done:
         """After a job that ran to its end."""
@@ -123,7 +149,7 @@ class _Worker:
         return wire.Done(memory, fault)
 
     def _recover(self, snapshot: Snapshot, outcome: Outcome) -> wire.Done:
-        """After an interrupted job: make sure that the next one finds the worker as it should."""
+        """After a cancelled job: make sure that the next one finds the worker as it should."""
         if fault := outcome.fault or device_fault(self._device):
             return wire.Done(self._meter.latest, fault)
         self._channel.send(wire.Stopped())
@@ -131,21 +157,49 @@ class _Worker:
         memory = self._meter.clean_up()
         snapshot.modes.restore_after_interruption()
         self._device.reset_streams()
-        if leftover := snapshot.leftover():
-            fault = Fault("work_left_behind", f"The interrupted job left {leftover}.")
-        elif sample := self._warmup.changed_sample():
+        fault = self._doubt(snapshot)
+        if not fault and (sample := self._warmup.changed_sample()):
             fault = Fault("answer_changed", f"warmup/{sample} is no longer answered as it was.")
         return wire.Done(memory, fault)
 
-    def _check(self, clean_up: bool) -> wire.Done:
+    def _doubt(self, snapshot: Snapshot) -> Fault | None:
+        """Why the worker cannot be trusted with another request, after one that was cancelled."""
+        helpers, interrupter = self._helpers, self._interrupter
+        reason = "work_left_behind"
+        if snapshot.has_switched_inference_mode():
+            message = "The interrupted job left inference mode switched."
+        elif self._trusts_helpers:
+            return None
+        elif work := snapshot.work_left_running(helpers.processes()):
+            message = f"The interrupted job left {work} running."
+        elif not interrupter.was_cut_short:
+            return None
+        else:
+            reason = "unsafe_to_keep"
+            if helper := helpers.find():
+                message = f"The handler has {helper}, which may hold the interrupted job's answer."
+            elif module := interrupter.broken_into:
+                message = f"The job was interrupted inside {module}, which keeps locks or queues."
+            elif state := helpers.find_disturbed_state():
+                message = f"The interrupted job left {state}."
+            else:
+                return None
+        self.has_abandoned_work = True
+        return Fault(reason, message)
+
+    def _check(self, kind: wire.CheckKind) -> wire.Done:
         if fault := device_fault(self._device):
             return wire.Done(self._meter.latest, fault)
-        if clean_up:
+        if kind == "clean_up":
             return wire.Done(self._meter.clean_up())
         try:
-            self._handler.check_health(self._context)
+            if kind == "sample":
+                self._warmup.replay()
+            else:
+                self._handler.check_health(self._context)
         except BaseException as error:
-            fault = Fault("health_check_failed", describe(error), format_traceback(error))
+            reason = "keeps_failing" if kind == "sample" else "health_check_failed"
+            fault = Fault(reason, describe(error, named=kind != "sample"), format_traceback(error))
         return wire.Done(self._meter.measure_again(), fault)
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from stoker_handler._codecs.json_ import write_json
 from stoker_handler._codecs.text import Body, cannot_skip, numbered_lines, read_text
-from stoker_handler._errors import BadInput
+from stoker_handler._errors import BadInput, bad_input_quoting
 from stoker_handler._media_types import parameter_of
 
 _DELIMITERS = ";\t,"  # Commas come last: beside either of the others they are decimal marks.
@@ -186,9 +186,11 @@ def _refuse_thousands(rows: list[Row], mark: str) -> None:
     marked = ((row.line, field.strip()) for row in rows for field in row.fields if mark in field)
     first = next(marked, None)
     if first and _GROUPED.fullmatch(first[1]) and all(_GROUPED.fullmatch(f) for _, f in marked):
-        raise BadInput(
-            f"Line {first[0]}: {first[1]!r} may be a decimal or thousands. Send commas between "
-            "fields, points as decimal marks, and no thousands separators."
+        raise bad_input_quoting(
+            f"Line {first[0]}: ",
+            repr(first[1]),
+            " may be a decimal or thousands. Send commas between fields, points as decimal marks, "
+            "and no thousands separators.",
         )
 
 
@@ -198,9 +200,10 @@ def _with_decimal_points(rows: list[Row]) -> list[Row]:
         return rows
     for row in rows:
         if any("." in field for field in row.fields):
-            raise BadInput(
-                f"Line {row.line} has a point, and line {commas[0][0]} has {commas[0][1][:40]!r}, "
-                "so the decimal mark is unclear. Remove any thousands separators."
+            raise bad_input_quoting(
+                f"Line {row.line} has a point, and line {commas[0][0]} has ",
+                repr(commas[0][1][:40]),
+                ", so the decimal mark is unclear. Remove any thousands separators.",
             )
     return [Row(row.line, [field.replace(",", ".") for field in row.fields]) for row in rows]
 
@@ -218,6 +221,8 @@ def _to_numbers(rows: list[Row]) -> NDArray[np.float64]:
                 for column, field in enumerate(row.fields, 1)
                 if not _NUMBER.fullmatch(field.strip(" \t"))
             )
-            what = f"{field[:40]!r} is not a number" if field else "the field is empty"
-            raise BadInput(f"Line {row.line}, column {column}: {what}.") from None
+            where = f"Line {row.line}, column {column}: "
+            if not field:
+                raise BadInput(f"{where}the field is empty.") from None
+            raise bad_input_quoting(where, repr(field[:40]), " is not a number.") from None
     return numbers

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker_handler._codecs.images import is_image, read_image
-from stoker_handler._errors import BadInput, LoadError, RequestError
+from stoker_handler._errors import BadInput, LoadError, RequestError, bad_input_quoting
 from stoker_handler._layout import list_files, read_transformers_config, trusts_remote_code
 
 # By the end of an architecture's name. The first match counts.
@@ -177,7 +177,7 @@ def _call(model: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
         is_misfit = "size of" in str(error) or type(error).__name__ == "PipelineException"
         is_refusal = is_misfit or isinstance(error, ValueError | TypeError | LookupError)
         if is_refusal and _is_pipeline(model):
-            raise BadInput(f"The pipeline refused the input: {error}") from error
+            raise bad_input_quoting("The pipeline refused the input: ", str(error), "") from error
         raise
 
 

@@ -153,8 +153,12 @@ class ScriptHandler:
             return self._defaults.read(request)
         try:
             return self._call("input_fn", context, *_body_and_type(request))
+        except BadInput:
+            raise
         except ValueError as error:
-            raise BadInput(str(error)) from error
+            refusal = BadInput(str(error))
+            refusal.is_inferred = True
+            raise refusal from error
 
     def _predict(self, data: Any, context: Context) -> Any:
         if "predict_fn" in self._script:

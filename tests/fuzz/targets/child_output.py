@@ -8,9 +8,11 @@ from stoker import _wire as wire
 from stoker._logs import as_json, as_text
 from stoker.pool._output import OutputParser
 
+_MARK = b"\x1emark"
+
 
 def _record(message):
-    return wire.RECORD_MARK + msgspec.json.encode(message) + b"\n"
+    return _MARK + msgspec.json.encode(message) + b"\n"
 
 
 # The first byte is the size of a read, and the second how often the rest is repeated.
@@ -28,7 +30,7 @@ def check(data):
         return
     printed = data[2:] * (1 + data[1] // 4)
     read_bytes = (1 + data[0]) * (1 + data[1] // 8)
-    parser, outputs = OutputParser(), []
+    parser, outputs = OutputParser(_MARK), []
     for start in range(0, len(printed), read_bytes):
         outputs += parser.feed(printed[start : start + read_bytes])
     outputs += parser.flush()

@@ -1,0 +1,73 @@
+"""What could carry an interrupted request's work or answer over into the next request.
+
+A helper is a thread, process, socket or pipe of the handler's. Native threads, such as OpenMP's,
+are not counted: they work only while a native call is in progress, and that is never interrupted.
+"""
+
+import os
+import queue
+import stat
+import sys
+import threading
+import weakref
+from _thread import LockType
+from typing import Any
+
+from stoker._family import find_members, is_running
+from stoker.worker._fork_safety import is_progress_monitor, open_descriptors, stop_progress_monitors
+from stoker.worker._heap import SHARED_STATE, Heap
+
+
+class Helpers:
+    """Made once the device is open, whose own sockets are not the handler's."""
+
+    def __init__(self, heap: Heap, front_pid: int) -> None:
+        self._heap = heap
+        self._front_pid = front_pid
+        self._own_fds = set(open_descriptors())
+        self._levels_at_rest: list[tuple[weakref.ref[Any], int]] = []
+
+    def note_rest(self) -> None:
+        """Remember how the handler's locks and queues stand between requests."""
+        stop_progress_monitors()  # One that is asleep holds a lock.
+        shared = self._heap.find(SHARED_STATE)
+        self._levels_at_rest = [(weakref.ref(each), _level(each)) for each in shared]
+
+    def processes(self) -> list[int]:
+        """The worker's descendants, including orphans and those that have not been reaped."""
+        return [pid for pid in find_members(os.getpid(), self._front_pid) if pid != os.getpid()]
+
+    def find(self) -> str | None:
+        """One helper, in words."""
+        threads = {thread.ident: thread for thread in threading.enumerate()}
+        for ident in sys._current_frames().keys() - {threading.main_thread().ident}:
+            if not (thread := threads.get(ident)):
+                return "a thread"
+            if not is_progress_monitor(thread):
+                return f"the thread {thread.name}"
+        for pid in filter(is_running, self.processes()):
+            return f"the child process {pid}"
+        for fd, mode in open_descriptors().items():
+            if fd not in self._own_fds and (stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode)):
+                return f"an open {'socket' if stat.S_ISSOCK(mode) else 'pipe'}"
+        return None
+
+    def find_disturbed_state(self) -> str | None:
+        """A lock or queue that is not as it was at rest. Ask only when there is no helper."""
+        stop_progress_monitors()
+        levels_at_rest = {id(reference()): level for reference, level in self._levels_at_rest}
+        # Locks come first, since a queue whose own lock is held cannot be asked for its size.
+        for each in sorted(self._heap.find(SHARED_STATE), key=lambda x: type(x) is not LockType):
+            at_rest = levels_at_rest.get(id(each))
+            if at_rest is None and isinstance(each, threading.Semaphore):
+                continue
+            if _level(each) != (at_rest or 0):
+                is_queue = isinstance(each, queue.Queue | queue.SimpleQueue)
+                return "a queue with more or fewer items in it" if is_queue else "a lock held"
+        return None
+
+
+def _level(shared: Any) -> int:
+    if isinstance(shared, threading.Semaphore):
+        return int(getattr(shared, "_value", 0))
+    return int(shared.locked() if type(shared) is LockType else shared.qsize())

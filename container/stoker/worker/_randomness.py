@@ -1,0 +1,96 @@
+"""Giving each worker its own random numbers, except where the handler chose a seed."""
+
+import random
+import secrets
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+
+from stoker.worker._heap import find_unfrozen
+
+_TORCHS_DEFAULT_SEED = torch.Generator().initial_seed()
+_LARGEST_LIKELY_CHOICE = 2**32
+
+
+class Randomness:
+    """Made in the template before user code runs, to see which generators it leaves unseeded."""
+
+    def __init__(self) -> None:
+        self._python_global: random.Random = random.seed.__self__  # type: ignore[attr-defined]
+        self._python_unseeded = WeakValueDictionary({id(self._python_global): self._python_global})
+        self._python_global_state: tuple[Any, ...] | None = None
+        self._numpy_entropy: set[int] = set()
+        self._numpy_unseeded: list[Any] = []
+        self._is_numpy_global_seeded = False
+        self._torch_mark = secrets.randbits(63)  # Seeding erases it.
+        torch.manual_seed(self._torch_mark)
+        self._watch_python()
+        self._watch_numpy()
+
+    def inspect(self) -> str | None:
+        """Call after each stage of loading. Names a generator that a fork could not set right."""
+        generators = find_unfrozen((torch.Generator, np.random.BitGenerator))
+        self._numpy_unseeded = [each for each in generators if self._has_drawn_entropy(each)]
+        if id(self._python_global) not in self._python_unseeded:
+            self._python_global_state = random.getstate()
+        for generator in (torch.default_generator, *generators):
+            if isinstance(generator, torch.Generator):
+                # torch keeps no record of whether a seed was chosen or drawn.
+                seed = generator.initial_seed()
+                is_known = seed in (self._torch_mark, _TORCHS_DEFAULT_SEED)
+                if seed > _LARGEST_LIKELY_CHOICE and not is_known:
+                    return "gave a torch generator a seed that may be random"
+        return None
+
+    def reseed(self) -> None:
+        """Call in each new worker."""
+        if torch.initial_seed() == self._torch_mark:
+            torch.manual_seed(secrets.randbits(63))
+        if not self._is_numpy_global_seeded:
+            np.random.seed()
+        for bits in self._numpy_unseeded:
+            bits.state = type(bits)().state
+        for generator in list(self._python_unseeded.values()):
+            generator.seed()
+        if id(self._python_global) not in self._python_unseeded and self._python_global_state:
+            random.setstate(self._python_global_state)
+
+    def _has_drawn_entropy(self, generator: Any) -> bool:
+        sequence = getattr(generator, "seed_seq", None) or getattr(generator, "_seed_seq", None)
+        entropy = getattr(sequence, "entropy", None)
+        return isinstance(entropy, int) and entropy in self._numpy_entropy
+
+    def _watch_python(self) -> None:
+        # Python reseeds the global one after a fork, through the method as it was before this.
+        unseeded, seed, setstate = self._python_unseeded, random.Random.seed, random.Random.setstate
+
+        def noting_seed(self: random.Random, a: Any = None, version: int = 2) -> None:
+            unseeded.pop(id(self), None)
+            if a is None:
+                unseeded[id(self)] = self
+            seed(self, a, version)
+
+        def noting_setstate(self: random.Random, state: Any) -> None:
+            unseeded.pop(id(self), None)  # A copy, or one that was unpickled.
+            setstate(self, state)
+
+        random.Random.seed = noting_seed  # type: ignore[method-assign]
+        random.Random.setstate = noting_setstate  # type: ignore[method-assign]
+        random.seed = self._python_global.seed
+
+    def _watch_numpy(self) -> None:
+        seed_global = np.random.seed
+
+        def noting_randbits(bits: int) -> int:
+            entropy = secrets.randbits(bits)
+            self._numpy_entropy.add(entropy)
+            return entropy
+
+        def noting_seed(seed: Any = None) -> None:
+            self._is_numpy_global_seeded = seed is not None
+            seed_global(seed)
+
+        vars(np.random.bit_generator)["randbits"] = noting_randbits
+        np.random.seed = noting_seed

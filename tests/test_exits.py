@@ -1,0 +1,125 @@
+"""A planned exit loses nothing that Python's own would keep, and a killed worker leaves nothing."""
+
+import gzip
+import os
+import shutil
+import signal
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.harness import STOKER, is_running, wait_for
+
+
+@pytest.fixture
+def folders(tmp_path):
+    environ = {"OUT": tmp_path / "out", "TMPDIR": tmp_path / "tmp"}
+    for folder in environ.values():
+        folder.mkdir()
+    return environ
+
+
+@pytest.mark.parametrize(("preload", "stage"), [("auto", "model"), ("off", "torch")])
+def test_recycles_and_sigterm_save_everything_once_and_remove_nothing_early(
+    serve, folders, preload, stage
+):
+    server, out = serve("saver", environ=folders, preload=preload, max_requests=2), folders["OUT"]
+    assert server.status()["template"]["stage"] == stage
+    texts = list("abcde")
+    assert [server.post(text).json for text in texts] == [[True] * 4] * 5
+    server.process.terminate()
+    assert server.wait_exit() == 0
+
+    for name in ("hook", "destructor", "log", "pool", "thread"):
+        assert sorted((out / name).read_text().split()) == texts, name
+    rows = (out / "table").read_text().split()
+    assert [row for row in rows if row != "header"] == texts
+    assert rows.count("header") == (1 if stage == "model" else 3)
+    assert (out / "summary").read_text() == "e\n"
+    compressed = b"".join(gzip.decompress(path.read_bytes()) for path in out.glob("*.gz"))
+    assert sorted(compressed.decode().split()) == texts
+    assert (
+        sorted(n for path in out.glob("*.zip") for n in zipfile.ZipFile(path).namelist()) == texts
+    )
+    assert not [*out.glob("weights-*"), *out.glob("unpacked"), *out.glob("index")]
+
+
+def test_a_thread_and_a_hook_that_never_end_delay_an_exit_but_lose_no_buffer(serve, folders):
+    server = serve("saver", environ=folders, max_requests=1)
+    assert server.post("start a thread for good").status == 200
+    assert server.post("next").json == [True] * 4
+    assert "start a thread for good" in (folders["OUT"] / "table").read_text()
+    assert not server.events("worker_died")
+
+
+def test_the_template_tidies_up_itself_if_no_worker_lived_to(serve, folders):
+    server = serve("saver", environ=folders)
+    os.kill(server.workers()[0]["pid"], signal.SIGSTOP)
+    server.process.terminate()
+    assert server.wait_exit() == 0
+    assert not list(folders["OUT"].glob("weights-*"))
+
+
+MAKE_TEMPORARY_FILES = """[
+    __import__('tempfile').mkstemp()[1],
+    __import__('tempfile').mkdtemp(),
+    subprocess.check_output('mktemp', text=True).strip(),
+]"""
+
+
+def test_a_killed_workers_temporary_files_go_with_it_and_no_others_do(serve, folders):
+    (folders["TMPDIR"] / "kept").mkdir()
+    (folders["TMPDIR"] / "kept" / "file").touch()
+    server = serve(environ=folders)
+    paths = server.invoke("evaluate", expression=MAKE_TEMPORARY_FILES).json["value"]
+    assert all(Path(path).exists() for path in paths)
+    server.invoke("kill_self")
+    wait_for(lambda: not any(Path(path).exists() for path in paths))
+    assert (folders["TMPDIR"] / "kept" / "file").exists()
+
+
+EXIT_AS_THE_FRONT_STARTS = """
+import os, sys
+def exit_once(event, arguments, mark=__file__ + ".armed"):
+    if event == "import" and arguments[0] == "flask" and os.path.exists(mark):
+        os.remove(mark)
+        sys.exit(1)
+sys.addaudithook(exit_once)
+"""
+
+
+def test_the_scratch_folder_outlasts_a_front_and_the_server_outlasts_a_cleaner(serve, folders):
+    (folders["OUT"] / "sitecustomize.py").write_text(EXIT_AS_THE_FRONT_STARTS)
+    path = os.pathsep.join(filter(None, [str(folders["OUT"]), os.environ.get("PYTHONPATH")]))
+    server = serve(environ=folders | {"PYTHONPATH": path})
+    (scratch,) = folders["TMPDIR"].glob("stoker-*")
+    (scratch / "unpacked model").touch()
+
+    def replace_front():
+        front = server.status()["pid"]
+        os.kill(front, signal.SIGKILL)
+        wait_for(lambda: not is_running(front))
+        assert server.invoke().status == 200
+
+    (mark := folders["OUT"] / "sitecustomize.py.armed").touch()
+    replace_front()
+    assert (mark.exists(), (scratch / "unpacked model").exists()) == (False, True)
+    shutil.rmtree(scratch)
+    assert server.invoke("evaluate", expression=MAKE_TEMPORARY_FILES).status == 200
+    shutil.rmtree(scratch)
+    replace_front()
+
+
+def test_under_nohup_a_hang_up_is_ignored(serve):
+    server = serve(command=("nohup", *STOKER))
+    ignored = Path(f"/proc/{server.process.pid}/status").read_text().partition("SigIgn:")[2]
+    assert int(ignored.split()[0], 16) & 1 << signal.SIGHUP - 1
+    server.process.send_signal(signal.SIGHUP)
+    assert server.invoke().status == 200
+
+
+def test_otherwise_a_hang_up_stops_the_server(serve):
+    server = serve(popen={"preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)})
+    server.process.send_signal(signal.SIGHUP)
+    assert server.wait_exit() == 0
