@@ -183,9 +183,9 @@ class Simulation:
         self.scheduler.has_room(worker, room)
         self.step()
 
-    def reply(self, worker, index=0, *, is_last=True, has_succeeded=True):
+    def reply(self, worker, index=0, *, is_last=True, has_succeeded=True, status=None):
         request = self.jobs[worker].pop(index) if is_last else self.jobs[worker][index]
-        status = 200 if has_succeeded else 500
+        status = status or (200 if has_succeeded else 500)
         is_wanted = self.scheduler.replied(worker, request, status, is_last=is_last)
         assert is_wanted == (request in self.open and (worker, request) not in self.requeued)
         if is_wanted and is_last:

@@ -37,6 +37,7 @@ def test_recycles_and_sigterm_save_everything_once_and_remove_nothing_early(
     assert [row for row in rows if row != "header"] == texts
     assert rows.count("header") == (1 if stage == "model" else 3)
     assert (out / "summary").read_text() == "e\n"
+    assert [path.name for path in (out / "checkpoint").iterdir()] == ["e"]
     compressed = b"".join(gzip.decompress(path.read_bytes()) for path in out.glob("*.gz"))
     assert sorted(compressed.decode().split()) == texts
     assert (
@@ -51,6 +52,25 @@ def test_a_thread_and_a_hook_that_never_end_delay_an_exit_but_lose_no_buffer(ser
     assert server.post("next").json == [True] * 4
     assert "start a thread for good" in (folders["OUT"] / "table").read_text()
     assert not server.events("worker_died")
+
+
+DRAINS_AT_EXIT = """
+import threading, time
+from pathlib import Path
+def drain(path):
+    threading.main_thread().join()
+    time.sleep(0.5)
+    path.touch()
+def model_fn(model_dir):
+    threading.Thread(target=drain, args=(Path(model_dir, "drained"),)).start()
+"""
+
+
+def test_a_thread_of_the_load_sees_the_main_thread_end_and_is_waited_for(serve, tmp_path):
+    (tmp_path / "inference.py").write_text(DRAINS_AT_EXIT)
+    server = serve(tmp_path, preload="imports")
+    server.process.terminate()
+    assert (server.wait_exit(), (tmp_path / "drained").exists()) == (0, True)
 
 
 def test_the_template_tidies_up_itself_if_no_worker_lived_to(serve, folders):

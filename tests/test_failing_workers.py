@@ -215,3 +215,37 @@ def test_hangs_count_against_a_stage_only_if_they_had_a_fair_deadline(deadline_s
         world.advance(deadline_s + 1)
         settle(world)
     assert str(world.stage) == stage
+
+
+@pytest.mark.parametrize(("silent_s", "recycles"), [(0.1, 0), (5.1, 1)])
+def test_streams_that_hang_count_as_failures_and_those_that_flow_do_not(silent_s, recycles):
+    world = Simulation(health_interval_s=3600).start()
+    for _ in range(4):
+        worker = (request := world.submit()).worker
+        world.advance(10)
+        world.reply(worker, is_last=False)
+        world.advance(silent_s)
+        world.abandon(request)
+        world.done(worker)
+    assert len(world.events("worker_recycled")) == recycles
+
+
+def test_deadlines_that_are_too_short_for_the_model_cost_no_worker():
+    world = Simulation().start()
+    worker = world.submit().worker
+    world.advance(2)
+    world.finish(worker)
+    for _ in range(20):
+        world.submit(deadline_s=0.05)
+        world.advance(0.05)
+        world.done(worker)
+    assert not world.events("worker_recycled")
+
+
+@pytest.mark.parametrize("has_sample", [False, True])
+def test_refusals_in_a_row_get_the_sample_replayed_but_cost_no_worker(has_sample):
+    world = Simulation(has_sample=has_sample).start()
+    for _ in range(4):
+        world.reply(worker := world.submit().worker, status=400)
+        world.done(worker)
+    assert (bool(world.checking), world.events("worker_recycled")) == (has_sample, [])

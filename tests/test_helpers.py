@@ -43,6 +43,8 @@ def abandon(server, tmp_path, **order):
         ("queues", False, "the thread Thread-1"),
         ("forked_child", True, "the child process"),
         ("socket_to_a_service", True, "an open socket"),
+        ("socket_in_a_files_place", True, "an open socket"),
+        ("queues_that_poll", False, "the thread Thread-1"),
         ("lock_without_finally", False, "a lock held"),
         ("borrowed_from_a_queue", False, "a queue with more or fewer items"),
     ],
@@ -57,6 +59,13 @@ def test_a_job_that_does_not_end_costs_a_worker_with_helpers(
     assert (event["reason"], said in event["message"]) == ("unsafe_to_keep", True)
     (tmp_path / "go").touch()
     assert [server.invoke(token=token).json["token"] for token in "abc"] == list("abc")
+
+
+def test_a_handler_that_times_out_by_itself_costs_a_worker_with_helpers(serve_helped, tmp_path):
+    server = serve_helped("queues_with_a_timeout", overload="queue")
+    assert server.invoke(token="late", until=tmp_path / "go", deadline_ms=300).status >= 500
+    (tmp_path / "go").touch()
+    assert [server.invoke(token=token).json["token"] for token in "ab"] == list("ab")
 
 
 def test_a_job_that_ends_within_a_starts_time_costs_no_worker(serve_helped, tmp_path):

@@ -89,6 +89,23 @@ def test_crashing_requests_do_not_end_pre_forking_for_good(serve):
     assert server.invoke().json["loaded_in"] == server.status()["template"]["pid"]
 
 
+RESTORES_A_GENERATOR = """
+import pickle, random, numpy as np
+def model_fn(model_dir):
+    pickle.dumps([np.random.seed, random.seed])
+    generator = np.random.default_rng()
+    generator.bit_generator.state = np.random.default_rng(7).bit_generator.state
+    return generator
+def transform_fn(generator, body, content_type, accept):
+    return [generator.random() == np.random.default_rng(7).random()]
+"""
+
+
+def test_a_generator_that_was_given_a_saved_state_keeps_it(serve, tmp_path):
+    (tmp_path / "inference.py").write_text(RESTORES_A_GENERATOR)
+    assert serve(tmp_path).invoke().json == [True]
+
+
 def test_a_thread_in_model_fn_moves_only_model_fn_into_the_worker(serve):
     server = serve("thread_in_load")
     (event,) = server.events("preloaded")

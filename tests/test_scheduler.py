@@ -207,7 +207,7 @@ def batch_of(world, count):
     return members
 
 
-def work_through(world, hanging=(), work_s=0.1):
+def work_through(world, hanging=(), work_s=0.1, alone_s=None):
     """Every job takes `work_s`, unless it has a hanging request in it."""
     while world.open:
         world.advance(0.05)
@@ -217,7 +217,8 @@ def work_through(world, hanging=(), work_s=0.1):
         for worker in world.interrupted + world.checking:
             world.done(worker)
         for worker, members in list(world.jobs.items()):
-            if set(members).isdisjoint(hanging) and world.now - worker.since >= work_s:
+            needs_s = alone_s if alone_s and len(members) == 1 else work_s
+            if set(members).isdisjoint(hanging) and world.now - worker.since >= needs_s:
                 world.finish(worker)
 
 
@@ -230,18 +231,21 @@ def test_a_batch_that_hangs_is_run_one_by_one_while_there_is_time(hanging):
     assert failed == hanging
 
 
-def test_batches_that_have_really_become_slow_are_cut_short_only_once():
+@pytest.mark.parametrize("alone_s", [40, 10])
+def test_batches_that_have_really_become_slow_are_cut_short_only_once(alone_s):
     world = Simulation(batch_size=4, overload="queue").start()
     members = batch_of(world, 4)
-    work_through(world, work_s=40)
+    work_through(world, work_s=40, alone_s=alone_s)
     assert "deadline_exceeded" in {world.ends[each] for each in members}
-    world.advance(1)
-    work_through(world)
-    world.scheduler.is_paused = True
-    members = [world.submit() for _ in range(4)]
-    world.scheduler.is_paused = False
-    work_through(world, work_s=40)
-    assert {world.ends[each] for each in members} == {"reply"}
+    for _ in range(3):
+        world.submit()
+        work_through(world)  # Quick calls in between must not make it forget.
+        world.advance(1)
+        world.scheduler.is_paused = True
+        members = [world.submit() for _ in range(4)]
+        world.scheduler.is_paused = False
+        work_through(world, work_s=40)
+        assert {world.ends[each] for each in members} == {"reply"}
 
 
 def test_a_crashed_batchs_members_fail_at_once_if_no_worker_could_be_back_in_time():

@@ -64,6 +64,7 @@ class Context:
     @property
     def remaining_s(self) -> float:
         """Seconds until the deadline; infinite outside a request."""
+        self._runtime.note_deadline_check()
         deadline_at = min((request.deadline_at for request in self._requests), default=inf)
         return max(0.0, deadline_at - time.monotonic())
 
@@ -71,6 +72,7 @@ class Context:
     def cancelled(self) -> bool:
         """Whether nobody is waiting for the answer any more."""
         requests, runtime = self._requests, self._runtime
+        runtime.note_deadline_check()
         is_cancelled = bool(requests) and all(map(runtime.is_cancelled, requests))
         return is_cancelled or runtime.is_thread_cancelled()
 

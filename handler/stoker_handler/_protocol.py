@@ -99,6 +99,9 @@ class Runtime:
         """Whether this thread is still working for an earlier request that was cancelled."""
         return False
 
+    def note_deadline_check(self) -> None:
+        """The handler has looked whether it should stop, so it may stop by itself."""
+
     def shield(self) -> AbstractContextManager[None]:
         return nullcontext()
 

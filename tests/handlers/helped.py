@@ -21,6 +21,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 KIND = os.environ.get("HELPER")
+INDEX = Path(__file__).open()  # noqa: SIM115
 broken_by = None
 
 
@@ -52,6 +53,32 @@ def queues():
     inbox, outbox = queue.Queue(), queue.Queue()
     in_background(lambda: [outbox.put(work(line)) for line in iter(inbox.get, None)])
     return lambda line: inbox.put(line) or outbox.get()
+
+
+def _impatient(wait):
+    inbox, outbox = queue.Queue(), queue.Queue()
+    in_background(lambda: [outbox.put(work(line)) for line in iter(inbox.get, None)])
+    return lambda line: inbox.put(line) or wait(outbox)
+
+
+def queues_with_a_timeout():
+    return _impatient(lambda outbox: outbox.get(timeout=CONTEXT.remaining_s))
+
+
+def queues_that_poll():
+    def wait(outbox):
+        while outbox.empty():
+            if CONTEXT.cancelled:
+                return None
+            time.sleep(0.001)
+        return outbox.get()
+
+    return _impatient(wait)
+
+
+def socket_in_a_files_place():
+    INDEX.close()
+    return socket_to_a_service()
 
 
 def over_lines(reader, writer):
@@ -109,10 +136,11 @@ def borrowed_from_a_queue():
 
 
 def progress_bars():
-    list(tqdm(range(3), desc="Loading"))
+    served = tqdm(desc="Served", mininterval=0)
     guard = threading.Semaphore()
 
     def ask(line):
+        served.update()
         ends_at = time.monotonic() + json.loads(line).get("work_s", 0)
         while time.monotonic() < ends_at:
             for _ in tqdm(range(50), file=sink):
@@ -129,7 +157,9 @@ def helper():
     return globals()[KIND]()
 
 
-def model_fn(model_dir):
+def model_fn(model_dir, context):
+    global CONTEXT
+    CONTEXT = context
     if not os.environ.get("HELPER_IS_LAZY"):
         helper()
 

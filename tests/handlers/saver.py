@@ -34,6 +34,12 @@ def rewrite_summary():
     (OUT / "summary").write_text("".join(seen))
 
 
+def rewrite_checkpoint():
+    shutil.rmtree(OUT / "checkpoint")
+    (OUT / "checkpoint").mkdir()
+    (OUT / "checkpoint" / seen[-1].strip()).touch()
+
+
 def tidy_then_save():
     shutil.rmtree(OUT / "unpacked")
     append("hook", "".join(seen))
@@ -49,6 +55,8 @@ def model_fn(model_dir):
     atexit.register(tidy_then_save)
     atexit.register(os.remove, OUT / "index")
     atexit.register(rewrite_summary)
+    (OUT / "checkpoint").mkdir(exist_ok=True)
+    atexit.register(rewrite_checkpoint)
     table = (OUT / "table").open("a")
     table.write("header\n")
     logger = logging.Logger("audit")

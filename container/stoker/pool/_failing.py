@@ -5,6 +5,7 @@ limited rate, and never by themselves to a failed /ping.
 """
 
 from stoker.pool._backoff import Backoff
+from stoker.pool._pace import Pace
 from stoker.pool._state import Job, Worker
 
 FAILURES_THAT_RAISE_DOUBT = 4
@@ -15,7 +16,8 @@ _CHEAP_START_S = 3.0
 
 
 class FailureWatch:
-    def __init__(self) -> None:
+    def __init__(self, pace: Pace) -> None:
+        self._pace = pace
         self._fresh_failures = 0.0  # On replacements that have yet to answer anything.
         self._replacements = Backoff(2.0, 60.0, uses_without_waiting=4)
         self.has_warned = False
@@ -26,13 +28,21 @@ class FailureWatch:
                 worker.has_answered_a_caller, self._fresh_failures = True, 0.0
             worker.failures, self.has_warned = 0.0, False
             return
-        failures = float(job.has_failed)
-        if not job.has_failed and job.first_loss_at <= now and not job.has_streamed:
-            failures = min(1.0, (now - job.started_at) / _ABANDONED_FOR_A_FAILURE_S)
+        failures = self._weight_of(job, worker, now)
         worker.failures += failures
         # One that has answered the warm-up samples has shown that the template is sound.
         if worker.is_replacement and not (worker.has_answered_a_caller or worker.is_warm):
             self._fresh_failures += failures
+
+    def _weight_of(self, job: Job, worker: Worker, now: float) -> float:
+        """How much a job that answered nobody says against its worker, from 0 to 1."""
+        silent_s = max(0.0, now - max(job.started_at, job.progressed_at))
+        if job.has_timed_out:  # A deadline that is too short for the usual job says little.
+            return min(1.0, silent_s / max(2 * self._pace.usual_completed_s(), 1e-9))
+        # A broken worker may blame the caller. With a sample, finding out costs little.
+        if job.has_failed or (job.has_refused and worker.is_warm):
+            return 1.0
+        return min(1.0, silent_s / _ABANDONED_FOR_A_FAILURE_S) if job.first_loss_at <= now else 0.0
 
     def take_fresh_failures(self) -> bool:
         """Whether replacements fail as the first worker did. If so, the count starts again."""

@@ -43,12 +43,12 @@ class Fleet:
         self._actions = actions
         self._ids = count(1)
         self._slowest_start_s = self._latest_start_s = 0.0
-        self._failures = FailureWatch()
         self._has_lost_a_worker = False
         self._may_overlap = True
         self._overlapped: Worker | None = None  # Its replacement was started early.
         self.template = TemplatePolicy(settings.preload, clock, actions)
         self.pace = Pace()
+        self._failures = FailureWatch(self.pace)
         self.batch_size = 1
         self.sites: list[Site] = []
         self.workers: list[Worker] = []

@@ -113,6 +113,7 @@ class Scheduler:
         job.unfinished.remove(request)
         job.awaited.discard(request)
         job.has_failed |= status >= 500
+        job.has_refused |= 400 <= status < 500
         if has_succeeded:
             worker.has_succeeded = worker.has_succeeded_since_check = True
             job.has_succeeded |= is_awaited
@@ -124,6 +125,8 @@ class Scheduler:
 
     def pace_stream(self, request: Request, *, is_paused: bool) -> None:
         """Start the wait for a stream's next chunk. Waiting for its reader does not count."""
+        if request.worker and request.worker.job:
+            request.worker.job.progressed_at = inf if is_paused else self._clock()
         ends_at = request.arrived_at + max(STREAM_LIMIT_S, request.deadline_s)
         request.deadline_at = min(inf if is_paused else self._clock() + request.deadline_s, ends_at)
         self.wake_at = min(self.wake_at, request.deadline_at)
@@ -341,10 +344,10 @@ class Scheduler:
 
     def _learn_from(self, job: Job) -> None:
         busy_s = self._clock() - job.started_at
+        self._isolation.note_end(job, busy_s)
         # One that saw `context.cancelled` may have returned early, so its time proves nothing.
         if job.first_answer_at is not None and (job.has_succeeded or job.has_streamed):
             self._pace.record_answer(job.first_answer_at - job.started_at)
-            self._isolation.note_success()
         elif job.has_timed_out:
             ran_s, deadline_s = job.first_loss_at - job.started_at, job.members[0].deadline_s
             busy_s = max(busy_s, self._pace.record_timeout(ran_s, deadline_s))

@@ -56,11 +56,13 @@ class Job:
     awaited: set[Request] = field(default_factory=set)  # Of those, the ones that have a caller.
     finish_by: float = -inf  # How long abandoned members may run on.
     first_answer_at: float | None = None
+    progressed_at: float = -inf  # When a stream last gave a chunk, or was resumed.
     first_loss_at: float = inf  # When a member was first cancelled.
     # What its callers got.
     has_succeeded: bool = False
     has_streamed: bool = False
     has_failed: bool = False  # A 5xx.
+    has_refused: bool = False  # A 4xx.
     has_timed_out: bool = False
     # How its interruption went.
     runs_on_because: str | None = None

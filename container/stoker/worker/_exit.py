@@ -21,7 +21,7 @@ from stoker.worker._removals import DeferredRemovals
 
 _HOOKS_END_S = EXIT_LIMIT_S - 0.3
 _THREADS_END_S = 3.0
-# For threads that may never end: those started at load, and those of an interrupted job.
+# For the threads of an interrupted job, which may never end.
 _BRIEF_WAIT_S = 0.25
 _ALARM_INTERVAL_S = 0.1
 
@@ -36,12 +36,8 @@ class PlannedExit:
     def __init__(self, heap: Heap, removals: DeferredRemovals) -> None:
         self._heap = heap
         self._removals = removals
-        self._threads_of_the_load: list[threading.Thread] = []
         # Hooks run last in, first out, so this one divides the worker's from the template's.
         atexit.register(removals.start_deferring)
-
-    def note_loaded(self) -> None:
-        self._threads_of_the_load = threading.enumerate()
 
     def run(self, *, waits_for_work: bool) -> None:
         started_at, heap = time.monotonic(), self._heap
@@ -62,11 +58,7 @@ class PlannedExit:
         for pool in self._heap.find(Executor):
             with suppress(Exception):
                 pool.shutdown()
-        give_up_at = time.monotonic() + _BRIEF_WAIT_S
-        for thread in reversed(threading.enumerate()):
-            if not thread.daemon and thread is not threading.main_thread():
-                is_of_the_load = thread in self._threads_of_the_load
-                thread.join(max(0, give_up_at - time.monotonic()) if is_of_the_load else None)
+        threading._shutdown()  # type: ignore[attr-defined]
 
 
 def flush_files(heap: Heap) -> None:

@@ -55,14 +55,15 @@ class ForkInspector:
         """Descriptors whose position each worker needs for itself."""
         return [
             fd
-            for fd, mode in open_descriptors().items()
-            if fd not in self._fds and stat.S_ISREG(mode) and _access(fd) == os.O_RDONLY
+            for fd, status in open_descriptors().items()
+            if fd not in self._fds and stat.S_ISREG(status.st_mode) and _access(fd) == os.O_RDONLY
         ]
 
     def _shared_descriptor(self) -> Taint | None:
-        for fd, mode in open_descriptors().items():
+        for fd, status in open_descriptors().items():
             if fd in self._fds:
                 continue
+            mode = status.st_mode
             with suppress(OSError):
                 name = Path(f"/proc/self/fd/{fd}").readlink()
                 if "\nlock:" in Path(f"/proc/self/fdinfo/{fd}").read_text():
@@ -104,7 +105,7 @@ class ForkInspector:
 def _stop_what_restarts_itself() -> None:
     """Stop helpers that their libraries bring back on demand, so that they count for nothing."""
     stop_progress_monitors()
-    _drop_progress_lock()
+    _localise_progress_lock()
     close_hub_connection()
     # A forked child waits for ever on the parent's OpenMP pool unless it was stopped first.
     for library in _loaded_libraries("libgomp", "libomp", "libiomp"):
@@ -123,17 +124,16 @@ def stop_progress_monitors() -> None:
         thread.exit()  # type: ignore[attr-defined]
 
 
-def _drop_progress_lock() -> None:
-    """tqdm's is a cross-process lock. Each worker makes its own with its first bar."""
-    module = sys.modules.get("tqdm.std")
-    with suppress(AttributeError):
-        kinds = [module.tqdm] if module else []
-        for kind in kinds:
-            kinds += kind.__subclasses__()
-            if "_lock" in vars(kind):
-                del kind._lock
-        if module:
-            del module.TqdmDefaultWriteLock.mp_lock
+def _localise_progress_lock() -> None:
+    """tqdm's lock is shared between processes. Give it one that is only for threads."""
+    if module := sys.modules.get("tqdm.std"):
+        with suppress(AttributeError):
+            module.TqdmDefaultWriteLock.mp_lock = None
+            kinds = [module.tqdm]
+            for kind in kinds:
+                kinds += kind.__subclasses__()
+                if "_lock" in vars(kind):
+                    kind.set_lock(module.TqdmDefaultWriteLock())
 
 
 def close_hub_connection() -> None:
@@ -184,16 +184,15 @@ def _threads() -> dict[int | None, str]:
     return names | {thread.native_id: thread.name for thread in threading.enumerate()}
 
 
-def open_descriptors() -> dict[int, int]:
-    """The mode of each open descriptor."""
-    modes = {}
+def open_descriptors() -> dict[int, os.stat_result]:
+    statuses = {}
     fds: Iterable[int] = range(1024)
     with suppress(OSError):
         fds = [int(path.name) for path in Path("/proc/self/fd").iterdir()]
     for fd in fds:
         with suppress(OSError):
-            modes[fd] = os.fstat(fd).st_mode
-    return modes
+            statuses[fd] = os.fstat(fd)
+    return statuses
 
 
 def _access(fd: int) -> int:

@@ -17,6 +17,8 @@ from stoker._family import find_members, is_running
 from stoker.worker._fork_safety import is_progress_monitor, open_descriptors, stop_progress_monitors
 from stoker.worker._heap import SHARED_STATE, Heap
 
+_CONNECTIONS = {stat.S_IFSOCK: "socket", stat.S_IFIFO: "pipe"}
+
 
 class Helpers:
     """Made once the device is open, whose own sockets are not the handler's."""
@@ -24,7 +26,7 @@ class Helpers:
     def __init__(self, heap: Heap, front_pid: int) -> None:
         self._heap = heap
         self._front_pid = front_pid
-        self._own_fds = set(open_descriptors())
+        self._own_inodes = {each.st_ino for each in open_descriptors().values()}
         self._levels_at_rest: list[tuple[weakref.ref[Any], int]] = []
 
     def note_rest(self) -> None:
@@ -47,9 +49,10 @@ class Helpers:
                 return f"the thread {thread.name}"
         for pid in filter(is_running, self.processes()):
             return f"the child process {pid}"
-        for fd, mode in open_descriptors().items():
-            if fd not in self._own_fds and (stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode)):
-                return f"an open {'socket' if stat.S_ISSOCK(mode) else 'pipe'}"
+        for status in open_descriptors().values():
+            kind = _CONNECTIONS.get(stat.S_IFMT(status.st_mode))
+            if kind and status.st_ino not in self._own_inodes:
+                return f"an open {kind}"
         return None
 
     def find_disturbed_state(self) -> str | None:

@@ -1,5 +1,6 @@
 """Running one job: a request or a batch, answered whole or as streams."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -62,6 +63,9 @@ class JobRunner:
                 self._streams.popleft().close()
         if self.board.should_interrupt() or all(map(self.replies.is_cancelled, requests)):
             self.replies.cancelled_tasks.update(snapshot.running_tasks().values())
+        # A handler that gave up by itself can leave its answer with a helper, just as we would.
+        if self.replies.may_stop_early and any(map(self._is_unwanted, requests)):
+            self.interrupter.was_cut_short = True
         if not self.board.should_interrupt():
             for request in list(self.replies.unanswered):
                 self.replies.fail(
@@ -71,6 +75,9 @@ class JobRunner:
         self.context._requests = ()
         self.replies.end()
         return self._outcome
+
+    def _is_unwanted(self, request: Request) -> bool:
+        return self.replies.is_cancelled(request) or time.monotonic() >= request.deadline_at
 
     def _answer(self, requests: Sequence[Request]) -> None:
         failed, ran_out_of_memory = self._try(requests)

@@ -1,7 +1,9 @@
 """Giving each worker its own random numbers, except where the handler chose a seed."""
 
+import pickle
 import random
 import secrets
+from functools import wraps
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -33,6 +35,9 @@ class Randomness:
         """Call after each stage of loading. Names a generator that a fork could not set right."""
         generators = find_unfrozen((torch.Generator, np.random.BitGenerator))
         self._numpy_unseeded = [each for each in generators if self._has_drawn_entropy(each)]
+        for bits in self._numpy_unseeded:
+            if pickle.dumps(bits.state) != pickle.dumps(type(bits)(_seed_sequence(bits)).state):
+                return "used an unseeded NumPy generator, or gave it a saved state"
         if id(self._python_global) not in self._python_unseeded:
             self._python_global_state = random.getstate()
         for generator in (torch.default_generator, *generators):
@@ -58,20 +63,21 @@ class Randomness:
             random.setstate(self._python_global_state)
 
     def _has_drawn_entropy(self, generator: Any) -> bool:
-        sequence = getattr(generator, "seed_seq", None) or getattr(generator, "_seed_seq", None)
-        entropy = getattr(sequence, "entropy", None)
+        entropy = getattr(_seed_sequence(generator), "entropy", None)
         return isinstance(entropy, int) and entropy in self._numpy_entropy
 
     def _watch_python(self) -> None:
         # Python reseeds the global one after a fork, through the method as it was before this.
         unseeded, seed, setstate = self._python_unseeded, random.Random.seed, random.Random.setstate
 
+        @wraps(seed)
         def noting_seed(self: random.Random, a: Any = None, version: int = 2) -> None:
             unseeded.pop(id(self), None)
             if a is None:
                 unseeded[id(self)] = self
             seed(self, a, version)
 
+        @wraps(setstate)
         def noting_setstate(self: random.Random, state: Any) -> None:
             unseeded.pop(id(self), None)  # A copy, or one that was unpickled.
             setstate(self, state)
@@ -93,4 +99,10 @@ class Randomness:
             seed_global(seed)
 
         vars(np.random.bit_generator)["randbits"] = noting_randbits
+        # So that it can still be pickled, as a pool's initializer.
+        noting_seed.__module__, noting_seed.__qualname__ = "numpy.random", "seed"
         np.random.seed = noting_seed
+
+
+def _seed_sequence(generator: Any) -> Any:
+    return getattr(generator, "seed_seq", None) or getattr(generator, "_seed_seq", None)

@@ -17,6 +17,15 @@ from typing import Any
 from stoker._board import create_unnamed_file
 
 _REMOVERS = {name: getattr(os, name) for name in ("remove", "unlink", "rmdir")}
+# Audit events that make a file or folder, and which of their arguments names it.
+_CREATIONS = {
+    "open": 0,
+    "os.mkdir": 0,
+    "sqlite3.connect": 0,
+    "os.link": 1,
+    "os.symlink": 1,
+    "os.rename": 1,
+}
 
 
 class DeferredRemovals:
@@ -25,6 +34,7 @@ class DeferredRemovals:
     def __init__(self) -> None:
         self._list = os.fdopen(create_unnamed_file("stoker-removals"), "r+b", buffering=0)
         self._is_deferring = self._is_watching = False
+        self._deferred: list[Path] = []
 
     # In a worker.
 
@@ -46,11 +56,28 @@ class DeferredRemovals:
         folder = Path.cwd() if dir_fd in (None, -1) else Path(f"/proc/self/fd/{dir_fd}").readlink()
         whole = folder / os.fsdecode(path)
         self._list.write(json.dumps([str(whole), _identity(whole)]).encode() + b"\n")
+        self._deferred.append(whole)
 
     def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if self._is_deferring and event in ("os.remove", "os.rmdir"):
             self._defer(arguments[0], dir_fd=arguments[1])
             raise FileNotFoundError(errno.ENOENT, "Kept until the last worker ends", arguments[0])
+        is_reading = event == "open" and not arguments[2] & os.O_CREAT
+        if self._is_deferring and event in _CREATIONS and not is_reading:
+            with suppress(TypeError):  # It is a descriptor.
+                self._make_way(Path(os.fsdecode(arguments[_CREATIONS[event]])).absolute())
+
+    def _make_way(self, path: Path) -> None:
+        """A hook that makes again what it has removed is saving, not tidying up."""
+        if path not in self._deferred:
+            return
+        doomed = [each for each in self._deferred if each.is_relative_to(path)]
+        self._deferred = [each for each in self._deferred if each not in doomed]
+        self.stop_deferring()
+        for each in doomed:
+            with suppress(OSError):
+                _remove(each)
+        self.start_deferring()
 
     # In the template.
 
@@ -62,8 +89,12 @@ class DeferredRemovals:
             with suppress(OSError, ValueError):
                 name, identity = json.loads(line)
                 if _identity(path := Path(name)) == identity:
-                    path.rmdir() if stat.S_ISDIR(path.lstat().st_mode) else path.unlink()
+                    _remove(path)
         return bool(lines)
+
+
+def _remove(path: Path) -> None:
+    _REMOVERS["rmdir" if stat.S_ISDIR(path.lstat().st_mode) else "unlink"](path)
 
 
 def _identity(path: Path) -> list[int]:

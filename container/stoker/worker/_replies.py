@@ -36,6 +36,7 @@ class Replies(Runtime):
         self.cancelled_tasks: WeakSet[object] = WeakSet()
         self._members: list[Request] = []
         self.admits_latecomers = False
+        self.may_stop_early = False  # The job has raised, or has watched its deadline.
         self.unanswered: list[Request] = []
         self._streams: set[Request] = set()
         self._lock = threading.Lock()  # A handler may send chunks from its own threads.
@@ -43,7 +44,7 @@ class Replies(Runtime):
     def begin(self, requests: list[Request]) -> None:
         """Latecomers are added to this very list."""
         self._members, self.unanswered = requests, list(requests)
-        self.admits_latecomers = True
+        self.admits_latecomers, self.may_stop_early = True, False
 
     def end(self) -> None:
         with self._lock:
@@ -64,6 +65,7 @@ class Replies(Runtime):
     ) -> None:
         with self._lock:
             self._channel.queue(wire.Failed(request.id, status, code, message, details))
+            self.may_stop_early = True
             self.unanswered.remove(request)
 
     def is_paused(self, request: Request) -> bool:
@@ -128,6 +130,9 @@ class Replies(Runtime):
         return bool(self.cancelled_tasks) and (
             task_of(threading.current_thread(), sys._getframe()) in self.cancelled_tasks
         )
+
+    def note_deadline_check(self) -> None:
+        self.may_stop_early |= threading.current_thread() is threading.main_thread()
 
     def shield(self) -> AbstractContextManager[None]:
         return self.interrupter.shield()

@@ -52,7 +52,6 @@ def run_worker(
         except BaseException as error:
             channel.send(load_failure(error))
         else:
-            planned_exit.note_loaded()
             worker.serve()
     planned_exit.run(waits_for_work=worker is not None and not worker.has_abandoned_work)
 
@@ -126,7 +125,7 @@ class _Worker:
         try:
             if self._board.should_interrupt():
                 return self._recover(snapshot, outcome)
-            if self._interrupter.was_cut_short:  # One of a batch's streams was closed early.
+            if self._interrupter.was_cut_short:  # By the handler, or by closing its stream.
                 self._channel.flush()
                 outcome.fault = outcome.fault or self._doubt(snapshot)
             return self._settle(outcome, before)
