@@ -4,6 +4,7 @@ Times are a client's, over loopback. Exits with 1 if a target is missed by the w
 """
 
 import os
+import random
 import signal
 import sys
 import tempfile
@@ -12,6 +13,8 @@ import time
 import timeit
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
+from statistics import fmean
 
 from benchmarks.common import heading, machine, model_folder, ms_since, percentile, row, spread
 from stoker._settings import Settings
@@ -24,7 +27,7 @@ from stoker.worker._helpers import Helpers
 from stoker.worker._memory import HostGauge, Meter
 from stoker.worker._resources import ResourceGauge
 from stoker.worker._temporary import TemporaryFolder
-from tests.harness import STOKER, Server, memory_cgroup, wait_for
+from tests.harness import STOKER, Server, make_model, memory_cgroup, wait_for
 
 DEADLINE_MS = 300
 WITH_DEADLINE = {"X-Amzn-SageMaker-Custom-Attributes": f"deadline_ms={DEADLINE_MS}"}
@@ -154,6 +157,25 @@ def leak(model):
     return report(what, "no failure", measured, not any([*failures, kills]))
 
 
+def goodput_at_overload():
+    """Four times as much work arrives as one worker can do, and its mix changes twice."""
+    draw, calls = random.Random(1), []
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ThreadPoolExecutor(400) as callers,
+        Server(make_model(Path(folder), "puppet"), deadline_s=3).wait_ready() as server,
+    ):
+        started_at = due_at = time.monotonic()
+        for ends_s, mix_s in ((10, [0.05]), (40, [1.0]), (70, [0.1] * 4 + [1.0])):
+            while (due_at := due_at + draw.expovariate(4 / fmean(mix_s))) < started_at + ends_s:
+                time.sleep(max(0, due_at - time.monotonic()))
+                work_s = draw.choice(mix_s)
+                calls.append((work_s, callers.submit(server.invoke, "sleep", seconds=work_s)))
+        useful_s = sum(work_s for work_s, call in calls if call.result().status == 200)
+        share = useful_s / (time.monotonic() - started_at)
+    report("goodput at 4x overload", "85%", f"{share:.0%} of capacity", share >= 0.85)
+
+
 def cost_of_measuring():
     folder = tempfile.TemporaryDirectory()
     others = ResourceGauge(Helpers(Heap(), os.getppid()).processes, TemporaryFolder(folder.name))
@@ -192,6 +214,7 @@ def main():
             timed(what, 5000, until_ping_fails(with_template=False), server, 3)
         ping_when_full(model)
         leak(model)
+    goodput_at_overload()
     cost_of_measuring()
     sys.exit(bool(missed))
 
