@@ -19,8 +19,8 @@ from statistics import fmean
 from benchmarks.common import heading, machine, model_folder, ms_since, percentile, row, spread
 from stoker._settings import Settings
 from stoker._units import MB
-from stoker._wire import Done, frame
-from stoker.pool._recycling import Wear
+from stoker.ipc._wire import Done, frame
+from stoker.pool.policy._recycling import Wear
 from stoker.worker._device import Device
 from stoker.worker._heap import Heap
 from stoker.worker._helpers import Helpers

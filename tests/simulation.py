@@ -4,11 +4,11 @@ from itertools import count
 
 from stoker._errors import Failure
 from stoker._settings import Settings
-from stoker._wire import Memory, Ready
-from stoker.gpu._placement import place_workers
-from stoker.pool import _actions as act
-from stoker.pool._scheduler import Scheduler
-from stoker.pool._state import Request, WorkerState
+from stoker.ipc._wire import Memory, Ready
+from stoker.pool.policy import _actions as act
+from stoker.pool.policy._placement import place_workers
+from stoker.pool.policy._scheduler import Scheduler
+from stoker.pool.policy._state import Request, WorkerState
 
 MB = 2**20
 LEFT = Failure("cancelled", "The caller disconnected.")

@@ -10,11 +10,11 @@ import psutil
 import pytest
 
 from stoker._logs import Log
-from stoker.pool._exchange import Exchange
-from stoker.pool._handover import Handover
-from stoker.pool._reporter import Reporter
-from stoker.pool._state import Request
-from stoker.pool._turns import give_way
+from stoker.ipc.parent._turns import give_way
+from stoker.pool.io._handover import Handover
+from stoker.pool.io._invocation import Exchange
+from stoker.pool.io._reporter import Reporter
+from stoker.pool.policy._state import Request
 from tests.harness import wait_for
 
 

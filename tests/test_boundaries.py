@@ -13,27 +13,26 @@ SOURCES = {
     for path in (ROOT / root).rglob("*.py")
 }
 POLICY = (
-    r"stoker\.pool\._(scheduler|fleet|template_policy|health|pace|recycling|room|state|actions"
-    r"|output|autopsy)$|stoker\.gpu\._placement"
-    r"|stoker\.check\._(judge|growth|findings|answers|record)"
+    r"stoker\.pool\.policy\.|stoker\.ipc\.parent\._(output|exit_reason)"
+    r"|stoker\.tools\.check\._(judge|growth|findings|answers|record)"
 )
 # Which modules, what they must not import, and whether that also goes for what they import.
 RULES = {
     "handlers never need the server": (r"stoker_handler", r"stoker(_aws)?(\.|$)", True),
     "the front runs no torch or user code, and unpickles nothing": (
-        r"stoker\.(front|pool|metrics)\.",
+        r"stoker\.(arbiter|front|pool|host|metrics)\.",
         r"(torch|numpy|pickle|pynvml|stoker\.worker|stoker_handler\._dialects)(\.|$)",
         True,
     ),
     "workers are free of gevent": (
-        r"stoker\.(worker|gpu)\.",
+        r"stoker\.(worker|template|monitor)\.",
         r"(gevent|gunicorn|flask|stoker\.(front|pool))(\.|$)",
         True,
     ),
     "the pool knows nothing of HTTP": (r"stoker\.pool\.", r"flask|gunicorn|stoker\.front", True),
     "policy does no I/O and reads no clock": (
         POLICY,
-        r"(os|time|socket|gevent|psutil|pathlib|stoker\.pool\._(pool|\w*link|process|handover))(\.|$)",
+        r"(os|time|socket|gevent|psutil|pathlib|stoker\.pool\.(_pool|io))(\.|$)",
         False,
     ),
 }

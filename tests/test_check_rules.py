@@ -12,13 +12,13 @@ import torch
 from PIL import Image
 
 from stoker._units import MB
-from stoker.check._answers import AnswerReader, difference, has_values, in_common
-from stoker.check._census import take_census
-from stoker.check._findings import Terms
-from stoker.check._growth import find_growth
-from stoker.check._judge import judge, recommended_settings
-from stoker.check._judge_start import clears_the_handler
-from stoker.check._record import Call, Cancellation, Holder, Kill, Reading, Record
+from stoker.tools.check._answers import AnswerReader, difference, has_values, in_common
+from stoker.tools.check._findings import Terms
+from stoker.tools.check._growth import find_growth
+from stoker.tools.check._heap_walk import take_census
+from stoker.tools.check._judge import judge, recommended_settings
+from stoker.tools.check._judge_start import clears_the_handler
+from stoker.tools.check._record import Call, Cancellation, Holder, Kill, Reading, Record
 
 
 def readings(levels_mb, worker=1):

@@ -4,7 +4,7 @@ import resource
 
 import pytest
 
-from stoker._wire import Fault, PreforkStage
+from stoker.ipc._wire import Fault, PreforkStage
 from tests.harness import wait_for
 from tests.simulation import Simulation
 

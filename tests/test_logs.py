@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker._logs import as_json, as_text
-from stoker._wire import LogRecord
-from stoker.pool._output import OutputParser
-from stoker.reading._events import parse_line
+from stoker.ipc._wire import LogRecord
+from stoker.ipc.parent._output import OutputParser
+from stoker.tools.log_analysis._events import parse_line
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from stoker._cgroup import Cgroup
+from stoker.system._cgroup import Cgroup
 from stoker.worker import _out_of_memory as oom
 from tests.harness import wait_for
 from tests.simulation import MB, Simulation, memory

@@ -70,8 +70,8 @@ def test_both_formats_tell_what_a_real_server_did(serve, tmp_path):
     call.leave()
     server.event("request_cancelled")
     assert server.invoke("exit_now").status == 500
-    record = "__import__('stoker._wire')._wire.Metric('Cache Hits', 3, 'count', True)"
-    write = f"__import__('stoker.worker._records').worker._records.write_record({record})"
+    record = "__import__('stoker.ipc._wire').ipc._wire.Metric('Cache Hits', 3, 'count', True)"
+    write = f"__import__('stoker.ipc._records').ipc._records.write_record({record})"
     assert server.invoke("evaluate", expression=write).status == 200
     server.wait_ready()
     wait_for(lambda: b"Cache_Hits" in server.get("/metrics").body)

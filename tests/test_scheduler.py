@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from stoker._wire import Fault
+from stoker.ipc._wire import Fault
 from tests.simulation import Simulation
 
 

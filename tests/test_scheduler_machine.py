@@ -4,7 +4,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from stoker._wire import Fault, PreforkStage
+from stoker.ipc._wire import Fault, PreforkStage
 from tests.simulation import Simulation, memory
 
 INDEX = st.integers(0, 7)

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker._settings import resolve
-from stoker.front._execution_parameters import execution_parameters
-from stoker.transform._errors import FileFailed
-from stoker.transform._job import InvalidJob, Job
-from stoker.transform._json_path import JsonPath, NoMatch
-from stoker.transform._processing import Processing
-from stoker.transform._records import batches
+from stoker.front.routes._execution_parameters import execution_parameters
+from stoker.tools.transform._errors import FileFailed
+from stoker.tools.transform._job import InvalidJob, Job
+from stoker.tools.transform._json_path import JsonPath, NoMatch
+from stoker.tools.transform._processing import Processing
+from stoker.tools.transform._records import batches
 
 LINES = {"split_type": "Line", "assemble_with": "Line"}
 CSV = LINES | {"content_type": "text/csv", "accept": "text/csv"}

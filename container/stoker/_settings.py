@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
-from stoker._board import MAX_BATCH_SIZE
 from stoker._errors import StartError
+from stoker.ipc._shared_state import MAX_BATCH_SIZE
 
 _T = TypeVar("_T")
 _PREFIX = "STOKER_"

@@ -12,7 +12,7 @@ from stoker_aws._images import pin_image
 from stoker_aws._model_data import ModelData
 from stoker_aws._resources import Json
 from stoker_aws._stack import BUCKET_TAG, MODE_TAG, Stack, StackFailed, State
-from stoker_aws._template import endpoint_template, log_groups
+from stoker_aws._stack_template import endpoint_template, log_groups
 
 _SCALED_TYPE_TAG = "stoker:autoscaled-instance-type"
 # What SageMaker cannot change in place, and the bucket, which `delete` must be able to find.

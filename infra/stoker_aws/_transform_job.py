@@ -4,7 +4,7 @@ import secrets
 import time
 from dataclasses import dataclass, replace
 
-from stoker.transform._job import Job
+from stoker.tools.transform._job import Job
 from stoker_aws import _model_data as model_data
 from stoker_aws import _names as names
 from stoker_aws._account import Account, AwsError, explaining, tolerating

@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from botocore.stub import ANY
 
-from stoker.reading._events import Selection, format_time, parse_line, parse_since
+from stoker.tools.log_analysis._events import Selection, format_time, parse_line, parse_since
 from stoker_aws._cloudwatch import now_ms
 from tests.aws.conftest import put_lines
 from tests.harness import HANDLERS, PATIENCE_S, STOKER, wait_for

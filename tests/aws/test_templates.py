@@ -10,7 +10,7 @@ import pytest
 
 from stoker._settings import resolve, warnings_about
 from stoker.metrics._tally import METRICS
-from stoker.transform._job import Job
+from stoker.tools.transform._job import Job
 from stoker_aws._hosting import Hosting
 from stoker_aws._resources import Place
 from stoker_aws._transform_job import TransformJob

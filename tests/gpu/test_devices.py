@@ -10,7 +10,7 @@ import torch
 
 from stoker._errors import StartError
 from stoker._settings import Settings
-from stoker.gpu._placement import place_workers, visible_gpus
+from stoker.pool.policy._placement import place_workers, visible_gpus
 from tests.harness import make_model, wait_for
 
 
@@ -20,7 +20,7 @@ def uuid(index):
 
 def monitor_of(server):
     children = psutil.Process(server.status()["pid"]).children()
-    return next((each.pid for each in children if "stoker.gpu._monitor" in each.cmdline()), None)
+    return next((each.pid for each in children if "stoker.monitor" in each.cmdline()), None)
 
 
 def test_each_worker_has_its_own_gpu_through_kills_and_losses(serve, stand_ins, tmp_path):

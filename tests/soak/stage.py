@@ -137,9 +137,9 @@ class Stage:
 
     def _role(self, process, owner):
         command = process.cmdline()
-        if "stoker.gpu._monitor" in command:
+        if "stoker.monitor" in command:
             return "monitor"
-        if "stoker.worker._template" in command:
+        if "stoker.template" in command:
             if Path(f"/proc/{process.pid}/oom_score_adj").read_text() == "900\n":
                 return "worker"
             is_loaded = process.pid == self._loaded_template or process.children()

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from stoker._logs import Event, as_text, printable
-from stoker.reading._events import format_time, parse_line
+from stoker.tools.log_analysis._events import format_time, parse_line
 from stoker_aws._account import Account, AwsError, explaining
 from stoker_aws._cloudwatch import Failed, Line
 from stoker_aws._hosting import Hosting

@@ -16,14 +16,14 @@ from rich.text import Text
 from stoker._errors import StartError
 from stoker._logs import Event, printable
 from stoker._settings import variable_of
-from stoker.check._drill import Drill, is_evidence
-from stoker.check._findings import Finding, Terms, Verdict
-from stoker.check._growth import find_growth
-from stoker.check._judge import judge, recommended_settings
-from stoker.check._judge_start import clears_the_handler, may_be_the_forks_fault
-from stoker.check._record import Record, Sample
 from stoker.cli._local_server import local_server
 from stoker.cli._options import EXAMPLE_NAMES, EXAMPLES
+from stoker.tools.check._drill import Drill, is_evidence
+from stoker.tools.check._findings import Finding, Terms, Verdict
+from stoker.tools.check._growth import find_growth
+from stoker.tools.check._judge import judge, recommended_settings
+from stoker.tools.check._judge_start import clears_the_handler, may_be_the_forks_fault
+from stoker.tools.check._record import Record, Sample
 from stoker_aws._deployment import LIMITS, REALTIME
 from stoker_handler._media_types import type_of_file
 from stoker_handler._protocol import CUSTOM_ATTRIBUTES
@@ -124,7 +124,7 @@ def _measure(source: str, sample: Sample, terms: Terms, budget_s: float) -> Reco
         if clears_the_handler(unforked, terms):
             unforked.call_in_a_fork, record = record.calls[0], unforked
     if (growth := find_growth(record)) and growth.is_leak:
-        from stoker.check._tracing import trace_leak
+        from stoker.tools.check._tracing import trace_leak
 
         _announce("Looking for what holds the leak")
         trace_leak(source, sample, terms.settings, budget_s, record)

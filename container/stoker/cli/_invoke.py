@@ -11,8 +11,8 @@ import click
 from click.core import ParameterSource
 
 from stoker.cli._aws import account_options, connect
-from stoker.cli._client import call, describe_error
 from stoker.cli._options import url_option
+from stoker.tools._client import call, describe_error
 from stoker_aws._endpoint import Endpoint, ModelError
 from stoker_handler._media_types import BINARY, bare_type, type_of_file
 from stoker_handler._protocol import CUSTOM_ATTRIBUTES

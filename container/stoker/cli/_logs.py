@@ -9,9 +9,9 @@ import click
 
 from stoker._logs import Event, as_text, printable
 from stoker.cli._aws import account_options, connect, event_of, say
-from stoker.reading import _files
-from stoker.reading._events import Selection, format_time, parse_line, parse_since
-from stoker.reading._summary import Summary
+from stoker.tools.log_analysis import _files
+from stoker.tools.log_analysis._events import Selection, format_time, parse_line, parse_since
+from stoker.tools.log_analysis._summary import Summary
 from stoker_aws import _cloudwatch
 from stoker_aws._cloudwatch import Source
 from stoker_aws._names import component_log_group

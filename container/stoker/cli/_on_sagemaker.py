@@ -9,7 +9,7 @@ import click
 from click.core import ParameterSource
 
 from stoker.cli._aws import account_options, connect, hosting_options, take_hosting, telling_errors
-from stoker.transform._job import InvalidJob, Job
+from stoker.tools.transform._job import InvalidJob, Job
 from stoker_aws import _transform_job
 from stoker_aws._hosting import Hosting
 from stoker_aws._model_data import ModelData

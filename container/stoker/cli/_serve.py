@@ -43,8 +43,8 @@ def serve(model: str | None, example: str | None, **flags: str) -> NoReturn:
 
 
 def _serve(source: str, flags: dict[str, str], log: Log) -> int:
-    from stoker.front import _arbiter
-    from stoker.front._lobby import lobby
+    from stoker.arbiter import _arbiter
+    from stoker.arbiter._startup_responder import lobby
 
     settings = resolve(flags, os.environ)  # A bad setting should not have to wait for a download.
     with _scratch_folder() as scratch:

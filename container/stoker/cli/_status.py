@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from stoker._logs import printable
-from stoker.cli._client import call
 from stoker.cli._options import url_option
+from stoker.tools._client import call
 
 _COLOURS = {"serving": "green", "recovering": "yellow", "starting": "yellow"}
 _EVENTS_SHOWN = 8

@@ -12,13 +12,13 @@ import click
 from stoker._logs import Event, as_json, printable
 from stoker.cli._local_server import local_server
 from stoker.cli._on_sagemaker import also_on_sagemaker
-from stoker.transform import _job
-from stoker.transform._errors import JobFailed, counted
-from stoker.transform._job import InvalidJob, Job
-from stoker.transform._plan import Plan, make_plan
+from stoker.tools.transform import _job
+from stoker.tools.transform._errors import JobFailed, counted
+from stoker.tools.transform._job import InvalidJob, Job
+from stoker.tools.transform._plan import Plan, make_plan
 
 if TYPE_CHECKING:
-    from stoker.transform._runner import Runner
+    from stoker.tools.transform._runner import Runner
 
 _FROM_CONTAINER = "By default, from /execution-parameters."
 
@@ -108,8 +108,8 @@ def _serve(model: str, job: Job, workers: int | None, log: BinaryIO | None) -> I
 
 
 def _connect(url: str, job: Job, plan: Plan) -> "Runner":
-    from stoker.transform._container import Container
-    from stoker.transform._runner import Runner
+    from stoker.tools.transform._container import Container
+    from stoker.tools.transform._runner import Runner
 
     container = Container(url, job)
     container.await_ping(lambda text: click.echo(text, err=True))

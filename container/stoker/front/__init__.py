@@ -1,1 +1,1 @@
-"""The HTTP side: gunicorn, connections and routes. Imports neither torch nor user code."""
+"""The front process, which answers callers. It imports neither torch nor user code."""

@@ -15,11 +15,11 @@ import gevent.events
 from gevent.server import StreamServer
 from gunicorn.workers.ggevent import GeventWorker
 
-from stoker._family import adopt_orphans, kill_descendants
 from stoker._logs import Log
-from stoker.front._arbiter import STOP_SIGNALS, Service
-from stoker.front._connections import Connections
-from stoker.front._log_bridge import LogBridge
+from stoker.arbiter._arbiter import STOP_SIGNALS, Service
+from stoker.arbiter._log_bridge import LogBridge
+from stoker.front.http._connections import Connections
+from stoker.system._process_tree import adopt_orphans, kill_descendants
 
 _HEARTBEAT_S = 0.5
 _LAST_REPLIES_S = 0.2
@@ -64,8 +64,8 @@ class Front(GeventWorker):  # type: ignore[misc]
 
         # Flask loads while the template is busy with torch.
         from stoker.front._invoker import Invoker
-        from stoker.front._metrics import Metrics
-        from stoker.front._routes import create_app
+        from stoker.front.routes._app import create_app
+        from stoker.front.routes._metrics import Metrics
 
         self._invoker = Invoker(self._pool, self._log)
         self._metrics = Metrics(self._pool, self._log)

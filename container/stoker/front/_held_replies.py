@@ -8,8 +8,8 @@ import gevent
 from stoker._errors import Failure
 from stoker._logs import Log
 from stoker._units import MB, to_mb
-from stoker._wire import SMALL_BYTES
-from stoker.front._connection import Connection
+from stoker.front.http._connection import Connection
+from stoker.ipc._wire import SMALL_BYTES
 from stoker.pool._pool import Pool
 
 _SHARE_OF_FREE_MEMORY = 0.25

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 
 from stoker._errors import Failure
 from stoker._logs import Log
-from stoker.front._connection import Connection
-from stoker.front._connections import AbortReply, Environ
 from stoker.front._held_replies import HeldReplies
-from stoker.front._http import Answer, deadline_s, error_answer, new_request_id
-from stoker.front._uploads import Uploads
-from stoker.pool._exchange import Exchange, Part
+from stoker.front.http._connection import Connection
+from stoker.front.http._connections import AbortReply, Environ
+from stoker.front.http._replies import Answer, deadline_s, error_answer, new_request_id
+from stoker.front.http._uploads import Uploads
 from stoker.pool._pool import Pool
-from stoker.pool._state import Request
+from stoker.pool.io._invocation import Exchange, Part
+from stoker.pool.policy._state import Request
 from stoker_handler._protocol import QUERY
 
 # These are the server's to send, not the handler's.

@@ -11,24 +11,24 @@ import gevent
 from gevent.event import AsyncResult, Event
 from gevent.pool import Group
 
-from stoker import _wire as wire
-from stoker._cgroup import Cgroup
 from stoker._errors import Failure, StartError
 from stoker._logs import Level, Log
-from stoker._memo import Memo
+from stoker._restart_state import Memo
 from stoker._settings import Settings
 from stoker._units import MB, to_mb
-from stoker.gpu._placement import place_workers, visible_gpus
+from stoker.host._gpu_watch import GpuWatch
+from stoker.ipc import _wire as wire
 from stoker.model._model import Model
-from stoker.pool import _actions as act
-from stoker.pool._exchange import Exchange
-from stoker.pool._gpu_watch import GpuWatch
-from stoker.pool._handover import Handover
-from stoker.pool._reporter import Reporter, worker_status
-from stoker.pool._scheduler import Scheduler
-from stoker.pool._state import Request, Worker
-from stoker.pool._template_link import TemplateLink
-from stoker.pool._worker_link import WorkerLink
+from stoker.pool.io._handover import Handover
+from stoker.pool.io._invocation import Exchange
+from stoker.pool.io._reporter import Reporter, worker_status
+from stoker.pool.io._template_link import TemplateLink
+from stoker.pool.io._worker_link import WorkerLink
+from stoker.pool.policy import _actions as act
+from stoker.pool.policy._placement import place_workers, visible_gpus
+from stoker.pool.policy._scheduler import Scheduler
+from stoker.pool.policy._state import Request, Worker
+from stoker.system._cgroup import Cgroup
 
 _LAST_EXIT_S = 0.3
 

@@ -1,1 +1,1 @@
-"""What runs in the template and its workers, the only processes that load user code."""
+"""A worker process, which runs the handler."""

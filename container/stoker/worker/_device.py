@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stoker.gpu._driver import driver_cuda_version
+from stoker.system._driver import driver_cuda_version
 from stoker_handler._errors import LoadError
 
 _USE_THE_CPU = "To serve on the CPU instead, set STOKER_DEVICE=cpu."

@@ -9,9 +9,9 @@ import stoker
 import stoker_handler
 from stoker._errors import encodable
 from stoker._units import to_mb
-from stoker._wire import Memory
+from stoker.ipc._records import loggable
+from stoker.ipc._wire import Memory
 from stoker.worker import _out_of_memory as oom
-from stoker.worker._records import loggable
 from stoker_handler._errors import RequestError
 
 # Not stoker_handler/examples/, which is user code.

@@ -13,8 +13,12 @@ import weakref
 from _thread import LockType
 from typing import Any
 
-from stoker._family import find_members, is_running
-from stoker.worker._fork_safety import is_progress_monitor, open_descriptors, stop_progress_monitors
+from stoker.system._process_tree import find_members, is_running
+from stoker.template._fork_safety import (
+    is_progress_monitor,
+    open_descriptors,
+    stop_progress_monitors,
+)
 from stoker.worker._heap import SHARED_STATE, Heap
 
 _CONNECTIONS = {stat.S_IFSOCK: "socket", stat.S_IFIFO: "pipe"}

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stoker._board import Board
 from stoker._errors import STATUS_BY_CODE
-from stoker._wire import Fault
-from stoker.worker._aftermath import Snapshot
+from stoker.ipc._shared_state import Board
+from stoker.ipc._wire import Fault
 from stoker.worker._device import Device
 from stoker.worker._failures import (
     describe,
@@ -19,6 +18,7 @@ from stoker.worker._failures import (
     without_payload,
 )
 from stoker.worker._interruption import Interrupter
+from stoker.worker._leftovers import Snapshot
 from stoker.worker._memory import Meter
 from stoker.worker._out_of_memory import find_out_of_memory
 from stoker.worker._replies import Replies

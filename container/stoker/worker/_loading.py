@@ -2,8 +2,8 @@
 
 import os
 
-from stoker import _wire as wire
-from stoker._wire import PreforkStage
+from stoker.ipc import _wire as wire
+from stoker.ipc._wire import PreforkStage
 from stoker.worker._failures import describe, format_traceback
 from stoker_handler._context import Context
 from stoker_handler._dialects import import_handler

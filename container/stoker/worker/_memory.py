@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from stoker._units import MB
-from stoker._wire import Memory
+from stoker.ipc._wire import Memory
 from stoker.worker._device import Device
 from stoker.worker._resources import ResourceGauge
 

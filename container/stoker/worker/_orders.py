@@ -1,6 +1,6 @@
 """Reading what the front tells a worker to do."""
 
-from stoker import _wire as wire
+from stoker.ipc import _wire as wire
 from stoker_handler._protocol import Request
 
 

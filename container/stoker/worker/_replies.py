@@ -10,13 +10,13 @@ from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakSet
 
-from stoker import _wire as wire
-from stoker._board import Board
-from stoker._child import Channel, leave
-from stoker.worker._aftermath import task_of
+from stoker.ipc import _wire as wire
+from stoker.ipc._child import Channel, leave
+from stoker.ipc._records import write_record
+from stoker.ipc._shared_state import Board
 from stoker.worker._interruption import Interrupter
+from stoker.worker._leftovers import task_of
 from stoker.worker._orders import read_order
-from stoker.worker._records import write_record
 from stoker_handler._protocol import Request, Runtime
 
 _PAUSE_POLL_S = 0.001

@@ -4,25 +4,25 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from stoker import _wire as wire
-from stoker._board import Board
-from stoker._child import Channel, attach, on_interrupt_signal
 from stoker._units import to_mb
-from stoker._wire import Fault, Memory
-from stoker.worker._aftermath import Snapshot
+from stoker.ipc import _wire as wire
+from stoker.ipc._child import Channel, attach, on_interrupt_signal
+from stoker.ipc._records import use_record_mark
+from stoker.ipc._shared_state import Board
+from stoker.ipc._wire import Fault, Memory
+from stoker.template._after_fork import Inheritance
+from stoker.template._fork_safety import close_hub_connection
 from stoker.worker._device import open_device
 from stoker.worker._exit import PlannedExit
 from stoker.worker._failures import describe, format_traceback
-from stoker.worker._fork_safety import close_hub_connection
 from stoker.worker._heap import Heap
 from stoker.worker._helpers import Helpers
-from stoker.worker._inheritance import Inheritance
 from stoker.worker._job import JobRunner, Outcome, device_fault
+from stoker.worker._leftovers import Snapshot
 from stoker.worker._loading import Loader, load_failure
 from stoker.worker._memory import HostGauge, Meter
 from stoker.worker._orders import read_order
 from stoker.worker._out_of_memory import NOTABLE_BYTES
-from stoker.worker._records import use_record_mark
 from stoker.worker._removals import DeferredRemovals
 from stoker.worker._replies import Replies
 from stoker.worker._resources import ResourceGauge

@@ -4,9 +4,9 @@ import json
 
 import msgspec
 
-from stoker import _wire as wire
 from stoker._logs import as_json, as_text
-from stoker.pool._output import OutputParser
+from stoker.ipc import _wire as wire
+from stoker.ipc.parent._output import OutputParser
 
 _MARK = b"\x1emark"
 

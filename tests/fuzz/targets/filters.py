@@ -4,10 +4,10 @@ import json
 from contextlib import suppress
 from io import BytesIO
 
-from stoker.transform._errors import FileFailed
-from stoker.transform._job import CSV, JSON_LINES, InvalidJob, Job
-from stoker.transform._processing import Processing
-from stoker.transform._records import batches
+from stoker.tools.transform._errors import FileFailed
+from stoker.tools.transform._job import CSV, JSON_LINES, InvalidJob, Job
+from stoker.tools.transform._processing import Processing
+from stoker.tools.transform._records import batches
 
 # A byte of options, and then the two filters, the file and the reply, with NULs between them.
 SEEDS = [

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 from gunicorn import http
 
-from stoker.front._arbiter import _Application
-from stoker.front._quick import take_request
+from stoker.arbiter._arbiter import _Application
+from stoker.front.http._fast_path import take_request
 
 # The request line is put before each input, since the quick path takes no other.
 _REQUEST_LINE = b"POST /invocations HTTP/1.1\r\n"

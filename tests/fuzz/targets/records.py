@@ -4,9 +4,9 @@ import struct
 from contextlib import suppress
 from io import BytesIO
 
-from stoker.transform._errors import FileFailed
-from stoker.transform._job import SPLIT_TYPES
-from stoker.transform._records import batches
+from stoker.tools.transform._errors import FileFailed
+from stoker.tools.transform._job import SPLIT_TYPES
+from stoker.tools.transform._records import batches
 
 
 def _recordio(flag, content):

@@ -3,9 +3,9 @@
 from contextlib import suppress
 from io import BytesIO
 
-from stoker import _wire as wire
 from stoker._errors import Failure
 from stoker._logs import as_json, as_text
+from stoker.ipc import _wire as wire
 
 SEEDS = [
     wire.frame(wire.Forked(7)) + wire.frame(wire.Ready(wire.Memory(), 0, True, 1)),

@@ -1,0 +1,1 @@
+"""The first process, and all use of gunicorn's internals."""

@@ -1,0 +1,198 @@
+"""The first process: it holds the port, keeps one front running, and does PID 1's duties."""
+
+import logging
+import os
+import resource
+import shutil
+import signal
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from gunicorn.app.base import BaseApplication
+from gunicorn.arbiter import Arbiter
+from gunicorn.glogging import Logger
+
+import stoker
+from stoker._errors import StartError
+from stoker._logs import Log
+from stoker._restart_state import Memo
+from stoker._settings import Settings
+from stoker.arbiter._log_bridge import LogBridge
+from stoker.ipc._wire import EXIT_LIMIT_S
+from stoker.model._model import Model
+from stoker.system._process_tree import adopt_orphans, kill_descendants
+
+# The front never runs user code, so a silence this long means that it is stuck or stopped.
+_FRONT_TIMEOUT_S = 10
+_LAST_WORDS_S = 0.8
+_DESCRIPTORS_WANTED = 16_384
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
+
+
+@dataclass
+class Service:
+    """What the arbiter hands down to each front."""
+
+    settings: Settings
+    model: Model
+    log: Log
+    max_connections: int
+    temporary_folder: Path
+    memo: Memo = field(default_factory=Memo)
+
+
+def open_port(settings: Settings, source: str, log: Log) -> socket.socket:
+    listener = _listen(settings.host, settings.port)
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    log.emit("info", "server_started", url=url, model=source, version=stoker.__version__)
+    return listener
+
+
+def serve(
+    listener: socket.socket, settings: Settings, model: Model, scratch: Path, log: Log
+) -> int:
+    """Run until told to stop, and return the exit status."""
+    adopt_orphans()
+    max_connections = min(_raise_descriptor_limit(), _DESCRIPTORS_WANTED) // 2
+    if settings.max_queue > max_connections // 2:  # A full queue must leave room for /ping.
+        settings = replace(settings, max_queue=max_connections // 2)
+        message = f"max_queue is lowered to {settings.max_queue} to fit the limit on open files."
+        log.emit("warning", "setting_doubtful", message=message)
+    service = Service(settings, model, log, max_connections, scratch / "tmp")
+    arbiter = _Arbiter(_Application(service, listener, scratch))
+    try:
+        arbiter.run()
+    except SystemExit as halt:
+        exit_status = 1 if halt.code else 0
+    _clear_out()
+    log.emit("error" if exit_status else "info", "server_stopped", exit_status=exit_status)
+    return exit_status
+
+
+class _Application(BaseApplication):  # type: ignore[misc]
+    def __init__(self, service: Service, listener: socket.socket, scratch: Path) -> None:
+        self.service = service
+        self._options = {
+            "bind": f"fd://{listener.detach()}",
+            "backlog": 4096,
+            "workers": 1,
+            "worker_class": "stoker.front._front.Front",
+            "worker_tmp_dir": str(scratch),
+            "timeout": _FRONT_TIMEOUT_S,
+            "graceful_timeout": 0,
+            "control_socket_disable": True,
+            "logger_class": _GunicornLog,
+            "loglevel": "warning",
+            # Handlers get headers by the names that were sent, so underscores confuse nothing.
+            "header_map": "dangerous",
+            "forwarded_allow_ips": "",
+            "child_exit": self._after_front,
+        }
+        super().__init__()
+
+    def _after_front(self, arbiter: Any, front: Any) -> None:
+        _clear_out()
+        shutil.rmtree(self.service.temporary_folder, ignore_errors=True)
+        if self.service.memo.get("has_given_up"):
+            raise SystemExit(1)
+
+    def load_config(self) -> None:
+        for name, value in self._options.items():
+            self.cfg.set(name, value)
+
+
+class _GunicornLog(Logger):  # type: ignore[misc]
+    def setup(self, cfg: Any) -> None:
+        self.error_log.setLevel(logging.WARNING)
+
+
+class _Arbiter(Arbiter):  # type: ignore[misc]
+    def __init__(self, application: _Application) -> None:
+        self._service = application.service
+        self._looked_at = time.monotonic()
+        super().__init__(application)
+        LogBridge(self._service.log).install()
+
+    def init_signals(self) -> None:
+        is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        self.SIGNALS = [s for s in Arbiter.SIGNALS if not (is_under_nohup and s == signal.SIGHUP)]
+        super().init_signals()
+
+    def spawn_worker(self) -> int:
+        Path(self.cfg.worker_tmp_dir).mkdir(0o700, parents=True, exist_ok=True)  # After a cleaner.
+        # Held back until the front has its handlers, so that an early one is not lost.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            pid: int = super().spawn_worker()
+        except BaseException as error:
+            if os.getpid() == self.pid:
+                raise
+            # The front is a fork of this process, and must not go on to run our clean-up.
+            status = getattr(error, "code", 1)
+            os._exit(status if isinstance(status, int) else 1)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        return pid
+
+    def handle_term(self) -> None:
+        self._halt_after(signal.SIGTERM, self._service.settings.drain_s)
+
+    def handle_int(self) -> None:
+        self._halt_after(signal.SIGQUIT, 0)
+
+    handle_hup = handle_term
+    handle_quit = handle_int
+
+    def _ignore(self) -> None:
+        """gunicorn would start a second front, and with it a second copy of every worker."""
+
+    handle_ttin = handle_ttou = handle_usr1 = handle_usr2 = handle_winch = _ignore
+
+    def _halt_after(self, signum: int, drain_s: float) -> None:
+        """Unlike gunicorn's, this keeps the port open, so that /ping can say `draining`."""
+        self.kill_workers(signum)
+        give_up_at = time.monotonic() + drain_s + EXIT_LIMIT_S + _LAST_WORDS_S
+        while self.WORKERS and (left_s := give_up_at - time.monotonic()) > 0:
+            if {signal.SIGINT, signal.SIGQUIT} & set(self.wait_for_signals(left_s)):
+                self.kill_workers(signal.SIGQUIT)
+                give_up_at = min(give_up_at, time.monotonic() + _LAST_WORDS_S)
+            self.reap_workers()
+        raise StopIteration
+
+    def murder_workers(self) -> None:
+        # If we were frozen too, as Serverless Inference does between calls, silence proves nothing.
+        now = time.monotonic()
+        if now - self._looked_at > _FRONT_TIMEOUT_S / 2:
+            for front in self.WORKERS.values():
+                front.tmp.notify()
+        self._looked_at = now
+        super().murder_workers()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=4096)
+    except OSError as error:
+        raise StartError(
+            f"Cannot listen on {host}:{port}: {error}. See --host and --port."
+        ) from None
+
+
+def _raise_descriptor_limit() -> int:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):
+        wanted = max(soft, min(hard, _DESCRIPTORS_WANTED))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _clear_out() -> None:
+    """Leave nothing of a front behind: its successor needs the memory."""
+    give_up_at = time.monotonic() + 1.0
+    while kill_descendants() and time.monotonic() < give_up_at:
+        time.sleep(0.005)

@@ -1,0 +1,73 @@
+"""Answering 503 while the model is fetched and its requirements installed, before a front runs."""
+
+import select
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import msgspec
+
+import stoker
+from stoker._errors import Failure
+from stoker._units import MB
+from stoker.front.http._replies import last_reply, new_request_id
+
+_STARTING = {"state": "starting", "reason": "The model and its requirements are being fetched."}
+_STATUS: dict[str, object] = {
+    "version": stoker.__version__,
+    "pid": None,
+    **_STARTING,
+    "model": {"name": None, "folder": None, "dialect": None},
+    "template": {"pid": None, "stage": None, "reason": None},
+    "workers": [],
+    "queue": {"length": 0, "size_mb": 0, "max_length": 0},
+    "gpus": [],
+    "events": [],
+}
+# Most models are ready sooner, and then the front itself answers the first callers.
+_OPENS_AFTER_S = 0.2
+_PATIENCE_S = 1.0
+_DRAIN_LIMIT_BYTES = 100 * MB
+
+
+@contextmanager
+def lobby(listener: socket.socket) -> Iterator[None]:
+    """Callers that arrive after this has ended wait in the listener's backlog for the front."""
+    closing, closed = socket.socketpair()
+    thread = threading.Thread(target=_admit, args=(listener, closed), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        closing.close()
+        thread.join()
+        closed.close()
+
+
+def _admit(listener: socket.socket, closed: socket.socket) -> None:
+    select.select([closed], [], [], _OPENS_AFTER_S)
+    while closed not in select.select([listener, closed], [], [])[0]:
+        with suppress(OSError):
+            connection, _ = listener.accept()
+            threading.Thread(target=_answer, args=(connection,), daemon=True).start()
+
+
+def _answer(connection: socket.socket) -> None:
+    with connection, suppress(OSError):
+        connection.settimeout(_PATIENCE_S)
+        status, body = _reply_to(connection.recv(8192).partition(b" ")[2].partition(b" ")[0])
+        connection.sendall(last_reply(status, body))
+        # Closing on an unread body would reset the connection, and the caller lose the answer.
+        connection.shutdown(socket.SHUT_WR)
+        left_bytes = _DRAIN_LIMIT_BYTES
+        while left_bytes > 0 and (piece := connection.recv(MB)):
+            left_bytes -= len(piece)
+
+
+def _reply_to(target: bytes) -> tuple[int, bytes]:
+    if target == b"/ping":
+        return 503, msgspec.json.encode({"status": "Unhealthy", **_STARTING})
+    if target == b"/status":
+        return 200, msgspec.json.encode(_STATUS)
+    return 503, Failure("unavailable", _STARTING["reason"]).body(new_request_id())

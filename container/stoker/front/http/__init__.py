@@ -1,0 +1,1 @@
+"""Connections, uploads and replies. Nothing here knows what a route means."""

@@ -1,0 +1,86 @@
+"""Reading request bodies, within the limits on their size, their total and their time."""
+
+import time
+from math import inf
+
+import gevent
+from gunicorn.http.errors import ParseException
+
+from stoker._errors import Failure
+from stoker._settings import Settings
+from stoker._units import MB
+from stoker.front.http._connection import Connection
+from stoker.ipc._wire import PIECE_BYTES
+from stoker.ipc.parent._turns import give_way
+from stoker.pool.io._invocation import Exchange
+
+
+class Uploads:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._payload_limit_bytes = settings.max_payload_mb * MB or inf
+        self._held_bytes = 0
+
+    def read(self, connection: Connection, exchange: Exchange) -> None:
+        """Fill the exchange's body, or raise a Failure. Either way, call `release` afterwards."""
+        read = connection.read_body
+        if connection.has_whole_body:
+            if body := read(PIECE_BYTES):
+                self._hold(exchange, body)
+            return
+        length = connection.headers.get("CONTENT-LENGTH")
+        declared_bytes = int(length) if length else None
+        self._check_size(declared_bytes or 0)
+        deadline = gevent.Timeout(max(0.0, exchange.request.deadline_at - time.monotonic()))
+        try:
+            with deadline:
+                while exchange.body_bytes != declared_bytes and (piece := read(PIECE_BYTES)):
+                    self._hold(exchange, piece)
+                    if exchange.body_bytes > PIECE_BYTES:
+                        give_way()
+        except gevent.Timeout:
+            message = f"The deadline passed {_before(declared_bytes)} had arrived."
+            raise _broken(connection, "deadline_exceeded", message) from None
+        except TimeoutError:
+            message = f"The upload stalled for {self._settings.stall_s:g} s; see stall_s."
+            raise _broken(connection, "request_timeout", message) from None
+        except (OSError, ParseException) as error:
+            message = f"The body is cut short or wrongly chunked ({type(error).__name__})."
+            raise _broken(connection, "bad_input", message) from None
+        if declared_bytes and exchange.body_bytes < declared_bytes:
+            message = f"The body ended {_before(declared_bytes)} had arrived."
+            raise _broken(connection, "bad_input", message)
+
+    def release(self, exchange: Exchange) -> None:
+        if exchange.body:
+            self._held_bytes -= exchange.body_bytes
+            exchange.body = []
+
+    def _hold(self, exchange: Exchange, piece: bytes) -> None:
+        exchange.body.append(piece)
+        exchange.body_bytes += len(piece)
+        self._held_bytes += len(piece)
+        self._check_size(exchange.body_bytes)
+        limit_mb = self._settings.max_queue_mb
+        if self._held_bytes > max(limit_mb * MB, exchange.body_bytes):
+            raise Failure("overloaded", f"The queue is full: max_queue_mb is {limit_mb:g}.")
+
+    def _check_size(self, size_bytes: int) -> None:
+        if size_bytes > self._payload_limit_bytes:
+            limit_mb = self._settings.max_payload_mb
+            raise Failure(
+                "payload_too_large",
+                f"The body is over {limit_mb:g} MB. Raise max_payload_mb (STOKER_MAX_PAYLOAD_MB, "
+                "or SAGEMAKER_MAX_PAYLOAD_IN_MB) to accept it.",
+            )
+
+
+def _broken(connection: Connection, code: str, message: str) -> Failure:
+    connection.must_close = True  # Where the next request would begin is unknown.
+    return Failure(code, message)
+
+
+def _before(declared_bytes: int | None) -> str:
+    if declared_bytes is None:
+        return "before the whole body"
+    return f"before all of the declared {declared_bytes} bytes"

@@ -1,0 +1,1 @@
+"""The routes, with one file for each protocol. None loads code or changes a setting."""

@@ -1,0 +1,39 @@
+"""What /execution-parameters tells a batch transform job. No I/O."""
+
+from collections.abc import Mapping
+
+from stoker._settings import DECLARATIONS, Settings, is_batch_transform, variable_of
+from stoker.tools.transform._job import DEFAULT_PAYLOAD_MB, MOST_PAYLOAD_MB
+
+
+def execution_parameters(
+    workers: int, settings: Settings, environ: Mapping[str, str]
+) -> dict[str, int | str]:
+    """What the job has set stands. The rest keeps concurrency times payload within the limit."""
+    concurrency = _number(environ, "SAGEMAKER_MAX_CONCURRENT_TRANSFORMS")
+    payload_mb = _number(environ, "SAGEMAKER_MAX_PAYLOAD_IN_MB")
+    concurrency = concurrency or max(1, min(workers, MOST_PAYLOAD_MB // (payload_mb or 1)))
+    if payload_mb is None:
+        wanted_mb = _wanted_payload_mb(settings, environ)
+        payload_mb = max(1, int(min(wanted_mb, MOST_PAYLOAD_MB / concurrency)))
+    is_single = environ.get("SAGEMAKER_BATCH_STRATEGY", "").upper().startswith("SINGLE")
+    return {
+        "MaxConcurrentTransforms": concurrency,
+        "BatchStrategy": "SINGLE_RECORD" if is_single else "MULTI_RECORD",
+        "MaxPayloadInMB": payload_mb,
+    }
+
+
+def _wanted_payload_mb(settings: Settings, environ: Mapping[str, str]) -> float:
+    # The setting's default is only a ceiling. Requests that large would make poor batches.
+    default_mb = Settings.max_payload_mb
+    if is_batch_transform(environ):
+        default_mb = DECLARATIONS["max_payload_mb"].in_batch
+    if settings.max_payload_mb == default_mb and not environ.get(variable_of("max_payload_mb")):
+        return DEFAULT_PAYLOAD_MB
+    return settings.max_payload_mb or MOST_PAYLOAD_MB
+
+
+def _number(environ: Mapping[str, str], name: str) -> int | None:
+    text = environ.get(name, "").strip()
+    return int(text) if text.isdecimal() else None

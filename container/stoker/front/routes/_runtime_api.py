@@ -1,0 +1,118 @@
+"""The SageMaker runtime's own routes, so that an AWS SDK can be pointed at a local container.
+
+They answer as the host would after calling /invocations. Any endpoint name will do, and
+signatures are not checked.
+"""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+from flask import Blueprint, Response, request
+from werkzeug.datastructures import Headers
+from werkzeug.wsgi import ClosingIterator
+
+from stoker._errors import Failure
+from stoker._units import MB
+from stoker.front._invoker import Invoker, StreamBroken
+from stoker.front.http._replies import Answer
+from stoker.front.routes import _event_stream
+from stoker.front.routes._responses import json_response
+from stoker_handler._protocol import CUSTOM_ATTRIBUTES
+
+# The API has no field for any other header, so a caller must not come to rely on one.
+_RELAYED_HEADERS = (
+    CUSTOM_ATTRIBUTES,
+    "X-Amzn-SageMaker-New-Session-Id",
+    "X-Amzn-SageMaker-Closed-Session-Id",
+)
+_MOST_MESSAGE_CHARACTERS = 2048
+# A handler's stream may be endless, and InvokeEndpoint has to hold all of it.
+_MOST_GATHERED_BYTES = 100 * MB
+
+
+def runtime_api(invoker: Invoker) -> Blueprint:
+    routes = Blueprint("runtime_api", __name__, url_prefix="/endpoints/<name>")
+
+    @routes.post("/invocations")
+    def invoke_endpoint(name: str) -> Response:
+        return _whole_reply(invoker, invoker.invoke(request.environ))
+
+    @routes.post("/invocations-response-stream")
+    def invoke_endpoint_with_response_stream(name: str) -> Response:
+        accept = request.headers.get("X-Amzn-SageMaker-Accept", "*/*")
+        answer = invoker.invoke(request.environ, {"ACCEPT": accept})
+        if answer.status >= 400:
+            return _whole_reply(invoker, answer)
+        return Response(
+            ClosingIterator(_events(answer), ClosingIterator(answer.body).close),
+            headers=_relayed_headers(answer, "X-Amzn-SageMaker-Content-Type"),
+            content_type=_event_stream.CONTENT_TYPE,
+            direct_passthrough=True,
+        )
+
+    return routes
+
+
+def _whole_reply(invoker: Invoker, answer: Answer) -> Response:
+    request_id = Headers(answer.headers)["X-Request-Id"]
+    try:
+        pieces = _gather(answer, request_id)
+    except StreamBroken as broken:
+        return _model_error(broken.failure.status, broken.failure.body(request_id), request_id)
+    if answer.status >= 400:
+        return _model_error(answer.status, b"".join(pieces), request_id)
+    invoker.held_replies.hold(request.environ["stoker.connection"], sum(map(len, pieces)))
+    return Response(pieces, headers=_relayed_headers(answer, "Content-Type"))
+
+
+def _gather(answer: Answer, request_id: str) -> list[bytes]:
+    if isinstance(answer.body, list):
+        return answer.body
+    pieces, size_bytes = [], 0
+    with closing(ClosingIterator(answer.body)) as stream:
+        for piece in stream:
+            pieces.append(piece)
+            size_bytes += len(piece)
+            if size_bytes > _MOST_GATHERED_BYTES:
+                message = (
+                    f"The handler streamed over {_MOST_GATHERED_BYTES // MB} MB. "
+                    "Call InvokeEndpointWithResponseStream."
+                )
+                raise StreamBroken(Failure("handler_error", message), request_id)
+    return pieces
+
+
+def _events(answer: Answer) -> Iterator[bytes]:
+    try:
+        for piece in answer.body:
+            yield piece and _event_stream.payload_part(piece)
+    except StreamBroken as broken:
+        is_late = broken.failure.code == "deadline_exceeded"
+        yield _event_stream.model_stream_error(
+            "ModelInvocationTimeExceeded" if is_late else "StreamBroken",
+            broken.failure.body(broken.request_id).decode(),
+        )
+
+
+def _relayed_headers(answer: Answer, name_for_content_type: str) -> dict[str, str]:
+    given = Headers(answer.headers)
+    return {name: given[name] for name in _RELAYED_HEADERS if name in given} | {
+        name_for_content_type: given.get("Content-Type", "application/octet-stream"),
+        "X-Amzn-RequestId": given["X-Request-Id"],
+        "X-Amzn-Invoked-Production-Variant": "AllTraffic",
+    }
+
+
+def _model_error(status: int, body: bytes, request_id: str) -> Response:
+    """Whatever the container's status, the caller gets a 424, which no SDK retries."""
+    text = body[: 4 * _MOST_MESSAGE_CHARACTERS].decode(errors="replace")[:_MOST_MESSAGE_CHARACTERS]
+    side = "client" if status < 500 else "server"
+    error = {
+        "ErrorCode": "CLIENT_ERROR_FROM_MODEL" if status < 500 else "INTERNAL_FAILURE_FROM_MODEL",
+        "Message": f'Received {side} error ({status}) from primary with message "{text}".',
+        "OriginalStatusCode": status,
+        "OriginalMessage": text,
+    }
+    response = json_response(error, 424)
+    response.headers.update({"X-Amzn-ErrorType": "ModelError", "X-Amzn-RequestId": request_id})
+    return response

@@ -1,0 +1,108 @@
+"""TorchServe's routes: predictions, explanations, and a read-only description of the model."""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+import psutil
+from flask import Blueprint, Response, request
+
+from stoker._errors import Failure
+from stoker._units import MB
+from stoker.front._invoker import Invoker
+from stoker.front.routes._responses import json_response, to_response
+from stoker.pool._pool import Pool
+
+_METHODS = ["GET", "POST", "PUT"]
+_SERVING_STATES = ("idle", "busy", "checking")
+
+
+def torchserve_routes(pool: Pool, invoker: Invoker) -> Blueprint:
+    routes = Blueprint("torchserve", __name__)
+    model = pool.model
+
+    def require(name: str, version: str | None) -> None:
+        # AWS's image called every model `model`, whatever its manifest said.
+        if name not in (model.name, "model") or version not in (None, "all", model.version):
+            asked = name if version is None else f"{name}/{version}"
+            message = f"There is no model {asked[:200]}. This is {model.name}/{model.version}."
+            raise Failure("not_found", message)
+
+    @routes.route("/<any(predictions, explanations):kind>/<name>", methods=_METHODS)
+    @routes.route("/<any(predictions, explanations):kind>/<name>/<version>", methods=_METHODS)
+    def predict(kind: str, name: str, version: str | None = None) -> Response:
+        require(name, version)
+        return to_response(invoker.invoke(request.environ, {"EXPLAIN": str(kind != "predictions")}))
+
+    @routes.get("/models/<name>")
+    @routes.get("/models/<name>/<version>")
+    def describe(name: str, version: str | None = None) -> Response:
+        require(name, version)
+        status = pool.status()
+        description = _description(pool, status)
+        is_customized = request.args.get("customized", "").lower() == "true"
+        if is_customized and status["model"]["dialect"] == "torchserve":
+            reply = to_response(invoker.invoke(request.environ, {"DESCRIBE": "True"}))
+            if reply.status_code != 200:
+                return reply
+            with reply:
+                description["customizedMetadata"] = _metadata(b"".join(reply.iter_encoded()))
+        return json_response([description])
+
+    return routes
+
+
+def _description(pool: Pool, status: dict[str, Any]) -> dict[str, Any]:
+    """Each figure is the one in force, wherever it was set."""
+    settings, queue, workers = pool.settings, status["queue"], status["workers"]
+    capacity = pool.scheduler.fleet.capacity
+    return {
+        "modelName": pool.model.name,
+        "modelVersion": pool.model.version,
+        "modelUrl": pool.model.folder,
+        "runtime": "python",
+        "minWorkers": capacity,
+        "maxWorkers": capacity,
+        "batchSize": max((worker["batch_size"] for worker in workers), default=1),
+        "maxBatchDelay": _whole_if_it_is(settings.max_batch_delay_ms),
+        "responseTimeout": _whole_if_it_is(settings.deadline_s),
+        "startupTimeout": _whole_if_it_is(settings.load_timeout_s),
+        "clientTimeoutInMills": round(settings.deadline_s * 1000),
+        "loadedAtStartup": True,
+        "deviceType": "gpu" if any(worker["gpus"] for worker in workers) else "cpu",
+        "workers": [_describe_worker(worker) for worker in workers],
+        "jobQueueStatus": {
+            "remainingCapacity": max(0, queue["max_length"] - queue["length"]),
+            "pendingRequests": queue["length"],
+        },
+    }
+
+
+def _describe_worker(worker: dict[str, Any]) -> dict[str, Any]:
+    started_at = None
+    if worker["pid"]:
+        with suppress(psutil.Error):
+            started_at = datetime.fromtimestamp(psutil.Process(worker["pid"]).create_time(), UTC)
+    return {
+        "id": str(worker["id"]),
+        "startTime": started_at,
+        # TorchServe has only these two words. `state` says which kind of unready a worker is.
+        "status": "READY" if worker["state"] in _SERVING_STATES else "UNLOADING",
+        "state": worker["state"],
+        "memoryUsage": round((worker["memory"] or {}).get("host_mb", 0) * MB),
+        "pid": worker["pid"],
+        "gpu": bool(worker["gpus"]),
+    }
+
+
+def _metadata(body: bytes) -> Any:
+    try:
+        return msgspec.json.decode(body)
+    except ValueError:
+        return body.decode(errors="replace")
+
+
+def _whole_if_it_is(number: float) -> float:
+    """Typed clients of TorchServe read these as integers."""
+    return int(number) if number == int(number) else number

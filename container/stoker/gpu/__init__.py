@@ -1,1 +1,0 @@
-"""What Stoker asks of the NVIDIA driver."""

@@ -1,0 +1,1 @@
+"""What all models on this machine share: its GPUs, memory and cores."""

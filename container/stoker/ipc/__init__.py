@@ -1,0 +1,1 @@
+"""How Stoker's processes talk: messages, shared state, and a child's end of both."""

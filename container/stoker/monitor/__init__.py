@@ -1,0 +1,1 @@
+"""The monitor process, which watches the GPUs through NVML."""

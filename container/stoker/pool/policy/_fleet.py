@@ -1,0 +1,386 @@
+"""Keeping the wanted workers alive: starts, back-off, spares and replacement. No I/O.
+
+The fleet knows nothing of requests. The scheduler tells it what became of each job.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+from math import inf
+from typing import Any
+
+from stoker._logs import Level
+from stoker._settings import Settings
+from stoker._units import to_ms
+from stoker.ipc._wire import CheckKind, Fault, PreforkStage, Ready
+from stoker.pool.policy import _actions as act
+from stoker.pool.policy import _memory_budget as _room
+from stoker.pool.policy import _recycling
+from stoker.pool.policy._failing import FAILURES_THAT_RAISE_DOUBT, FailureWatch
+from stoker.pool.policy._latency_estimate import Pace
+from stoker.pool.policy._placement import Placement
+from stoker.pool.policy._state import ABLE_TO_SERVE, FailedStarts, Job, Site, Worker, WorkerState
+from stoker.pool.policy._template import TemplatePolicy
+
+_LEAST_OVERDUE_S = 60.0
+_STUCK_AFTER_S = 60.0
+# A worker that dies this soon, with no request to blame, did not really start.
+_STILLBORN_S = 1.0
+_WORN_FRACTION = 0.8
+# Below this a pause is cheaper than holding two copies.
+_WORTH_OVERLAPPING_S = 0.25
+_LEAST_IDLE_MOMENT_S = 2.0
+
+
+class Fleet:
+    def __init__(
+        self,
+        settings: Settings,
+        clock: Callable[[], float],
+        actions: list[act.Action],
+        was_ready: bool,
+    ) -> None:
+        self._settings = settings
+        self._clock = clock
+        self._actions = actions
+        self._ids = count(1)
+        self._slowest_start_s = self._latest_start_s = 0.0
+        self._has_lost_a_worker = False
+        self._may_overlap = True
+        self._overlapped: Worker | None = None  # Its replacement was started early.
+        self.template = TemplatePolicy(settings.preload, clock, actions)
+        self.pace = Pace()
+        self._failures = FailureWatch(self.pace)
+        self.batch_size = 1
+        self.sites: list[Site] = []
+        self.workers: list[Worker] = []
+        self.capacity = 0  # How many workers take requests, when none is being replaced.
+        self.was_ready = was_ready
+        self.has_given_up = False
+        self.has_changed = True
+
+    # What the supervisor reports.
+
+    def place(self, placements: Sequence[Placement]) -> None:
+        self.sites = [Site(placement) for placement in placements]
+        self.capacity = sum(placement.workers for placement in placements)
+        self.has_changed = True
+
+    def lose_gpu(self, uuid: str, reason: str) -> list[Worker]:
+        """Give up on the GPU's site, and return the workers that must go."""
+        for site in self.sites:
+            if uuid in site.placement.gpus and not site.lost:
+                site.lost, self.has_changed = f"GPU {uuid} is lost ({reason}).", True
+                self.capacity -= site.placement.workers
+                self._note("error", "gpu_lost", None, gpu=uuid, message=site.lost)
+                return [each for each in site.workers if each.state is not WorkerState.EXITING]
+        return []
+
+    def template_loaded(self, stage: PreforkStage, dialect: str | None) -> None:
+        self.template.loaded(stage, dialect, any(site.placement.gpus for site in self.sites))
+        if any(worker.is_loaded for worker in self.workers):
+            self.template.failed_starts.clear()
+        self.has_changed = True
+
+    def template_tainted(self, safe_stage: PreforkStage, reason: str, is_exclusive: bool) -> None:
+        self._may_overlap &= not is_exclusive
+        self.template.fall_back(safe_stage, reason)
+        self.has_changed = True
+
+    def template_lost(self, message: str, details: dict[str, Any]) -> None:
+        owed_forks = any(w.state is WorkerState.LOADING and not w.is_forked for w in self.workers)
+        if self.template.is_ready and not owed_forks:
+            self._note("error", "template_died", None, message=message, **details)
+        else:
+            self._note("error", "start_failed", None, message=message, **details)
+            self._count_failure(self.template.failed_starts, message)
+        self.template.discard()
+        self.has_changed = True
+
+    def worker_ready(self, worker: Worker, ready: Ready, host_free_bytes: int) -> None:
+        if worker.state is not WorkerState.LOADING:
+            return
+        now, site = self._clock(), worker.site
+        worker.start_s, worker.ready_at = now - worker.since, now
+        worker.batch_size = self.batch_size = ready.batch_size
+        worker.is_warm, self._latest_start_s = ready.is_warm, worker.start_s
+        worker.check_at = now + self._settings.health_interval_s
+        worker.earlier_failed_starts = site.failed_starts.count
+        site.failed_starts.clear()
+        self.template.failed_starts.clear()
+        self._slowest_start_s = max(self._slowest_start_s, self.template.load_s + worker.start_s)
+        self.was_ready = True
+        self.enter(worker, WorkerState.IDLE)
+        if ready.is_warm:
+            self.template.fork_answered(worker.stage)
+
+        worker.wear.start(ready.memory, ready.inherited_bytes, ready.is_warm)
+        worker.wear.gpu.copy_bytes = _room.gpu_copy_bytes(site, ready.memory)
+        _room.account_for_gpu(worker, ready.memory, now)
+        _room.share_host_memory(self.workers, host_free_bytes)
+        self._note("info", "worker_ready", worker, start_ms=to_ms(worker.start_s))
+
+    def worker_failed_to_load(self, worker: Worker, message: str, details: dict[str, Any]) -> None:
+        if worker.state is WorkerState.LOADING:
+            self._note("error", "start_failed", worker, message=message, **details)
+            self._start_failed(worker, message)
+            self._dismiss(worker, act.Retire(worker))
+
+    def worker_gone(self, worker: Worker, host_free_bytes: int) -> None:
+        """Its whole family has exited, or it was never forked."""
+        self.workers.remove(worker)
+        worker.site.workers.remove(worker)
+        worker.site.forget_gpu_readings()
+        _room.share_host_memory(self.workers, host_free_bytes)
+        self.has_changed = True
+
+    # What the scheduler reports.
+
+    def enter(self, worker: Worker, state: WorkerState, limit_s: float = inf) -> None:
+        self.has_changed |= state not in ABLE_TO_SERVE or worker.state not in ABLE_TO_SERVE
+        worker.state, worker.since = state, self._clock()
+        worker.limit_at = worker.since + limit_s
+
+    def begin_check(self, worker: Worker) -> None:
+        self.enter(worker, WorkerState.CHECKING, self.check_limit_s(worker))
+
+    def order_check(self, worker: Worker, kind: CheckKind) -> None:
+        worker.is_replaying = kind == "sample"
+        self.begin_check(worker)
+        self._actions.append(act.Check(worker, kind))
+
+    def check_limit_s(self, worker: Worker) -> float:
+        # A check may replay a warm-up sample, which cannot take longer than the whole start did.
+        return self._settings.health_timeout_s + worker.start_s
+
+    def job_ended(self, worker: Worker, job: Job) -> None:
+        now = self._clock()
+        self._failures.count(worker, job, now)
+        if job.has_failed and self._had_a_fair_chance(job):
+            self.template.fork_failed(job.members)
+        if self._failures.take_fresh_failures():
+            self._answer_fresh_failures(worker)
+
+    def worker_died(
+        self, worker: Worker, message: str, details: dict[str, Any], *, had_job: bool
+    ) -> None:
+        if worker.state is WorkerState.LOADING:
+            self.worker_failed_to_load(worker, message, details)
+            return
+        self._note("error", "worker_died", worker, message=message, **details)
+        is_stillborn = self._clock() - worker.ready_at < _STILLBORN_S and not worker.wear.requests
+        self._lose(worker, message, is_own_fault=is_stillborn and not had_job)
+        self.template.fork_lost(worker.stage, had_job=had_job)
+        self._dismiss(worker, act.Retire(worker))
+
+    def kill(self, worker: Worker, message: str, job: Job | None = None) -> None:
+        if worker.state is not WorkerState.LOADING:
+            self._lose(worker, message, is_own_fault=not job and not worker.is_replaying)
+            if not job or self._had_a_fair_chance(job):
+                self.template.fork_lost(worker.stage, had_job=job is not None)
+        request_id = job.members[0].id if job else None
+        self._dismiss(worker, act.Kill(worker, "worker_killed", message, request_id))
+
+    def worker_faulted(self, worker: Worker, fault: Fault, *, had_job: bool) -> None:
+        if not had_job and not worker.is_replaying:
+            self._lose(worker, fault.message, is_own_fault=True)
+            self.template.fork_lost(worker.stage, had_job=False)
+        self.recycle(worker, fault.reason, fault.message, fault.traceback)
+
+    def worker_rested(self, worker: Worker) -> None:
+        """The worker has nothing to do. Let it take more, unless it is failing or has worn out."""
+        if worker.is_replaying:
+            worker.is_replaying, worker.failures = False, 0.0
+        is_in_doubt = worker.is_condemned or worker.failures >= FAILURES_THAT_RAISE_DOUBT
+        if is_in_doubt and self._doubt(worker):
+            return
+        wear = worker.wear
+        fraction, reason = wear.reading(self._settings)
+        is_certain = wear.memory.is_clean or not reason.endswith("growth")
+        is_near = fraction >= _WORN_FRACTION and worker.start_s >= _WORTH_OVERLAPPING_S
+        wear.is_worn = is_near and (is_certain or wear.is_worn)
+        if fraction >= 1 and is_certain:
+            self.recycle(worker, reason, _recycling.MESSAGES[reason])
+        elif fraction >= 1 or is_near != wear.is_worn:  # It may be only garbage and cache.
+            self.order_check(worker, "clean_up")
+        else:
+            self.enter(worker, WorkerState.IDLE)
+            self.has_changed |= wear.is_worn
+
+    def recycle(
+        self, worker: Worker, reason: str, message: str, traceback: str | None = None
+    ) -> None:
+        self._note(
+            "info" if reason in ("max_requests", "recycle_peak_mb", "on_cancel") else "warning",
+            "worker_recycled",
+            worker,
+            reason=reason,
+            message=message,
+            traceback=traceback,
+            **worker.wear.explain(reason, self._settings),
+        )
+        if worker.has_succeeded:
+            worker.site.failed_starts.clear()
+        self._dismiss(worker, act.Retire(worker))
+
+    # Bringing what is into line with what is wanted.
+
+    def reconcile(self, is_queue_empty: bool) -> None:
+        self._end_overdue_starts()
+        if self.has_given_up:
+            return
+        self._relieve_worn_workers(is_queue_empty)
+        if all(w.is_loaded and w.wear.fits_a_copy(self._settings) for w in self.workers):
+            self.template.retry_given_up_stage()
+        self.template.start_if_due(self._start_limit_s())
+        for site in self.sites:
+            self._promote_spares(site)
+            if self.template.is_ready and not site.lost:
+                self._fork_missing(site)
+
+    def next_ready_in_s(self) -> float:
+        """How long until a worker can take a job, when none can now."""
+        if any(worker.is_loaded for worker in self.workers):
+            return 0.0
+        now, template = self._clock(), self.template
+        loading = [each.since for each in self.workers if each.state is WorkerState.LOADING]
+        forked_at = now if template.is_ready else max(now, template.started_at + template.load_s)
+        return min(loading, default=forked_at) + self._latest_start_s - now
+
+    def troubles(self) -> Iterator[str | None]:
+        """For each site, why no worker can be expected there."""
+        now = self._clock()
+        for site in self.sites:
+            exiting = (w for w in site.workers if w.state is WorkerState.EXITING)
+            is_stuck = any(now - worker.since >= _STUCK_AFTER_S for worker in exiting)
+            yield (
+                site.lost
+                or site.failed_starts.trouble
+                or self.template.failed_starts.trouble
+                or (
+                    f"A killed worker has not exited in {_STUCK_AFTER_S:g} s." if is_stuck else None
+                )
+            )
+
+    def _doubt(self, worker: Worker) -> bool:
+        """Test or replace a worker that keeps failing. False if that has to wait."""
+        if worker.is_warm:
+            self.order_check(worker, "sample")
+        elif worker.is_condemned or self._failures.may_replace(
+            worker, self.capacity, self._clock()
+        ):
+            message = "Job after job has failed, or been given up on, with no success between."
+            self.recycle(worker, "keeps_failing", message)
+        else:
+            return False
+        return True
+
+    def _answer_fresh_failures(self, worker: Worker) -> None:
+        if not self._failures.has_warned:
+            self._failures.has_warned = True
+            message = "Every request is failing, on fresh workers too."
+            hint = "Put a sample in warmup/. Without one, /ping cannot tell this from bad requests."
+            self._note("error", "requests_failing", None, message=message, hint=hint)
+        worker.is_condemned = self.template.renew("Requests keep failing on fresh workers.")
+        self.has_changed = True
+
+    def _had_a_fair_chance(self, job: Job) -> bool:
+        """False if all that went wrong is that its callers would not wait."""
+        ran_s = job.first_loss_at - job.started_at
+        return ran_s >= self._settings.deadline_s / 2
+
+    def _end_overdue_starts(self) -> None:
+        now = self._clock()
+        message = f"The start is overdue after {self._start_limit_s():g} s; see load_timeout_s."
+        if now >= self.template.limit_at:
+            self.template.discard(overdue=message)
+            self._count_failure(self.template.failed_starts, message, is_overdue=True)
+        for worker in self.workers:
+            if worker.state is WorkerState.LOADING and now >= worker.limit_at:
+                self._dismiss(worker, act.Kill(worker, "start_failed", message))
+                self._start_failed(worker, message, is_overdue=True)
+
+    def _relieve_worn_workers(self, is_queue_empty: bool) -> None:
+        """Replace a worker that is near a limit at a moment when nobody has to wait for it."""
+        for worker in self.workers:
+            if not worker.is_loaded or worker.is_spare or not worker.wear.is_worn:
+                continue
+            _, reason = worker.wear.reading(self._settings)
+            site = worker.site
+            has_relief = worker is self._overlapped and any(
+                each.is_spare and each.is_loaded for each in site.workers
+            )
+            idle_s = self._clock() - worker.worked_at
+            is_quiet = is_queue_empty and idle_s >= max(_LEAST_IDLE_MOMENT_S, worker.start_s)
+            if worker.state is WorkerState.IDLE and (has_relief or is_quiet):
+                self.recycle(worker, reason, _recycling.MESSAGES[reason])
+            elif self._may_overlap and not self._overlapped and not site.placement.spares:
+                worker.wear.is_overlapped = worker.wear.fits_a_copy(self._settings)
+                self._overlapped = worker if worker.wear.is_overlapped else None
+
+    def _promote_spares(self, site: Site) -> None:
+        loaded = [worker for worker in site.workers if worker.is_loaded]
+        spares = [worker for worker in loaded if worker.is_spare]
+        for worker in spares[: site.placement.workers - (len(loaded) - len(spares))]:
+            worker.is_spare = False
+
+    def _fork_missing(self, site: Site) -> None:
+        now, wanted = self._clock(), site.placement.workers + site.placement.spares
+        wanted += self._overlapped is not None and self._overlapped.site is site
+        while len(site.workers) < wanted and now >= site.failed_starts.retry_at:
+            limit_at = now + self._start_limit_s()
+            worker = Worker(next(self._ids), site, self.template.stage, now, limit_at)
+            worker.is_replacement = self._has_lost_a_worker
+            self.workers.append(worker)
+            site.workers.append(worker)
+            site.forget_gpu_readings()
+            self._actions.append(act.Fork(worker))
+
+    def _start_limit_s(self) -> float:
+        usual_s = max(_LEAST_OVERDUE_S, 3 * self._slowest_start_s) if self._slowest_start_s else inf
+        return min(usual_s, self._settings.load_timeout_s)
+
+    def _start_failed(self, worker: Worker, message: str, *, is_overdue: bool = False) -> None:
+        if self._overlapped and self._overlapped.site is worker.site:
+            # Two copies do not go together after all. That is no reason to think one will not.
+            self._may_overlap, self._overlapped = False, None
+        elif self.was_ready:
+            self._count_failure(worker.site.failed_starts, message, is_overdue=is_overdue)
+            self.template.fork_lost(worker.stage, had_job=False)
+            if worker.site.failed_starts.trouble and worker.stage == self.template.stage:
+                self.template.renew("Fresh workers keep failing to start.")
+        elif worker.stage is PreforkStage.TORCH or is_overdue:
+            self._count_failure(worker.site.failed_starts, message)
+        elif worker.stage == self.template.stage:
+            # Before giving up, find out whether the fork is to blame.
+            self.template.fall_back(
+                PreforkStage.TORCH, f"a fork of the {worker.stage} stage did not start"
+            )
+
+    def _lose(self, worker: Worker, message: str, *, is_own_fault: bool) -> None:
+        """A loaded worker is lost. What a request did to it never counts against the instance."""
+        failed_starts = worker.site.failed_starts
+        if is_own_fault and not worker.has_succeeded:
+            failed_starts.count = max(failed_starts.count, worker.earlier_failed_starts)
+            self._count_failure(failed_starts, message)
+        else:
+            failed_starts.clear()
+
+    def _count_failure(
+        self, failed_starts: FailedStarts, message: str, *, is_overdue: bool = False
+    ) -> None:
+        failed_starts.add(message, self._clock(), is_overdue=is_overdue)
+        self.has_given_up |= not self.was_ready
+
+    def _dismiss(self, worker: Worker, action: act.Retire | act.Kill) -> None:
+        has_relief = any(each.is_spare and each.is_loaded for each in worker.site.workers)
+        if worker.is_loaded and not has_relief:
+            self.pace.record_reload(worker.start_s)
+        self._has_lost_a_worker = True
+        self.enter(worker, WorkerState.EXITING)
+        worker.site.forget_gpu_readings()
+        if worker is self._overlapped:
+            self._overlapped = None
+        self._actions.append(action)
+
+    def _note(self, level: Level, event: str, worker: Worker | None, **fields: Any) -> None:
+        self._actions.append(act.Note(level, event, worker, fields))

@@ -1,0 +1,192 @@
+"""When a worker has worn out, judged from the memory that it reports. No I/O."""
+
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any, NamedTuple
+
+from stoker._settings import Settings
+from stoker._units import MB, to_mb
+from stoker.ipc._wire import Memory, Resource
+
+# A nearly full device must not reload the model over the drift that any process shows.
+_LEAST_GROWTH_LIMIT_BYTES = 16 * MB
+_LEAST_GROWTH_LIMIT_COUNT = 16
+_COPY_MARGIN = 1.2
+# For each resource, the reason of a recycle and what has grown.
+_RESOURCES = {
+    "descriptors": ("descriptor_growth", "open files and sockets"),
+    "threads": ("thread_growth", "threads and child processes"),
+    "native_threads": ("thread_growth", "threads and child processes"),
+    "temporary_files": ("temporary_file_growth", "temporary files"),
+    "temporary_bytes": ("temporary_file_growth", "temporary files"),
+}
+
+
+@dataclass(slots=True)
+class Gauge:
+    """One kind of memory in one worker."""
+
+    baseline_bytes: int = 0
+    bytes: int = 0
+    ceiling_bytes: float = inf  # What it could reach, taking its share of what is free.
+    copy_bytes: int = 0  # What it took to start this worker.
+    highest_bytes: int = 0
+    largest_step_bytes: int = 0
+    largest_peak_bytes: int = 0
+
+    def rebase(self) -> None:
+        self.baseline_bytes = self.highest_bytes = self.bytes
+        self.largest_step_bytes = 0
+
+    def record(self, size_bytes: int, transient_bytes: int) -> None:
+        self.largest_step_bytes = max(self.largest_step_bytes, size_bytes - self.highest_bytes)
+        self.largest_peak_bytes = max(self.largest_peak_bytes, transient_bytes)
+        self.highest_bytes = max(self.highest_bytes, size_bytes)
+        self.bytes = size_bytes
+
+    @property
+    def growth_bytes(self) -> int:
+        return self.bytes - self.baseline_bytes
+
+    def limit_bytes(self, max_growth_mb: float | None) -> float:
+        """By default, half of the headroom, once the largest single step is set aside.
+
+        One step may be a cache being filled. Only growth that goes on is taken for a leak.
+        """
+        if max_growth_mb is not None:
+            return max_growth_mb * MB
+        step_bytes = self.largest_step_bytes
+        headroom = self.ceiling_bytes - self.baseline_bytes - step_bytes - self.largest_peak_bytes
+        return step_bytes + max(headroom / 2, _LEAST_GROWTH_LIMIT_BYTES)
+
+    def fraction(self, max_growth_mb: float | None) -> float:
+        """How much of the way to its limit it has gone."""
+        set_aside = self.largest_step_bytes if max_growth_mb is None else 0
+        return (self.growth_bytes - set_aside) / (self.limit_bytes(max_growth_mb) - set_aside)
+
+    def fits_a_copy(self, max_growth_mb: float | None) -> bool:
+        fullest = self.baseline_bytes + self.limit_bytes(max_growth_mb) + self.largest_peak_bytes
+        return not self.copy_bytes or fullest + self.copy_bytes * _COPY_MARGIN < self.ceiling_bytes
+
+
+class Reading(NamedTuple):
+    """How near a worker is to the limit that it is nearest to. At 1 it has reached it."""
+
+    fraction: float
+    reason: str
+
+
+@dataclass(slots=True)
+class Wear:
+    memory: Memory = field(default_factory=Memory)
+    host: Gauge = field(default_factory=Gauge)
+    gpu: Gauge = field(default_factory=Gauge)
+    outside_torch_bytes: int = 0  # Its share of the GPU growth that torch does not account for.
+    requests: int = 0
+    requests_at_baseline: int = 0
+    has_baseline: bool = False
+    is_worn: bool = False  # Near a limit, and not because of garbage.
+    is_overlapped: bool = False  # Its replacement's memory was allowed for in advance.
+    peak_bytes: int = 0  # Of the last job, above the baseline.
+    _resource_baselines: dict[str, int] = field(default_factory=dict)
+    _growth: Reading | None = None  # Kept until something that it depends on changes.
+
+    def start(self, memory: Memory, inherited_bytes: int, is_warm: bool) -> None:
+        self.host.bytes, self.gpu.bytes = memory.host_bytes, memory.cuda_live_bytes
+        self._rebase(memory)
+        self.record(memory)
+        self.host.copy_bytes = max(1, memory.host_peak_bytes - inherited_bytes)
+        if is_warm:
+            self.gpu.largest_peak_bytes = memory.cuda_peak_bytes - memory.cuda_live_bytes
+        else:  # Those peaks were the load's, which no request will repeat.
+            self.host.largest_peak_bytes = self.gpu.largest_peak_bytes = 0
+        self.has_baseline, self.peak_bytes = is_warm, 0
+
+    def record(self, memory: Memory, requests: int = 0, has_succeeded: bool = False) -> None:
+        self.requests += requests
+        if memory == self.memory and self.has_baseline:
+            return  # As after most small requests.
+        self.memory, self._growth = memory, None
+        self.peak_bytes = max(
+            memory.host_peak_bytes - self.host.baseline_bytes,
+            memory.cuda_peak_bytes + self.outside_torch_bytes - self.gpu.baseline_bytes,
+        )
+        # No room is kept for a request that did not fit anyway.
+        counts = not memory.ran_out
+        self.host.record(memory.host_bytes, (memory.host_peak_bytes - memory.host_bytes) * counts)
+        self.gpu.record(
+            memory.cuda_live_bytes + self.outside_torch_bytes,
+            (memory.cuda_peak_bytes - memory.cuda_live_bytes) * counts,
+        )
+        if has_succeeded and not self.has_baseline:
+            self.has_baseline = True
+            self._rebase(memory)
+
+    def _rebase(self, memory: Memory) -> None:
+        self._resource_baselines = {each.name: each.used for each in memory.resources}
+        self.host.rebase()
+        self.gpu.rebase()
+        self.requests_at_baseline = self.requests
+
+    def reading(self, settings: Settings) -> Reading:
+        if settings.recycle_peak_mb and self.peak_bytes >= settings.recycle_peak_mb * MB:
+            return Reading(inf, "recycle_peak_mb")
+        if settings.max_requests and self.requests >= settings.max_requests:
+            return Reading(inf, "max_requests")
+        limit_mb = settings.max_growth_mb
+        self._growth = self._growth or max(
+            Reading(self.host.fraction(limit_mb), "host_growth"),
+            Reading(self.gpu.fraction(limit_mb), "gpu_growth"),
+            *(self._resource_reading(each, limit_mb) for each in self.memory.resources),
+        )
+        if settings.max_requests:
+            return max(self._growth, Reading(self.requests / settings.max_requests, "max_requests"))
+        return self._growth
+
+    def _resource_reading(self, resource: Resource, max_growth_mb: float | None) -> Reading:
+        """The limit is half of what the worker could have taken."""
+        growth = resource.used - self._resource_baselines.get(resource.name, resource.used)
+        limit = max((growth + resource.free) / 2, _LEAST_GROWTH_LIMIT_COUNT)
+        if resource.name.endswith("_bytes"):
+            limit = min(max(limit, _LEAST_GROWTH_LIMIT_BYTES), (max_growth_mb or inf) * MB)
+        return Reading(growth / limit, _RESOURCES[resource.name][0])
+
+    def set_ceiling(self, gauge: Gauge, ceiling_bytes: float) -> None:
+        if not self.is_overlapped:
+            gauge.ceiling_bytes, self._growth = ceiling_bytes, None
+
+    def fits_a_copy(self, settings: Settings) -> bool:
+        return all(gauge.fits_a_copy(settings.max_growth_mb) for gauge in (self.host, self.gpu))
+
+    def explain(self, reason: str, settings: Settings) -> dict[str, Any]:
+        """The fields of a `worker_recycled` event."""
+        gauge = {"host_growth": self.host, "gpu_growth": self.gpu}.get(reason)
+        growth_bytes = (
+            gauge or max(self.host, self.gpu, key=lambda g: g.growth_bytes)
+        ).growth_bytes
+        requests = max(1, self.requests - self.requests_at_baseline)
+        return {
+            "requests": self.requests,
+            "growth_mb": to_mb(growth_bytes),
+            "growth_per_request_mb": round(growth_bytes / requests / MB, 3),
+            "limit_mb": gauge and to_mb(gauge.limit_bytes(settings.max_growth_mb)),
+            "outside_torch_mb": to_mb(self.outside_torch_bytes) if gauge is self.gpu else None,
+            "resources": {
+                each.name: each.used
+                for each in self.memory.resources
+                if _RESOURCES[each.name][0] == reason
+            }
+            or None,
+        }
+
+
+MESSAGES = {
+    "host_growth": "The worker's host memory keeps growing: something holds on to request data.",
+    "gpu_growth": "The worker's GPU memory keeps growing: something holds on to request data.",
+    **{
+        reason: f"The worker's {what} keep growing: something never gets rid of them."
+        for reason, what in _RESOURCES.values()
+    },
+    "max_requests": "The worker has served its share of requests.",
+    "recycle_peak_mb": "The last request peaked above recycle_peak_mb.",
+}

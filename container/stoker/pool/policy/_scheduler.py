@@ -1,0 +1,417 @@
+"""The scheduler: which request runs where, and when work must stop. No I/O.
+
+Call the method for an event, then `step`, and carry out the actions that it returns. Call `step`
+again no later than `wake_at`. These hold after every step:
+
+- A submitted request ends exactly once, by its deadline: with a Fail, or with a `replied` that
+  returned True for its last part.
+- A worker has at most one job.
+- A job is interrupted only when no caller waits for it.
+- Health is good only while some worker can serve or is on its way.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from itertools import count
+from math import ceil, inf
+from typing import Any
+
+from stoker._errors import Failure
+from stoker._settings import Settings
+from stoker.ipc._wire import Fault, Memory
+from stoker.pool.policy import _actions as act
+from stoker.pool.policy import _admission, _health
+from stoker.pool.policy import _memory_budget as _room
+from stoker.pool.policy._fleet import Fleet
+from stoker.pool.policy._health import HealthState
+from stoker.pool.policy._isolation import Isolation
+from stoker.pool.policy._state import Job, Request, Worker, WorkerState
+
+# Deadlines wake the scheduler exactly. Everything else can be this late.
+TICK_S = 0.05
+STREAM_LIMIT_S = 480.0
+_LEAST_GRACE_S, _MOST_GRACE_S = 0.5, 30.0
+_LOCK_WAIT_S = 0.01  # With on_cancel=keep, for a short call that holds a lock.
+
+
+class Scheduler:
+    def __init__(
+        self, settings: Settings, clock: Callable[[], float], was_ready: bool = False
+    ) -> None:
+        self._settings = settings
+        self._clock = clock
+        self._actions: list[act.Action] = []
+        self._job_ids = count(1)
+        self._dead_since = self._drain_until = inf
+        self._has_stopped = False
+        self.fleet = Fleet(settings, clock, self._actions, was_ready)
+        self._pace = self.fleet.pace
+        self._isolation = Isolation(self._pace)
+        self.is_paused = False  # No job starts while the front has no room for its reply.
+        self.queue: deque[Request] = deque()
+        self.health = _health.assess(self.fleet, _health.STARTING)
+        self.wake_at = clock()
+
+    # Events from callers.
+
+    def submit(self, request: Request) -> None:
+        now, queued = self._clock(), len(self.queue)
+        if failure := self.refusal() or _admission.refusal_on_arrival(
+            request, queued, self.fleet, self._settings, now
+        ):
+            self._actions.append(act.Fail(request, failure))
+        elif now >= request.deadline_at:
+            self._actions.append(act.Fail(request, _deadline_exceeded(request)))
+        else:
+            self.queue.append(request)
+            self.wake_at = min(self.wake_at, request.deadline_at)
+
+    def refusal(self) -> Failure | None:
+        """Why no request at all is being taken."""
+        return None if self.health.is_ok else Failure("unavailable", self.health.reason)
+
+    def abandon(self, request: Request, failure: Failure) -> None:
+        """The caller has gone. Abandoning a request that has ended does nothing."""
+        if request.worker and request.worker.job and request in request.worker.job.awaited:
+            may_finish = self._settings.on_cancel == "finish" and not request.is_streaming
+            self._cancel(request, failure, request.deadline_at if may_finish else -inf)
+        elif request in self.queue:
+            self.queue.remove(request)
+            self._actions.append(act.Fail(request, failure))
+
+    def drain(self, limit_s: float) -> None:
+        self._drain_until = min(self._drain_until, self._clock() + limit_s)
+        self.wake_at = min(self.wake_at, self._drain_until)
+        self._set_health(_health.DRAINING)
+
+    # Events from workers.
+
+    def has_room(self, worker: Worker, room: int) -> None:
+        """The worker has read its batch, and waits for up to `room` latecomers to it."""
+        if job := worker.job:
+            now, room = self._clock(), min(room, worker.batch_size - len(job.members))
+            is_open = worker.state is WorkerState.BUSY and not job.members[0].lost_jobs
+            is_open &= not self.is_paused and not self._do_suspects_wait()
+            latecomers = self._take(room, now) if is_open else []
+            job.add(latecomers, worker, now)
+            self._actions.append(act.Join(worker, job, latecomers))
+
+    def replied(self, worker: Worker, request: Request, status: int, *, is_last: bool) -> bool:
+        """Part of a reply has come. True if the caller is to have it."""
+        job = worker.job
+        if not job or request not in job.unfinished:
+            return False
+        now, is_awaited, has_succeeded = self._clock(), request in job.awaited, status < 400
+        if has_succeeded:
+            if job.first_answer_at is None:
+                job.first_answer_at = now
+            self.fleet.template.fork_answered(worker.stage, request)
+        if not is_last:
+            if is_awaited:
+                request.is_streaming = job.has_streamed = True
+                self.pace_stream(request, is_paused=False)
+            return is_awaited
+        job.unfinished.remove(request)
+        job.awaited.discard(request)
+        job.has_failed |= status >= 500
+        job.has_refused |= 400 <= status < 500
+        if has_succeeded:
+            worker.has_succeeded = worker.has_succeeded_since_check = True
+            job.has_succeeded |= is_awaited
+        if job.unfinished:
+            self._interrupt_if_unwanted(worker, job)
+        elif worker.state is WorkerState.BUSY:
+            self.fleet.begin_check(worker)
+        return is_awaited
+
+    def pace_stream(self, request: Request, *, is_paused: bool) -> None:
+        """Start the wait for a stream's next chunk. Waiting for its reader does not count."""
+        if request.worker and request.worker.job:
+            request.worker.job.progressed_at = inf if is_paused else self._clock()
+        ends_at = request.arrived_at + max(STREAM_LIMIT_S, request.deadline_s)
+        request.deadline_at = min(inf if is_paused else self._clock() + request.deadline_s, ends_at)
+        self.wake_at = min(self.wake_at, request.deadline_at)
+
+    def running_on(self, worker: Worker, reason: str) -> None:
+        """An interrupted job is being left to finish. If it does not, it needs time to unwind."""
+        if worker.state is WorkerState.INTERRUPTED and worker.job:
+            worker.job.runs_on_because = reason
+            worker.limit_at += _LEAST_GRACE_S
+
+    def stopped(self, worker: Worker) -> None:
+        """An interrupted job has really ended. What is left is the worker's check of itself."""
+        if worker.state is WorkerState.INTERRUPTED and worker.job:
+            worker.job.was_stopped = True
+            self.fleet.enter(worker, WorkerState.INTERRUPTED, self.fleet.check_limit_s(worker))
+
+    def done(self, worker: Worker, memory: Memory, fault: Fault | None) -> None:
+        if not worker.is_loaded or worker.state is WorkerState.IDLE:
+            return
+        job = self._take_job(worker, Failure("handler_error", "The handler gave no reply."))
+        _room.account_for_gpu(worker, memory, self._clock())
+        worker.wear.record(memory, len(job.members) if job else 0, worker.has_succeeded)
+        if job:
+            worker.worked_at = self._clock()
+        if fault:
+            self.fleet.worker_faulted(worker, fault, had_job=job is not None)
+        elif job and job.was_stopped and self._settings.on_cancel == "replace":
+            self.fleet.recycle(worker, "on_cancel", "on_cancel is replace.")
+        else:
+            self.fleet.worker_rested(worker)
+
+    def died(
+        self, worker: Worker, message: str, details: dict[str, Any], *, had_started_job: bool
+    ) -> None:
+        if worker.state is WorkerState.EXITING:
+            return
+        job = worker.job
+        if job and not had_started_job:
+            self._requeue(job)
+        elif job:
+            details = details | {"request_id": job.members[0].id}
+            job.has_failed = True
+            if len(job.unfinished) > 1:
+                self._run_again_alone(worker, job, message, after_s=worker.start_s)
+        self._take_job(worker, Failure("worker_died", message, details))
+        self.fleet.worker_died(worker, message, details, had_job=job is not None)
+
+    def gpu_lost(self, uuid: str, reason: str) -> None:
+        for worker in self.fleet.lose_gpu(uuid, reason):
+            message = str(worker.site.lost)
+            self._take_job(worker, Failure("gpu_error", message))
+            self.fleet.kill(worker, message)
+
+    # Acting on them.
+
+    def step(self) -> list[act.Action]:
+        if not self._has_stopped:
+            now = self._clock()
+            if now >= self.wake_at:
+                self._keep_time(now)
+            if self.fleet.has_changed:
+                self.fleet.reconcile(is_queue_empty=not self.queue)
+                self.fleet.has_changed = False
+                self._watch_health(now)
+            self._dispatch(now)
+            self._stop_if_due(now)
+        actions = self._actions.copy()
+        self._actions.clear()
+        return actions
+
+    def _keep_time(self, now: float) -> None:
+        for request in [each for each in self._awaited() if now >= each.deadline_at]:
+            if request.worker:
+                self._cancel(request, _deadline_exceeded(request), -inf)
+            else:
+                self.queue.remove(request)
+                self._actions.append(act.Fail(request, _deadline_exceeded(request)))
+        for worker in self.fleet.workers:
+            if worker.job:
+                self._isolate_if_hung(worker, worker.job, now)
+                self._interrupt_if_unwanted(worker, worker.job)
+            if worker.is_loaded and now >= worker.limit_at:
+                self._kill_unresponsive(worker)
+        deadlines = (request.deadline_at for request in self._awaited())
+        self.wake_at = min(now + TICK_S, self._drain_until, *deadlines)
+        self.fleet.has_changed = True
+
+    def _dispatch(self, now: float) -> None:
+        idle = [worker for worker in self.fleet.workers if worker.state is WorkerState.IDLE]
+        if not idle:
+            return
+        free = len([worker for worker in idle if not worker.is_spare])
+        for worker in idle:
+            has_work = bool(self.queue) and not worker.is_spare and not self.is_paused
+            # Requests come first, unless they are all that keeps a failing worker from its check.
+            if now >= worker.check_at and not (has_work and worker.has_succeeded_since_check):
+                worker.check_at = now + self._settings.health_interval_s
+                worker.has_succeeded_since_check = False
+                self.fleet.order_check(worker, "health")
+            elif has_work and (members := self._take_members(worker.batch_size, free, now)):
+                self._run(worker, members, now)
+                free -= 1
+
+    def _take_members(self, batch_size: int, free_workers: int, now: float) -> list[Request]:
+        if self._do_suspects_wait():
+            return self._take(1, now)
+        if len(self.queue) < batch_size and self._settings.max_batch_delay_ms:
+            delay_s = self._settings.max_batch_delay_ms / 1000
+            due_at = min(each.arrived_at + min(delay_s, each.deadline_s / 2) for each in self.queue)
+            if now < due_at:
+                self.wake_at = min(self.wake_at, due_at)
+                return []
+        return self._take(min(batch_size, ceil(len(self.queue) / free_workers)), now)
+
+    def _take(self, size: int, now: float) -> list[Request]:
+        members: list[Request] = []
+        while self.queue and len(members) < size:
+            request = self.queue.popleft()
+            if now >= request.deadline_at:
+                self._actions.append(act.Fail(request, _deadline_exceeded(request)))
+            elif failure := _admission.refusal_at_its_turn(
+                request, self.fleet, now, do_others_wait=bool(self.queue)
+            ):
+                self._actions.append(act.Fail(request, failure))
+            else:
+                members.append(request)
+        return members
+
+    def _run(self, worker: Worker, members: list[Request], now: float) -> None:
+        worker.job = Job(next(self._job_ids), now)
+        worker.job.add(members, worker, now)
+        self.fleet.enter(worker, WorkerState.BUSY)
+        self._actions.append(act.Run(worker, worker.job))
+
+    def _do_suspects_wait(self) -> bool:
+        return bool(self.queue and self.queue[0].lost_jobs)
+
+    # Stopping work.
+
+    def _cancel(self, request: Request, failure: Failure, finish_by: float) -> None:
+        worker = request.worker
+        assert worker and worker.job
+        worker.job.awaited.remove(request)
+        worker.job.first_loss_at = min(worker.job.first_loss_at, self._clock())
+        if failure.code == "deadline_exceeded":
+            worker.job.has_failed = worker.job.has_timed_out = True
+        worker.job.finish_by = max(worker.job.finish_by, finish_by)
+        self._actions.append(act.Fail(request, failure))
+        self._actions.append(act.Flag(worker, worker.job.members.index(request)))
+        self._interrupt_if_unwanted(worker, worker.job)
+
+    def _interrupt_if_unwanted(self, worker: Worker, job: Job) -> None:
+        if worker.state is WorkerState.BUSY and not job.awaited and self._clock() >= job.finish_by:
+            # Waiting longer than a replacement takes would gain nothing.
+            grace_s = min(max(worker.start_s, _LEAST_GRACE_S), _MOST_GRACE_S)
+            self.fleet.enter(worker, WorkerState.INTERRUPTED, grace_s)
+            waits_s = {"replace": 0.0, "keep": _LOCK_WAIT_S}.get(self._settings.on_cancel, grace_s)
+            self._actions.append(act.Interrupt(worker, job, worker.since + waits_s))
+
+    def _isolate_if_hung(self, worker: Worker, job: Job, now: float) -> None:
+        may_interrupt = bool(job.awaited) and self._settings.on_cancel != "finish"
+        do_suspects_wait = self._do_suspects_wait() and self.queue[0].lost_jobs == 1
+        if may_interrupt and self._isolation.gives_up(job, now, do_suspects_wait=do_suspects_wait):
+            job.first_loss_at = min(job.first_loss_at, now)
+            message = f"The job seems to hang: it has run for {now - job.started_at:.1f} s."
+            self._run_again_alone(worker, job, message, after_s=0.0)
+
+    def _run_again_alone(self, worker: Worker, job: Job, message: str, after_s: float) -> None:
+        """Requeue those that can still be answered in time. Any of them may be the cause."""
+        answer_at = self._clock() + after_s + self._pace.usual_completed_s()
+        requeued = 0
+        for index, request in enumerate(job.members):
+            if request in job.awaited and not request.is_streaming:
+                if after_s and answer_at >= request.deadline_at:
+                    continue
+                job.awaited.remove(request)
+                request.worker = request.started_at = None
+                request.lost_jobs += 1
+                request.may_be_refused = False
+                # Ahead of new requests, but behind those that have been tried less often.
+                place = sum(0 < each.lost_jobs <= request.lost_jobs for each in self.queue)
+                self.queue.insert(place, request)
+                self._actions.append(act.Flag(worker, index, is_requeued=True))
+                requeued += 1
+        if requeued:
+            fields = {"batch_size": len(job.members), "message": message}
+            self._actions.append(act.Note("warning", "batch_split", worker, fields))
+
+    def _kill_unresponsive(self, worker: Worker) -> None:
+        job, limit_s = worker.job, worker.limit_at - worker.since
+        if worker.state is WorkerState.INTERRUPTED and job and not job.was_stopped:
+            message = (
+                f"The handler had not stopped {limit_s:.1f} s after its request was cancelled. It "
+                "was in native code or in shield(), or it catches BaseException."
+            )
+            if job.runs_on_because:
+                message += f" It was first left to run on, because {job.runs_on_because}."
+        else:
+            message = f"A check or cleanup took over {limit_s:.1f} s; see health_timeout_s."
+        self._take_job(worker, Failure("worker_died", message))
+        self.fleet.kill(worker, message, job)
+
+    def _take_job(self, worker: Worker, failure: Failure) -> Job | None:
+        """End the worker's job, failing whoever still waits for it."""
+        job, worker.job = worker.job, None
+        if job:
+            if job.awaited:
+                job.has_failed = True
+                self._actions += [
+                    act.Fail(each, failure) for each in job.members if each in job.awaited
+                ]
+            self._learn_from(job)
+            self.fleet.job_ended(worker, job)
+        return job
+
+    def _learn_from(self, job: Job) -> None:
+        busy_s = self._clock() - job.started_at
+        self._isolation.note_end(job, busy_s)
+        # One that saw `context.cancelled` may have returned early, so its time proves nothing.
+        if job.first_answer_at is not None and (job.has_succeeded or job.has_streamed):
+            self._pace.record_answer(job.first_answer_at - job.started_at)
+        elif job.has_timed_out:
+            ran_s, deadline_s = job.first_loss_at - job.started_at, job.members[0].deadline_s
+            busy_s = max(busy_s, self._pace.record_timeout(ran_s, deadline_s))
+        self._pace.record_busy(busy_s)
+
+    def _requeue(self, job: Job) -> None:
+        """The worker died before it saw the job. Only once: reading it may be what kills."""
+        for request in reversed(job.members):
+            if request in job.awaited and not request.was_requeued:
+                job.awaited.remove(request)
+                request.worker = request.started_at = None
+                request.was_requeued = True
+                self.queue.appendleft(request)
+
+    def _awaited(self) -> list[Request]:
+        jobs = (worker.job for worker in self.fleet.workers if worker.job)
+        return [*(r for job in jobs for r in job.members if r in job.awaited), *self.queue]
+
+    # Health, and the end.
+
+    def _watch_health(self, now: float) -> None:
+        self._set_health(_health.assess(self.fleet, self.health))
+        if self.health.state is HealthState.DEAD:
+            self._dead_since = min(self._dead_since, now)
+            while self.queue:
+                failure = Failure("unavailable", self.health.reason)
+                self._actions.append(act.Fail(self.queue.popleft(), failure))
+        else:
+            self._dead_since = inf
+
+    def _set_health(self, health: _health.Health) -> None:
+        previous, self.health = self.health, health
+        if health.state is not previous.state and not (health.is_ok and previous.is_ok):
+            fields = {"state": health.state, "previous": previous.state, "message": health.reason}
+            level: Any = "error" if health.state is HealthState.DEAD else "info"
+            self._actions.append(act.Note(level, "health_changed", None, fields))
+
+    def _stop_if_due(self, now: float) -> None:
+        if self.health.state is HealthState.DRAINING:
+            if now >= self._drain_until or not self._awaited():
+                self._stop(exit_status=0)
+        elif self.fleet.has_given_up or now - self._dead_since >= self._settings.exit_after_s:
+            self._stop(exit_status=1)
+
+    def _stop(self, exit_status: int) -> None:
+        failure = Failure("unavailable", "The server shut down before the request had finished.")
+        self._actions += [act.Fail(request, failure) for request in self._awaited()]
+        self.queue.clear()
+        for worker in self.fleet.workers:
+            worker.job = None
+        self.health, self.wake_at, self._has_stopped = _health.DRAINING, inf, True
+        self._actions.append(act.Stop(exit_status))
+
+
+def _deadline_exceeded(request: Request) -> Failure:
+    limit = f"The deadline of {request.deadline_s:g} s passed"
+    if request.is_streaming:
+        message = f"{limit} between chunks, or the stream ran for over {STREAM_LIMIT_S:g} s."
+        hint = "Yield chunks more often, or raise deadline_s."
+    elif request.worker:
+        message = f"{limit} while the handler was running."
+        hint = "Speed up the line in `where`, or raise deadline_s on an asynchronous endpoint."
+    else:
+        message = f"{limit} before a worker was free."
+        hint = "Add workers or instances, or send fewer requests at once."
+    return Failure("deadline_exceeded", message, {"hint": hint})

@@ -1,0 +1,153 @@
+"""What the scheduler knows: requests, jobs, workers and sites. Times are on one monotonic clock."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from enum import StrEnum
+from math import inf
+
+from stoker.ipc._wire import PreforkStage
+from stoker.pool.policy._placement import Placement
+from stoker.pool.policy._recycling import Wear
+
+
+class WorkerState(StrEnum):
+    LOADING = "loading"
+    IDLE = "idle"
+    BUSY = "busy"
+    CHECKING = "checking"  # Running a health check, or cleaning up after a job.
+    INTERRUPTED = "interrupted"
+    EXITING = "exiting"  # Until its whole family has gone: only then is its memory free.
+
+
+ABLE_TO_SERVE = frozenset((WorkerState.IDLE, WorkerState.BUSY, WorkerState.CHECKING))
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    id: str
+    arrived_at: float
+    deadline_s: float
+    deadline_at: float = field(init=False)
+    started_at: float | None = None
+    worker: Worker | None = None
+    may_be_refused: bool = False
+    was_requeued: bool = False
+    is_streaming: bool = False
+    lost_jobs: int = 0  # Those that crashed or hung with it in them. After one, it runs alone.
+    fingerprint: int | None = None  # Of its body.
+
+    def __post_init__(self) -> None:
+        self.set_deadline(self.deadline_s)
+
+    def set_deadline(self, deadline_s: float) -> None:
+        self.deadline_s, self.deadline_at = deadline_s, self.arrived_at + deadline_s
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """The requests that a worker runs together."""
+
+    id: int
+    started_at: float
+    members: list[Request] = field(default_factory=list)
+    unfinished: set[Request] = field(default_factory=set)  # The worker has not ended these.
+    awaited: set[Request] = field(default_factory=set)  # Of those, the ones that have a caller.
+    finish_by: float = -inf  # How long abandoned members may run on.
+    first_answer_at: float | None = None
+    progressed_at: float = -inf  # When a stream last gave a chunk, or was resumed.
+    first_loss_at: float = inf  # When a member was first cancelled.
+    # What its callers got.
+    has_succeeded: bool = False
+    has_streamed: bool = False
+    has_failed: bool = False  # A 5xx.
+    has_refused: bool = False  # A 4xx.
+    has_timed_out: bool = False
+    # How its interruption went.
+    runs_on_because: str | None = None
+    was_stopped: bool = False
+
+    def add(self, requests: list[Request], worker: Worker, now: float) -> None:
+        for request in requests:
+            request.worker, request.started_at = worker, now
+        self.members += requests
+        self.unfinished.update(requests)
+        self.awaited.update(requests)
+
+
+@dataclass(slots=True, eq=False)
+class Site:
+    """The CPU or a set of GPUs, with the workers on it."""
+
+    placement: Placement
+    workers: list[Worker] = field(default_factory=list)
+    failed_starts: FailedStarts = field(default_factory=lambda: FailedStarts())
+    lost: str | None = None
+    # GPU memory in use that no worker's torch accounts for. None while workers come and go.
+    outside_torch_bytes: int | None = None
+    outside_torch_readings: deque[int] = field(default_factory=lambda: deque(maxlen=4))
+
+    def forget_gpu_readings(self) -> None:
+        self.outside_torch_bytes = None
+        self.outside_torch_readings.clear()
+
+
+@dataclass(slots=True, eq=False)
+class Worker:
+    id: int
+    site: Site
+    stage: PreforkStage
+    since: float
+    limit_at: float  # When it has been in its state for too long.
+    state: WorkerState = WorkerState.LOADING
+    is_forked: bool = False
+    is_spare: bool = True  # Until it is given a place.
+    job: Job | None = None
+    batch_size: int = 1
+    start_s: float = 0.0
+    ready_at: float = inf
+    worked_at: float = inf  # When its last job ended.
+    check_at: float = inf
+    has_succeeded: bool = False
+    has_succeeded_since_check: bool = False
+    has_answered_a_caller: bool = False  # Not just finished work that nobody waited for.
+    failures: float = 0.0  # Jobs in a row that failed. An abandoned one counts in part.
+    is_warm: bool = False  # It has warm-up samples.
+    is_replaying: bool = False  # Its present check is a sample.
+    is_replacement: bool = False
+    is_condemned: bool = False  # Its failures have cost its template.
+    earlier_failed_starts: int = 0
+    wear: Wear = field(default_factory=Wear)
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.state not in (WorkerState.LOADING, WorkerState.EXITING)
+
+
+@dataclass(slots=True)
+class FailedStarts:
+    """Starts that failed in a row, and the back-off that follows from them."""
+
+    count: int = 0
+    reason: str = ""
+    retry_at: float = -inf
+
+    FIRST_BACKOFF_S = 0.1
+    MAX_BACKOFF_S = 10.0
+    ENOUGH_TO_BE_DEAD = 2
+
+    def add(self, reason: str, now: float, *, is_overdue: bool = False) -> None:
+        self.count = max(self.count + 1, self.ENOUGH_TO_BE_DEAD if is_overdue else 0)
+        self.reason = reason
+        backoff_s = self.FIRST_BACKOFF_S * 3 ** min(self.count - 1, 10)
+        self.retry_at = now + min(backoff_s, self.MAX_BACKOFF_S)
+
+    def clear(self) -> None:
+        self.count, self.retry_at = 0, -inf
+
+    @property
+    def trouble(self) -> str | None:
+        return (
+            f"Workers cannot start: {self.reason}" if self.count >= self.ENOUGH_TO_BE_DEAD else None
+        )

@@ -1,0 +1,121 @@
+"""When to start the template, and how deep it may load. No I/O."""
+
+from collections import deque
+from collections.abc import Callable
+from math import inf
+
+from stoker._units import to_ms
+from stoker.ipc._wire import PreforkStage
+from stoker.pool.policy import _actions as act
+from stoker.pool.policy._backoff import Backoff
+from stoker.pool.policy._state import FailedStarts, Request
+
+_STAGE_BY_SETTING = {
+    "auto": PreforkStage.MODEL,
+    "imports": PreforkStage.IMPORTS,
+    "off": PreforkStage.TORCH,
+}
+_LOST_FORKS_THAT_CONDEMN = 2
+_HOUR_S = 3600.0
+
+
+class TemplatePolicy:
+    def __init__(self, preload: str, clock: Callable[[], float], actions: list[act.Action]) -> None:
+        self._clock = clock
+        self._actions = actions
+        self.stage = _STAGE_BY_SETTING[preload]
+        self.reason = None if preload == "auto" else f"preload is {preload}"
+        self.dialect: str | None = None
+        self.is_running = self.is_ready = False
+        self.failed_starts = FailedStarts()
+        self.load_s = 0.0
+        self.limit_at = inf
+        self.started_at = 0.0
+        self._has_answered = False
+        self._lost_forks = 0
+        self._renewals = Backoff(60.0, _HOUR_S)
+        # A stage and its reason, given up because of requests that may have been bad themselves.
+        self._given_up: tuple[PreforkStage, str | None] | None = None
+        self._retry_at = -inf
+        self._retries = Backoff(60.0, 24 * _HOUR_S)
+        self._failed_fingerprints: deque[int | None] = deque(maxlen=64)
+
+    @property
+    def is_on_trial(self) -> bool:
+        """While it is, requests need fingerprints."""
+        return not self._has_answered or self._given_up is not None
+
+    def start_if_due(self, limit_s: float) -> None:
+        now = self._clock()
+        if not self.is_running and now >= self.failed_starts.retry_at:
+            self.is_running, self.started_at, self.limit_at = True, now, now + limit_s
+            self._actions.append(act.StartTemplate(self.stage))
+
+    def loaded(self, stage: PreforkStage, dialect: str | None, is_on_gpu: bool) -> None:
+        if is_on_gpu and not self.reason:
+            self.reason = "model_fn runs in each worker, since CUDA does not survive a fork"
+        self.stage, self.dialect, self.is_ready, self.limit_at = stage, dialect, True, inf
+        load_s = self._clock() - self.started_at
+        self.load_s = max(self.load_s, load_s)
+        fields = {
+            "stage": str(stage),
+            "reason": self.reason,
+            "dialect": dialect,
+            "load_ms": to_ms(load_s),
+        }
+        self._actions.append(act.Note("info", "preloaded", None, fields))
+
+    def fall_back(self, stage: PreforkStage, reason: str | None) -> None:
+        self.stage, self.reason = stage, reason
+        self._has_answered, self._lost_forks = False, 0
+        self.discard()
+
+    def discard(self, overdue: str | None = None) -> None:
+        if self.is_running:
+            self._actions.append(act.DiscardTemplate(overdue))
+        self.is_running = self.is_ready = False
+        self.limit_at = inf
+
+    def renew(self, message: str) -> bool:
+        """Fresh workers fail alike, so load again what they inherit. False if that is not done."""
+        has_user_code = self.is_ready and self.stage is not PreforkStage.TORCH
+        if not (has_user_code and self._renewals.take(self._clock())):
+            return False
+        self._actions.append(act.Note("warning", "template_recycled", None, {"message": message}))
+        if self._has_answered:
+            self.discard()
+        else:
+            self._drop_a_stage(f"no fork of the {self.stage} stage answered", is_certain=False)
+        return True
+
+    def fork_answered(self, stage: PreforkStage, request: Request | None = None) -> None:
+        self._has_answered |= stage == self.stage
+        if self._given_up and request and request.fingerprint in self._failed_fingerprints:
+            # The very request that failed in a deeper fork works here, so the fork was to blame.
+            self._retry_at = self._clock() + _HOUR_S
+
+    def fork_failed(self, requests: list[Request]) -> None:
+        if not self._has_answered:
+            self._failed_fingerprints += (each.fingerprint for each in requests)
+
+    def fork_lost(self, stage: PreforkStage, *, had_job: bool) -> None:
+        """The last net, for whatever the template's own inspection cannot see."""
+        if stage != self.stage or stage is PreforkStage.TORCH or self._has_answered:
+            return
+        self._lost_forks += 1
+        if self._lost_forks >= _LOST_FORKS_THAT_CONDEMN:
+            reason = f"two forks of the {stage} stage were lost before any had answered"
+            self._drop_a_stage(reason, is_certain=not had_job)
+
+    def retry_given_up_stage(self) -> None:
+        """Once requests are succeeding, find out whether it was only bad ones that failed."""
+        now = self._clock()
+        is_due = self._has_answered and self.is_ready and now >= self._retry_at
+        if self._given_up and is_due and self._retries.take(now):
+            self.fall_back(*self._given_up)
+            self._given_up = None
+            self._failed_fingerprints.clear()
+
+    def _drop_a_stage(self, reason: str, *, is_certain: bool) -> None:
+        self._given_up = None if is_certain else self._given_up or (self.stage, self.reason)
+        self.fall_back(PreforkStage(self.stage - 1), reason)

@@ -1,0 +1,24 @@
+"""The template process. It joins the front first, so that even a hang in torch has a stack."""
+
+import gc
+
+from stoker.ipc._child import attach, descriptors_from_arguments
+from stoker.ipc._records import capture_logging, use_record_mark
+
+
+def main() -> None:
+    fds = descriptors_from_arguments()
+    channel = attach(fds)
+    use_record_mark(fds.board)
+    capture_logging()
+    # Importing torch makes a great many objects and next to no garbage. Collecting is time lost.
+    gc.disable()
+    from stoker.template._forking import load_and_fork
+
+    gc.freeze()
+    gc.enable()
+    load_and_fork(fds, channel)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""What a worker must set right after its fork, to be as if it had loaded the model itself."""
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+
+from stoker.template._randomness import Randomness
+from stoker.worker._exit import flush_files
+from stoker.worker._heap import Heap
+
+
+class Inheritance:
+    """Made in the template before user code runs, and claimed by each worker."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else threads
+        # The first call starts a pool that torch itself remakes after a fork. Starting it now
+        # keeps it from being blamed on the handler.
+        torch.set_num_threads(self._threads)
+        self._open_files: list[int] = []
+        self.heap = Heap()
+        self.randomness = Randomness()
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Give user code its share of the cores, then stop torch's pools and note its choice."""
+        torch.set_num_threads(self._threads)
+        yield
+        self._threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+
+    def settle(self, open_files: list[int]) -> None:
+        self._open_files = open_files
+        gc.collect()
+        self.heap.freeze()
+        flush_files(self.heap)  # Or every worker would write the same bytes again.
+
+    def claim(self) -> None:
+        torch.set_num_threads(self._threads)
+        self.randomness.reseed()
+        for fd in self._open_files:
+            with suppress(OSError):
+                _reopen(fd)
+
+
+def _reopen(fd: int) -> None:
+    """Stop sharing a file's position with every other worker."""
+    own = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
+    os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
+    os.dup2(own, fd, inheritable=os.get_inheritable(fd))
+    os.close(own)

@@ -1,0 +1,199 @@
+"""Evidence that the template can, or cannot, be forked.
+
+There is no list of safe libraries. After each stage of loading we look at the process itself for
+anything that a worker would miss, or would share with its siblings.
+"""
+
+import ctypes
+import fcntl
+import gc
+import io
+import os
+import stat
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from stoker.system._driver import is_cuda_initialised
+
+# Long enough for a pool that was told to shut down, as transformers' loader is, to finish.
+_THREAD_EXIT_WAIT_S = 0.3
+# jemalloc (in pyarrow) carries on without its background thread.
+_DISPENSABLE_THREADS = ("native jemalloc_bg_thd",)
+
+
+class Taint(NamedTuple):
+    what: str
+    is_exclusive: bool = False
+
+
+class ForkInspector:
+    """Compares the process with how it was before any user code ran."""
+
+    def __init__(self) -> None:
+        _stop_what_restarts_itself()
+        self._threads = set(_threads())
+        self._fds = set(open_descriptors())
+        self._shared_memory = _shared_memory()
+
+    def find_taint(self) -> Taint | None:
+        if is_cuda_initialised():
+            return Taint("initialised CUDA, which does not survive a fork")
+        if children := psutil.Process().children():
+            return Taint(f"started a child process (pid {children[0].pid})")
+        _stop_what_restarts_itself()
+        return self._shared_descriptor() or self._missed_thread() or self._shared_object()
+
+    def files_being_read(self) -> list[int]:
+        """Descriptors whose position each worker needs for itself."""
+        return [
+            fd
+            for fd, status in open_descriptors().items()
+            if fd not in self._fds and stat.S_ISREG(status.st_mode) and _access(fd) == os.O_RDONLY
+        ]
+
+    def _shared_descriptor(self) -> Taint | None:
+        for fd, status in open_descriptors().items():
+            if fd in self._fds:
+                continue
+            mode = status.st_mode
+            with suppress(OSError):
+                name = Path(f"/proc/self/fd/{fd}").readlink()
+                if "\nlock:" in Path(f"/proc/self/fdinfo/{fd}").read_text():
+                    return Taint(f"took a lock on {name}", is_exclusive=True)
+                if stat.S_ISREG(mode) and _access(fd) == os.O_RDWR:
+                    return Taint(f"left {name} open for reading and writing")
+            if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISCHR(mode)):
+                return Taint(f"left a {'socket' if stat.S_ISSOCK(mode) else 'pipe or poller'} open")
+        return None
+
+    def _shared_object(self) -> Taint | None:
+        if _shared_memory() - self._shared_memory:
+            gc.collect()
+        for _, path in _shared_memory() - self._shared_memory:
+            # A worker that was killed while it held such a lock would block every later one.
+            what = "a lock" if path.startswith("/dev/shm/sem.") else "writable memory"
+            return Taint(f"made {what} that every worker would share")
+        compressors = [name for name in ("gzip", "bz2", "lzma") if name in sys.modules]
+        for file in gc.get_objects():
+            if type(file).__module__ in compressors and isinstance(file, io.IOBase):
+                with suppress(ValueError):  # It is closed.
+                    if not file.closed and file.writable():
+                        return Taint("left a compressed file open for writing")
+        return None
+
+    def _missed_thread(self) -> Taint | None:
+        give_up_at = time.monotonic() + _THREAD_EXIT_WAIT_S
+        while names := [
+            name
+            for thread_id, name in _threads().items()
+            if thread_id not in self._threads and name not in _DISPENSABLE_THREADS
+        ]:
+            if time.monotonic() > give_up_at:
+                return Taint(f"left threads running ({', '.join(sorted(set(names)))})")
+            time.sleep(0.005)
+        return None
+
+
+def _stop_what_restarts_itself() -> None:
+    """Stop helpers that their libraries bring back on demand, so that they count for nothing."""
+    stop_progress_monitors()
+    _localise_progress_lock()
+    close_hub_connection()
+    # A forked child waits for ever on the parent's OpenMP pool unless it was stopped first.
+    for library in _loaded_libraries("libgomp", "libomp", "libiomp"):
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL(library).omp_pause_resource_all(1)
+    # Pools that are built for forking, as OpenBLAS's is, stop when they see one.
+    if pid := fork():
+        with suppress(ChildProcessError):
+            os.waitpid(pid, 0)
+    else:
+        os._exit(0)
+
+
+def stop_progress_monitors() -> None:
+    for thread in filter(is_progress_monitor, threading.enumerate()):
+        thread.exit()  # type: ignore[attr-defined]
+
+
+def _localise_progress_lock() -> None:
+    """tqdm's lock is shared between processes. Give it one that is only for threads."""
+    if module := sys.modules.get("tqdm.std"):
+        with suppress(AttributeError):
+            module.TqdmDefaultWriteLock.mp_lock = None
+            kinds = [module.tqdm]
+            for kind in kinds:
+                kinds += kind.__subclasses__()
+                if "_lock" in vars(kind):
+                    kind.set_lock(module.TqdmDefaultWriteLock())
+
+
+def close_hub_connection() -> None:
+    if hub := sys.modules.get("huggingface_hub.utils._http"):
+        for name in ("close_session", "reset_sessions"):  # Before and since version 1.0.
+            getattr(hub, name, lambda: None)()
+
+
+def fork() -> int:
+    with warnings.catch_warnings():
+        # Python 3.12 warns of any other thread. Those that we leave running do no harm.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def is_progress_monitor(thread: threading.Thread) -> bool:
+    return type(thread).__module__ == "tqdm._monitor"
+
+
+def _loaded_libraries(*prefixes: str) -> set[str]:
+    paths = {path for _, _, path in _mappings()} or {"libgomp.so.1"}
+    return {path for path in paths if Path(path).name.startswith(prefixes)}
+
+
+def _shared_memory() -> set[tuple[str, str]]:
+    return {
+        (addresses, path)
+        for addresses, access, path in _mappings()
+        if access == "rw-s" and path.startswith(("/dev/shm/", "/dev/zero"))
+    }
+
+
+def _mappings() -> list[tuple[str, str, str]]:
+    """The addresses, access and path of each mapped file."""
+    try:
+        lines = Path("/proc/self/maps").read_text(errors="replace").split("\n")
+    except OSError:
+        return []
+    rows = (line.split(maxsplit=5) for line in lines if "/" in line)
+    return [(row[0], row[1], row[-1]) for row in rows]
+
+
+def _threads() -> dict[int | None, str]:
+    names: dict[int | None, str] = {}
+    for task in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):
+            names[int(task.name)] = "native " + (task / "comm").read_text().strip()
+    return names | {thread.native_id: thread.name for thread in threading.enumerate()}
+
+
+def open_descriptors() -> dict[int, os.stat_result]:
+    statuses = {}
+    fds: Iterable[int] = range(1024)
+    with suppress(OSError):
+        fds = [int(path.name) for path in Path("/proc/self/fd").iterdir()]
+    for fd in fds:
+        with suppress(OSError):
+            statuses[fd] = os.fstat(fd)
+    return statuses
+
+
+def _access(fd: int) -> int:
+    return fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE

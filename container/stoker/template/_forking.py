@@ -1,0 +1,142 @@
+"""The template's work: load as much of the model as a fork can carry, then fork workers."""
+
+import atexit
+import os
+import select
+import signal
+import socket
+import traceback
+from contextlib import suppress
+from typing import NoReturn
+
+from stoker.ipc import _wire as wire
+from stoker.ipc._child import Channel, leave
+from stoker.ipc._wire import PreforkStage
+from stoker.system._process_tree import is_running
+from stoker.template._after_fork import Inheritance
+from stoker.template._fork_safety import ForkInspector, Taint, fork
+from stoker.worker._device import require_cuda_build
+from stoker.worker._loading import Loader, load_failure
+from stoker.worker._removals import DeferredRemovals
+from stoker.worker._worker import run_worker
+
+
+def load_and_fork(fds: wire.Descriptors, channel: Channel) -> NoReturn:
+    """It never returns, since that would free the model and so run its finalizers."""
+    removals = DeferredRemovals()
+    with suppress(wire.ChannelClosed, ConnectionError):
+        order = channel.reader.message()
+        assert isinstance(order, wire.Load)
+        loader, inheritance = Loader(order), Inheritance(order.threads)
+        try:
+            report = _load(loader, inheritance)
+        except BaseException as error:
+            report = load_failure(error)
+        channel.send(report)
+        if (
+            isinstance(report, wire.Loaded)
+            and _Forker(fds, channel, loader, inheritance, removals).serve()
+        ):
+            leave(0)  # Its workers live on, and need whatever its exit hooks would remove.
+    # Run again here, a hook could write the template's empty state over what a worker saved.
+    if not removals.carry_out():
+        atexit._run_exitfuncs()
+    leave(0)
+
+
+def _load(loader: Loader, inheritance: Inheritance) -> wire.Message:
+    limit = loader.order.stage
+    if loader.order.device == "cuda":
+        require_cuda_build()
+        limit = min(limit, PreforkStage.WEIGHTS)
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # So that "cuda if available" agrees with us.
+    inspector = ForkInspector()
+    while stage := loader.next_stage(limit):
+        safe_stage = loader.stage
+        with inheritance.loading():
+            loader.load(stage)
+        taint = inspector.find_taint()
+        if not taint and (generator := inheritance.randomness.inspect()):
+            taint = Taint(generator)
+        if taint:
+            return wire.Tainted(safe_stage, f"{_CAUSES[stage]} {taint.what}", taint.is_exclusive)
+    inheritance.settle(inspector.files_being_read())
+    return wire.Loaded(loader.stage, loader.handler.dialect if loader.handler else None)
+
+
+_CAUSES = {
+    PreforkStage.IMPORTS: "importing the handler",
+    PreforkStage.WEIGHTS: "preloading the weights",
+    PreforkStage.MODEL: "loading the model",
+}
+
+
+class _Forker:
+    """Forks a worker whenever the front sends descriptors, and reports how each one ends."""
+
+    def __init__(
+        self,
+        fds: wire.Descriptors,
+        channel: Channel,
+        loader: Loader,
+        inheritance: Inheritance,
+        removals: DeferredRemovals,
+    ) -> None:
+        self._removals = removals
+        self._workers: set[int] = set()
+        self._fds = fds
+        self._channel = channel
+        self._loader = loader
+        self._inheritance = inheritance
+        self._wakeups = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._wakeups[1], warn_on_full_buffer=False)
+        self._handlers_sigchld = signal.signal(signal.SIGCHLD, lambda signum, frame: None)
+
+    def serve(self) -> bool:
+        """Until the front hangs up. Returns whether any worker is still running then."""
+        poll = select.poll()
+        poll.register(self._channel.socket, select.POLLIN)
+        poll.register(self._wakeups[0], select.POLLIN)
+        while True:
+            for fd, _ in poll.poll():
+                if fd == self._wakeups[0]:
+                    os.read(fd, 4096)
+                    self._report_exits()
+                    continue
+                _, fds, _, _ = socket.recv_fds(
+                    self._channel.socket, 1, len(wire.Descriptors._fields)
+                )
+                if not fds:
+                    return any(map(is_running, self._workers))
+                self._fork(wire.Descriptors(*fds))
+
+    def _fork(self, fds: wire.Descriptors) -> None:
+        if pid := fork():
+            self._workers.add(pid)
+            for fd in fds:
+                os.close(fd)
+            return
+        try:
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, self._handlers_sigchld)
+            self._channel.socket.detach()
+            ours = self._fds
+            for fd in (ours.channel, ours.stacks, ours.lifeline, ours.board, *self._wakeups):
+                os.close(fd)
+            run_worker(fds, self._loader, self._inheritance, self._removals)
+            leave(0)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            leave(1)
+
+    def _report_exits(self) -> None:
+        # Report before reaping: if we die in between, the front inherits the zombie.
+        with suppress(ChildProcessError):
+            while exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                sign = 1 if exited.si_code == os.CLD_EXITED else -1
+                with suppress(ConnectionError):
+                    self._channel.send(wire.Exited(exited.si_pid, sign * exited.si_status))
+                os.waitpid(exited.si_pid, 0)
+                self._workers.discard(exited.si_pid)

@@ -1,0 +1,1 @@
+"""Programs that drive a server from outside. Nothing in the server imports them."""

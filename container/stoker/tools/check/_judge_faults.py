@@ -1,0 +1,115 @@
+"""Judging what a cancelled call and a killed worker do to a model. No I/O."""
+
+from collections.abc import Iterator
+
+from stoker._logs import Event
+from stoker._units import to_ms
+from stoker.tools.check._findings import Finding, Terms, Verdict, duration
+from stoker.tools.check._record import Cancellation, Record
+
+_MAKE_INTERRUPTIBLE = (
+    "Work in smaller steps, and do not catch BaseException. Or let abandoned calls run to their "
+    "end, with on_cancel=finish."
+)
+_SHIELD = "Update shared state inside `with context.shield():`, or undo it in `finally`."
+_WORTH_STOPPING_S = 0.25
+_SLOW_RECOVERY_S = 5.0
+
+
+def cancellation(record: Record, terms: Terms) -> Iterator[Finding]:
+    if record.cancellations == [] and not record.breakdown:
+        yield Finding(Verdict.SKIPPED, "Every call ended before it could be cancelled.")
+    if not record.cancellations:
+        return
+    slowest_s = max(each.freed_s for each in record.cancellations)
+    count = len(record.cancellations)
+    summary = f"The worker was free within {duration(slowest_s)}; calls cancelled: {count}."
+    figures = {"cancelled": count, "freed_ms": to_ms(slowest_s)}
+    finish = {"on_cancel": "finish"}
+    if lost := _consequences(record, "worker_killed") or _consequences(record, "worker_died"):
+        where = f" It was at {lost[0]['where']}." if "where" in lost[0] else ""
+        summary = (
+            f"A cancelled call cost its worker, and the next had to wait {duration(slowest_s)}. "
+            f"{lost[0]['message']}{where}"
+        )
+        yield Finding(Verdict.PROBLEM, summary, _MAKE_INTERRUPTIBLE, finish, figures)
+    elif left := _consequences(record, "worker_recycled", reason="work_left_behind"):
+        summary = f"{left[0]['message']} A new worker took {duration(slowest_s)}."
+        remedy = "Have threads poll context.cancelled, and end child processes in `finally`."
+        yield Finding(Verdict.WARNING, summary, remedy, figures=figures)
+    elif unsafe := _consequences(record, "worker_recycled", reason="unsafe_to_keep"):
+        summary = f"{unsafe[0]['message']} A new worker took {duration(slowest_s)}."
+        remedy = (
+            "That keeps answers right. Set on_cancel=keep only if no helper can hand a cancelled "
+            "call's answer to the next."
+        )
+        yield Finding(Verdict.WARNING, summary, remedy, figures=figures)
+    elif terms.settings.on_cancel != "finish" and _runs_on(
+        record.cancellations, record.usual_call_s
+    ):
+        summary += " Each ran on to its end, however early it was cancelled."
+        yield Finding(Verdict.WARNING, summary, _MAKE_INTERRUPTIBLE, figures=figures)
+    else:
+        yield Finding(Verdict.OK, summary, figures=figures)
+
+
+def next_answer(record: Record, terms: Terms) -> Iterator[Finding]:
+    if record.cancellations == [] and not record.breakdown:
+        yield Finding(Verdict.SKIPPED, "No call was cancelled.")
+    if not record.cancellations:
+        return
+    if harmful := next((each for each in record.cancellations if each.change), None):
+        where = f" at {harmful.where}" if harmful.where else ""
+        summary = f"After a call was cancelled{where}, the next answer changed: {harmful.change}"
+        # What a new worker does not cure lies outside the process, as in a file.
+        on_cancel = "finish" if terms.settings.on_cancel == "replace" else "replace"
+        remedy = f"{_SHIELD} Until then, set on_cancel={on_cancel}."
+        figures = {"where": harmful.where}
+        summary = summary.removesuffix(".") + "."
+        yield Finding(Verdict.PROBLEM, summary, remedy, {"on_cancel": on_cancel}, figures)
+    elif caught := _consequences(record, "worker_recycled", reason="answer_changed"):
+        summary = f"After a cancellation, {caught[0]['message']} The worker was replaced in time."
+        yield Finding(Verdict.WARNING, summary, _SHIELD)
+    elif record.can_compare:
+        yield Finding(Verdict.OK, "The same after each cancellation.")
+    else:
+        summary = "Calls still succeed, but no part of the answer repeats, so none was compared."
+        yield Finding(Verdict.SKIPPED, summary, "Give a sample that fixes the seed.")
+
+
+def recovery(record: Record, terms: Terms) -> Iterator[Finding]:
+    if not (kill := record.kill):
+        return
+    if kill.recovery_s is None or kill.failure:
+        summary = f"After a worker was killed, nothing served in its place. {kill.failure}"
+        remedy = "Make loading repeatable: it must not trip on a file or lock that it left before."
+        yield Finding(Verdict.PROBLEM, summary, remedy)
+        return
+    summary = f"A killed worker was replaced in {duration(kill.recovery_s)}."
+    figures = {"recovery_ms": to_ms(kill.recovery_s)}
+    is_late = kill.recovery_s + record.calls[0].longest_wait_s > terms.settings.deadline_s
+    if is_late or kill.recovery_s > _SLOW_RECOVERY_S:
+        summary += " Calls that wait for it would miss their deadline." if is_late else ""
+        remedy = "Reach a deeper pre-fork stage or, if two copies fit, keep a spare worker."
+        verdict = Verdict.PROBLEM if is_late else Verdict.WARNING
+        yield Finding(verdict, summary, remedy, {"spare_workers": 1}, figures)
+    else:
+        yield Finding(Verdict.OK, summary, figures=figures)
+    if kill.change:
+        summary = f"The new worker answers differently: {kill.change}."
+        remedy = "Unless that is meant, look for weights that are initialised but never loaded."
+        yield Finding(Verdict.WARNING, summary, remedy)
+
+
+def _consequences(record: Record, name: str, **fields: object) -> list[Event]:
+    workers = {each.worker for each in record.cancellations or ()}
+    return [event for event in record.logged(name, **fields) if event.get("worker") in workers]
+
+
+def _runs_on(cancellations: list[Cancellation], call_s: float) -> bool:
+    """Whether leaving early gained nothing over leaving late. A fixed cost cancels out."""
+    early, late = (pick(cancellations, key=lambda each: each.after_s) for pick in (min, max))
+    gap_s = late.after_s - early.after_s
+    took_the_rest = all(each.freed_s > 0.7 * (call_s - each.after_s) for each in cancellations)
+    gained_nothing = early.freed_s - late.freed_s > 0.7 * gap_s
+    return gap_s > _WORTH_STOPPING_S and took_the_rest and gained_nothing
