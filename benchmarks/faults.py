@@ -20,7 +20,7 @@ from benchmarks.common import heading, machine, model_folder, ms_since, percenti
 from stoker._settings import Settings
 from stoker._units import MB
 from stoker.ipc._wire import Done, frame
-from stoker.pool.policy._recycling import Wear
+from stoker.pool.policy._recycling import MemoryUsage
 from stoker.worker._device import Device
 from stoker.worker._heap import Heap
 from stoker.worker._helpers import Helpers
@@ -179,14 +179,18 @@ def goodput_at_overload():
 def cost_of_measuring():
     folder = tempfile.TemporaryDirectory()
     others = ResourceGauge(Helpers(Heap(), os.getppid()).processes, TemporaryFolder(folder.name))
-    meter, wear, settings = Meter(HostGauge(), others, Device(), 256 * MB), Wear(), Settings()
+    meter, usage, settings = (
+        Meter(HostGauge(), others, Device(), 256 * MB),
+        MemoryUsage(),
+        Settings(),
+    )
 
     def measure_report_and_judge():
         memory = meter.measure()
         meter.is_large(memory)
         frame(Done(memory))
-        wear.record(memory, 1, True)
-        wear.reading(settings)
+        usage.record(memory, 1, True)
+        usage.reading(settings)
 
     times_us = [s * 100 for s in timeit.repeat(measure_report_and_judge, number=10_000, repeat=5)]
     what = "measuring and judging one request's memory"

@@ -179,8 +179,8 @@ class Simulation:
         self.fleet.worker_failed_to_load(worker, "no weights", {})
         self.step()
 
-    def offer_room(self, worker, room):
-        self.scheduler.has_room(worker, room)
+    def offer_slots(self, worker, free_slots):
+        self.scheduler.has_free_slots(worker, free_slots)
         self.step()
 
     def reply(self, worker, index=0, *, is_last=True, has_succeeded=True, status=None):
@@ -210,7 +210,7 @@ class Simulation:
         self.scheduler.died(worker, "killed", {}, had_started_job=had_started_job)
         self.step()
 
-    def bury(self, worker):
+    def reap(self, worker):
         assert worker.state is WorkerState.EXITING
         self.leaving.remove(worker)
         self.fleet.worker_gone(worker, self.free_mb * MB)

@@ -15,7 +15,7 @@ from stoker._units import MB
 from stoker.tools.check._answers import AnswerReader, difference, has_values, in_common
 from stoker.tools.check._findings import Terms
 from stoker.tools.check._growth import find_growth
-from stoker.tools.check._heap_walk import take_census
+from stoker.tools.check._heap_walk import walk_heap
 from stoker.tools.check._judge import judge, recommended_settings
 from stoker.tools.check._judge_start import clears_the_handler
 from stoker.tools.check._record import Call, Cancellation, Holder, Kill, Reading, Record
@@ -185,7 +185,7 @@ def test_a_long_reply_is_compared_to_its_end():
     assert difference(answer(b"1" * MB + b"2"), answer(b"1" * MB + b"3")) == "its bytes differ"
 
 
-def test_the_census_charges_new_objects_to_what_gained_them():
+def test_the_walk_charges_new_objects_to_what_gained_them():
     captured = []
 
     @functools.cache
@@ -202,7 +202,7 @@ def test_the_census_charges_new_objects_to_what_gained_them():
     root = SimpleNamespace(cached=cached, remember=remember, Store=Store, parts=({"kept": []}, 0))
     root.recent = deque(maxlen=2)
 
-    def census_after(numbers, names):
+    def walk_after(numbers, names):
         for number in numbers:
             cached(number)
             remember(number)
@@ -210,10 +210,10 @@ def test_the_census_charges_new_objects_to_what_gained_them():
             root.parts[0]["kept"].append(torch.ones(MB, dtype=torch.uint8)[:1])
             root.latest = torch.ones(MB)
             root.recent.append(torch.ones(MB))
-        return take_census({"m": root}, {}, names)
+        return walk_heap({"m": root}, {}, names)
 
-    before = census_after(range(2), None)
-    after = census_after(range(2, 5), before)
+    before = walk_after(range(2), None)
+    after = walk_after(range(2, 5), before)
     grown_mb = {n: round((e.size_bytes - before[n].size_bytes) / MB) for n, e in after.items()}
     assert {name: size for name, size in grown_mb.items() if size} == {
         "m.cached": 3,

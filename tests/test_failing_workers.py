@@ -124,7 +124,7 @@ def settle(world):
     for worker in world.checking[:]:
         world.done(worker)
     for worker in world.leaving[:]:
-        world.bury(worker)
+        world.reap(worker)
     world.start()
 
 

@@ -149,7 +149,7 @@ def test_a_cache_that_is_filled_once_is_not_a_leak():
     assert requests_until_recycled([100, 1000, 1001, 1000, 1003, 1004], free_mb=1000) is None
 
 
-def test_a_cache_is_not_taken_for_wear_in_an_idle_moment_either():
+def test_a_cache_is_not_taken_for_usage_in_an_idle_moment_either():
     world = Simulation(free_mb=1000, health_interval_s=1e6).start(3)
     for size_mb in (100, 900):
         world.finish(world.submit().worker, memory(size_mb))
@@ -221,9 +221,9 @@ def test_an_early_replacement_that_fails_to_start_is_not_held_against_the_server
     for size_mb in (100, 185):
         world.finish(world.submit().worker, memory(size_mb))
     world.fail_to_load(world.loading[0])
-    world.bury(world.leaving[0])
+    world.reap(world.leaving[0])
     world.advance(1)
-    assert (world.loading, world.fleet.sites[0].failed_starts.count) == ([], 0)
+    assert (world.loading, world.fleet.groups[0].failed_starts.count) == ([], 0)
 
 
 def accelerator_error(code):

@@ -20,7 +20,7 @@ def run(world, arrivals, reload_s=0.0):
             work_s[world.submit()] = arrivals.pop()[1]
         world.advance(TICK_S)
         for worker in world.leaving[:]:
-            world.bury(worker)
+            world.reap(worker)
         for worker in world.fleet.workers[:]:
             if worker in world.loading and world.now - worker.since >= reload_s:
                 world.ready(worker)

@@ -75,7 +75,7 @@ def test_back_off_grows_to_ten_seconds_and_dead_holds_until_a_worker_is_ready():
     world.die(serve_one(world).worker)
     waits, states = [], []
     for _ in range(8):
-        world.bury(world.leaving[0])
+        world.reap(world.leaving[0])
         since = world.now
         while not world.loading:
             world.advance(0.05)
@@ -84,7 +84,7 @@ def test_back_off_grows_to_ten_seconds_and_dead_holds_until_a_worker_is_ready():
         world.fail_to_load(world.loading[0])
     assert waits == pytest.approx([0, 0.1, 0.3, 0.9, 2.7, 8.1, 10, 10], abs=0.11)
     assert states == ["recovering"] * 2 + ["dead"] * 6
-    world.bury(world.leaving[0])
+    world.reap(world.leaving[0])
     world.advance(10.1)
     assert world.start().state == "serving"
 
@@ -92,7 +92,7 @@ def test_back_off_grows_to_ten_seconds_and_dead_holds_until_a_worker_is_ready():
 def test_a_start_is_overdue_after_three_times_the_slowest():
     world = Simulation().start(40)
     world.die(serve_one(world).worker)
-    world.bury(world.leaving[0])
+    world.reap(world.leaving[0])
     queued = world.submit(deadline_s=500)
     world.advance(119)
     assert world.state == "recovering"
@@ -118,7 +118,7 @@ def test_workers_that_fail_their_checks_before_any_success_are_failed_starts():
         world.advance(5.1)
         world.done(world.checking[0], fault=Fault("health_check_failed", "sick"))
         last_state = world.state
-        world.bury(world.leaving[0])
+        world.reap(world.leaving[0])
         world.start(1)
     assert last_state == "dead"
 
@@ -129,7 +129,7 @@ def test_a_sibling_that_cannot_start_does_not_turn_one_crash_into_death():
     world.ready(world.loading[0])
     for _ in range(3):
         world.fail_to_load(world.loading[0])
-        world.bury(world.leaving[0])
+        world.reap(world.leaving[0])
         world.advance(1)
     serve_one(world)
     world.die(world.submit().worker)
@@ -195,7 +195,7 @@ def test_a_stream_that_waits_for_its_reader_is_not_overdue():
     world = Simulation().start()
     request = world.submit()
     world.reply(request.worker, is_last=False)
-    world.scheduler.pace_stream(request, is_paused=True)
+    world.scheduler.time_stream(request, is_paused=True)
     world.advance(400)
     assert request in world.open
 
@@ -212,7 +212,7 @@ def work_through(world, hanging=(), work_s=0.1, alone_s=None):
     while world.open:
         world.advance(0.05)
         for worker in world.leaving[:]:
-            world.bury(worker)
+            world.reap(worker)
         world.start()
         for worker in world.interrupted + world.checking:
             world.done(worker)

@@ -76,9 +76,9 @@ class Machine(RuleBasedStateMachine):
 
     @when(lambda world: any(world.jobs.values()))
     @rule(index=INDEX, room=st.integers(1, 4))
-    def offer_room(self, index, room):
+    def offer_slots(self, index, room):
         worker = pick([worker for worker, members in self.world.jobs.items() if members], index)
-        self.world.offer_room(worker, room)
+        self.world.offer_slots(worker, room)
 
     @when(lambda world: any(world.jobs.values()))
     @rule(index=INDEX, member=INDEX, is_last=st.booleans(), has_succeeded=st.booleans())
@@ -113,8 +113,8 @@ class Machine(RuleBasedStateMachine):
 
     @when(lambda world: world.leaving)
     @rule(index=INDEX)
-    def bury(self, index):
-        self.world.bury(pick(self.world.leaving, index))
+    def reap(self, index):
+        self.world.reap(pick(self.world.leaving, index))
 
     @when(lambda world: world.now > 5)
     @rule(gpu=st.sampled_from("abc"))
@@ -139,12 +139,12 @@ class Machine(RuleBasedStateMachine):
         if world.state == "serving":
             assert able
         if world.state == "recovering":
-            assert any(not site.lost for site in world.fleet.sites)
+            assert any(not group.lost for group in world.fleet.groups)
             backing_off = [
                 starts.retry_at > world.now - 0.06
                 for starts in (
                     world.fleet.template.failed_starts,
-                    *(site.failed_starts for site in world.fleet.sites),
+                    *(group.failed_starts for group in world.fleet.groups),
                 )
             ]
             on_its_way = world.loaded or world.loading or world.leaving

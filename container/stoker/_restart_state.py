@@ -8,7 +8,7 @@ Key = Literal["was_ready", "has_given_up", "lost_gpus"]
 _SIZE_BYTES = 16 * 1024
 
 
-class Memo:
+class RestartState:
     def __init__(self) -> None:
         self._bytes = mmap.mmap(-1, _SIZE_BYTES)
 

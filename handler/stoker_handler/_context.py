@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-from stoker_handler._protocol import CUSTOM_ATTRIBUTES, Request, Runtime
+from stoker_handler._protocol import CUSTOM_ATTRIBUTES, HandlerRequest, Runtime
 from stoker_handler._torchserve_parts import ChunkSocket, Headers, Metrics, RequestProcessor
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Context:
         self.preloaded: Any = None
         self._device = device
         self._runtime = Runtime()
-        self._requests: Sequence[Request] = ()
+        self._requests: Sequence[HandlerRequest] = ()
 
     @property
     def device(self) -> "torch.device":

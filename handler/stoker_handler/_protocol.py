@@ -20,7 +20,7 @@ Result = bytes | bytearray | Iterator[bytes] | Exception
 
 
 @dataclass(slots=True, eq=False)
-class Request:
+class HandlerRequest:
     """One request, and the status and headers that its reply will have."""
 
     id: str
@@ -72,7 +72,7 @@ class Handler(Protocol):
     def load(self, context: Context) -> None:
         """Make the model ready on `context.device`."""
 
-    def handle(self, requests: Sequence[Request], context: Context) -> Sequence[Result]:
+    def handle(self, requests: Sequence[HandlerRequest], context: Context) -> Sequence[Result]:
         """One result for each request, then for each latecomer that was admitted.
 
         If this raises, a batch is split and tried again.
@@ -85,14 +85,14 @@ class Handler(Protocol):
 class Runtime:
     """What a context needs from the server. This base class stands for having no server."""
 
-    def admit_latecomers(self, room: int) -> Sequence[Request]:
-        """Up to `room` requests that have arrived since the batch began. It waits for no others."""
+    def admit_latecomers(self, free_slots: int) -> Sequence[HandlerRequest]:
+        """Requests that have arrived since the batch began. It waits for no others."""
         return ()
 
-    def enter_stage(self, name: str) -> None:
+    def enter_step(self, name: str) -> None:
         """Count time from now against the function called `name`."""
 
-    def is_cancelled(self, request: Request) -> bool:
+    def is_cancelled(self, request: HandlerRequest) -> bool:
         return False
 
     def is_thread_cancelled(self) -> bool:
@@ -105,7 +105,7 @@ class Runtime:
     def shield(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def send_chunk(self, request: Request, chunk: bytes) -> None:
+    def send_chunk(self, request: HandlerRequest, chunk: bytes) -> None:
         """Send part of a reply now. The request's result then becomes the last chunk."""
 
     def record_metric(self, name: str, value: float, unit: str, is_counter: bool) -> None:

@@ -6,7 +6,7 @@ import io
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from stoker_handler._protocol import QUERY, Request
+from stoker_handler._protocol import QUERY, HandlerRequest
 
 if TYPE_CHECKING:
     from stoker_handler._context import Context
@@ -33,7 +33,7 @@ class Headers(dict[str, Any]):
 
 @dataclass
 class RequestProcessor:
-    _request: Request
+    _request: HandlerRequest
 
     def get_request_property(self, key: str) -> Any:
         value = self._request.header(key)

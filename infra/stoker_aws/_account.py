@@ -63,7 +63,7 @@ class Account:
     def patiently(self, call: Callable[..., _T], **request: Any) -> _T:
         """For reads that are polled or paged: throttling outlasts botocore's few quick retries."""
         for backoff_s in _BACKOFFS_S:
-            with tolerating(*_THROTTLED):
+            with ignoring_errors(*_THROTTLED):
                 return call(**request)
             self.sleep(backoff_s)
         return call(**request)
@@ -76,7 +76,7 @@ def code_of(error: BaseException) -> str | None:
 
 
 @contextmanager
-def tolerating(*codes: str, saying: str = "") -> Iterator[None]:
+def ignoring_errors(*codes: str, saying: str = "") -> Iterator[None]:
     """Leave the block quietly if AWS answers with one of these codes, and these words."""
     try:
         yield
@@ -85,8 +85,8 @@ def tolerating(*codes: str, saying: str = "") -> Iterator[None]:
             raise
 
 
-def tolerating_denial() -> Any:
-    return tolerating(*_DENIED)
+def ignoring_denial() -> Any:
+    return ignoring_errors(*_DENIED)
 
 
 @contextmanager

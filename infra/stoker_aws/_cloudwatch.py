@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stoker_aws import _names as names
-from stoker_aws._account import Account, AwsError, tolerating, tolerating_denial
+from stoker_aws._account import Account, AwsError, ignoring_denial, ignoring_errors
 from stoker_aws._resources import given
 
 _POLL_S = 2
@@ -29,7 +29,7 @@ class Source(NamedTuple):
     def of_endpoint(account: Account, name: str) -> "Source":
         """A scale-to-zero endpoint's container logs as the component, which has the same name."""
         component = names.component_log_group(name)
-        with tolerating_denial():
+        with ignoring_denial():
             if has_group(account, component):
                 return Source(component)
         return Source(names.endpoint_log_group(name))
@@ -63,7 +63,7 @@ def last_lines(account: Account, source: Source, since_ms: int) -> list[Line]:
     order = {"orderBy": "LastEventTime", "descending": True}
     choice = {"logStreamNamePrefix": source.stream_prefix} if source.stream_prefix else order
     # A failure must be told even if its log cannot be read.
-    with tolerating_denial(), tolerating("ResourceNotFoundException"):
+    with ignoring_denial(), ignoring_errors("ResourceNotFoundException"):
         found = account.patiently(logs.describe_log_streams, logGroupName=source.group, **choice)
         new = [s for s in found["logStreams"] if s["creationTime"] >= since_ms - _CLOCK_SKEW_MS]
         for stream in new[:_LAST_STREAMS]:
@@ -86,7 +86,7 @@ def read_lines(
     has_said_so = False
     while True:
         polled_at_ms, has_found_group = now_ms(), False
-        with tolerating("ResourceNotFoundException"):
+        with ignoring_errors("ResourceNotFoundException"):
             for event in _events(account, source, since_ms, pattern):
                 if event["eventId"] not in seen:
                     yield Line(event["timestamp"], event["message"])

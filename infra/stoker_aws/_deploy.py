@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from stoker_aws import _model_data as model_data
 from stoker_aws import _names as names
-from stoker_aws._account import Account, AwsError, tolerating
+from stoker_aws._account import Account, AwsError, ignoring_errors
 from stoker_aws._cloudwatch import Failed, Source, has_group, last_lines, now_ms
 from stoker_aws._deployment import ASYNC, LIMITS, Deployment
 from stoker_aws._hosting import check_name
@@ -12,7 +12,7 @@ from stoker_aws._images import pin_image
 from stoker_aws._model_data import ModelData
 from stoker_aws._resources import Json
 from stoker_aws._stack import BUCKET_TAG, MODE_TAG, Stack, StackFailed, State
-from stoker_aws._stack_template import endpoint_template, log_groups
+from stoker_aws._stack_template import endpoint_stack_template, log_groups
 
 _SCALED_TYPE_TAG = "stoker:autoscaled-instance-type"
 # What SageMaker cannot change in place, and the bucket, which `delete` must be able to find.
@@ -21,7 +21,7 @@ _FIXED_TAGS = {MODE_TAG: "--mode", _SCALED_TYPE_TAG: "--instance-type", BUCKET_T
 
 def template_without_aws(deployment: Deployment, model: ModelData) -> Json:
     bucket = deployment.hosting.bucket or names.default_bucket()
-    return endpoint_template(deployment, model.place(deployment.name, bucket), bucket)
+    return endpoint_stack_template(deployment, model.place(deployment.name, bucket), bucket)
 
 
 def deploy(account: Account, deployment: Deployment, model: ModelData) -> None:
@@ -30,7 +30,7 @@ def deploy(account: Account, deployment: Deployment, model: ModelData) -> None:
     hosting = replace(hosting, image=pin_image(account, hosting.image))
     bucket = hosting.bucket or model_data.default_bucket(account)
     place = model.place(name, bucket)
-    template = endpoint_template(replace(deployment, hosting=hosting), place, bucket)
+    template = endpoint_stack_template(replace(deployment, hosting=hosting), place, bucket)
     tags = {**hosting.tags, MODE_TAG: deployment.mode, BUCKET_TAG: bucket}
     if deployment.is_autoscaled:
         tags[_SCALED_TYPE_TAG] = deployment.instance.type
@@ -121,7 +121,7 @@ class Removal:
     def carry_out(self) -> None:
         self.stack.delete(self.state)
         for group in self.log_groups:
-            with tolerating("ResourceNotFoundException"):
+            with ignoring_errors("ResourceNotFoundException"):
                 self.account.client("logs").delete_log_group(logGroupName=group)
         if self.uploads is not None:
             model_data.remove_uploads(self.account, self.state.tags[BUCKET_TAG], self.uploads)

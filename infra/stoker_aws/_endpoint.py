@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from stoker._errors import STATUS_BY_CODE
 from stoker._units import MB
-from stoker_aws._account import Account, AwsError, tolerating, tolerating_denial
+from stoker_aws._account import Account, AwsError, ignoring_denial, ignoring_errors
 from stoker_aws._deployment import ASYNC, LIMITS, REALTIME, SCALE_TO_ZERO, SERVERLESS
 from stoker_aws._model_data import encryption, parse_s3
 from stoker_aws._resources import Json, Place, given
@@ -45,8 +45,8 @@ class Endpoint:
             return Endpoint(account, name, SCALE_TO_ZERO, component)
         sagemaker, config = account.client("sagemaker"), None
         # A caller that may only invoke can still call a plain endpoint.
-        with tolerating_denial():
-            with tolerating("ValidationException", saying="Could not find endpoint"):
+        with ignoring_denial():
+            with ignoring_errors("ValidationException", saying="Could not find endpoint"):
                 config_name = sagemaker.describe_endpoint(EndpointName=name)["EndpointConfigName"]
                 config = sagemaker.describe_endpoint_config(EndpointConfigName=config_name)
             if not config:
@@ -95,8 +95,8 @@ class Endpoint:
         try:
             # At zero copies the refused call is itself what wakes the endpoint.
             with (
-                tolerating("ValidationError", saying="no capacity"),
-                tolerating("ModelNotReadyException"),
+                ignoring_errors("ValidationError", saying="no capacity"),
+                ignoring_errors("ModelNotReadyException"),
             ):
                 reply = runtime.invoke_endpoint(Body=body, **request)
                 return Reply(reply["Body"].read(), reply.get("ContentType"))
@@ -126,7 +126,7 @@ class Endpoint:
             reply = self._fetch(call["OutputLocation"])
             failure = None if reply else self._fetch(call.get("FailureLocation"))
             if reply or failure:
-                with tolerating_denial():
+                with ignoring_denial():
                     s3.delete_object(Bucket=bucket, Key=payload.key)
             if reply:
                 return reply
@@ -140,7 +140,7 @@ class Endpoint:
     def _fetch(self, url: str | None) -> Reply | None:
         if url:
             bucket, key = _place(url)
-            with tolerating("NoSuchKey"):
+            with ignoring_errors("NoSuchKey"):
                 found = self.account.client("s3").get_object(Bucket=bucket, Key=key)
                 return Reply(found["Body"].read(), found.get("ContentType"))
         return None

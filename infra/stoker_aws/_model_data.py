@@ -12,7 +12,7 @@ from pathlib import Path
 
 from stoker._units import MB
 from stoker_aws import _names as names
-from stoker_aws._account import Account, AwsError, tolerating
+from stoker_aws._account import Account, AwsError, ignoring_errors
 from stoker_aws._resources import Place, Text, given, is_archive
 
 _LEFT_OUT = frozenset((".git", ".venv", "__pycache__", ".ipynb_checkpoints", ".DS_Store"))
@@ -175,7 +175,7 @@ def default_bucket(account: Account) -> str:
 
 def provide_default_bucket(account: Account) -> None:
     s3, bucket = account.client("s3"), default_bucket(account)
-    with tolerating("404", "NoSuchBucket"):
+    with ignoring_errors("404", "NoSuchBucket"):
         # Anybody can work the name out, so it may have been taken by somebody else.
         s3.head_bucket(Bucket=bucket, ExpectedBucketOwner=account.id)
         return
@@ -194,7 +194,7 @@ def claim_default_bucket(account: Account, name: str) -> None:
 def uploads(account: Account, name: str, bucket: str) -> list[str]:
     """The keys of all that was uploaded under this name."""
     prefix, keys = names.models_prefix(name), []
-    with tolerating("NoSuchBucket"):
+    with ignoring_errors("NoSuchBucket"):
         paginator = account.client("s3").get_paginator("list_objects_v2")
         for page in paginator.paginate(Bucket=bucket, Prefix=prefix):
             keys += [each["Key"] for each in page.get("Contents", ())]
@@ -207,6 +207,6 @@ def remove_uploads(account: Account, bucket: str, keys: list[str]) -> None:
     for key in keys:
         s3.delete_object(Bucket=bucket, Key=key)
     if bucket == default_bucket(account):
-        with tolerating("BucketNotEmpty", "NoSuchBucket", "NoSuchTagSet"):
+        with ignoring_errors("BucketNotEmpty", "NoSuchBucket", "NoSuchTagSet"):
             if _OUR_TAG in s3.get_bucket_tagging(Bucket=bucket)["TagSet"]:
                 s3.delete_bucket(Bucket=bucket)

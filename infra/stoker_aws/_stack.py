@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from stoker_aws import _names as names
-from stoker_aws._account import Account, AwsError, tolerating
+from stoker_aws._account import Account, AwsError, ignoring_errors
 from stoker_aws._resources import Json, tag_list
 
 # Every stack of ours has these. Unlike outputs, tags are still there after a failed creation.
@@ -37,7 +37,7 @@ class Stack:
         self._last_event_id: str | None = None
 
     def find(self) -> State | None:
-        with tolerating("ValidationError", saying="does not exist"):
+        with ignoring_errors("ValidationError", saying="does not exist"):
             state = self._state(self.name)
             if not {MODE_TAG, BUCKET_TAG} <= state.tags.keys():
                 raise AwsError(
@@ -52,7 +52,7 @@ class Stack:
 
     def update(self, state: State, template: Json, tags: Mapping[str, str]) -> None:
         self._skip_past_events(state)
-        with tolerating("ValidationError", saying="No updates are to be performed"):
+        with ignoring_errors("ValidationError", saying="No updates are to be performed"):
             self._client.update_stack(**self._request(template, tags))
             self._account.say(f"Updating the stack {self.name}")
             self._follow(state.id)

@@ -22,7 +22,7 @@ from stoker_aws._scaling import scaling
 _DOWNLOAD_TIMEOUT_S = 1800
 
 
-def endpoint_template(deployment: Deployment, data: Place, bucket: Text) -> Json:
+def endpoint_stack_template(deployment: Deployment, data: Place, bucket: Text) -> Json:
     """`data` is the model, and `bucket` holds the deployment's own objects."""
     name, mode, hosting = deployment.name, deployment.mode, deployment.hosting
     if mode == SERVERLESS and not is_archive(data.key):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from stoker.tools.transform._job import Job
 from stoker_aws import _model_data as model_data
 from stoker_aws import _names as names
-from stoker_aws._account import Account, AwsError, explaining, tolerating
+from stoker_aws._account import Account, AwsError, explaining, ignoring_errors
 from stoker_aws._cloudwatch import Failed, Source, last_lines
 from stoker_aws._deploy import Removal
 from stoker_aws._hosting import Hosting
@@ -150,7 +150,7 @@ def _follow(account: Account, name: str) -> Json:
         return _await_end(account, name)
     except KeyboardInterrupt:
         account.say(f"\nStopping {name}. If this is cut short, tidy up with: stoker delete {name}")
-        with tolerating("ValidationException"):  # It has just ended.
+        with ignoring_errors("ValidationException"):  # It has just ended.
             account.client("sagemaker").stop_transform_job(TransformJobName=name)
         return _await_end(account, name)
     except Exception:

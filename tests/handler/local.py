@@ -12,7 +12,7 @@ import torch
 from stoker_handler import Context
 from stoker_handler._dialects import import_handler
 from stoker_handler._errors import RequestError
-from stoker_handler._protocol import Request
+from stoker_handler._protocol import HandlerRequest
 
 JSON = "application/json"
 JSON_LINES = "application/jsonlines"
@@ -73,7 +73,7 @@ def request(body, content_type=JSON, accept=None, headers=None):
     if not isinstance(body, str | bytes):
         body = json.dumps(body)
     headers = {"Content-Type": content_type, "Accept": accept, **(headers or {})}
-    return Request(
+    return HandlerRequest(
         "id",
         bytearray(body.encode() if isinstance(body, str) else body),
         {name.upper(): value for name, value in headers.items() if value},

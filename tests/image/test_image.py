@@ -120,12 +120,18 @@ def test_a_leaking_handler_is_recycled_before_the_kernel_kills_it(start):
     assert len(pids) > 2
     assert {event["reason"] for event in container.events("worker_recycled")} == {"host_growth"}
     assert (
-        value_of(container, "__import__('stoker.system._cgroup')._cgroup.Cgroup().oom_kills()") == 0
+        value_of(
+            container, "__import__('stoker.system._cgroup').system._cgroup.Cgroup().oom_kills()"
+        )
+        == 0
     )
     # The limit is real: the same amount at once is fatal.
     assert "Error" in container.invoke("leak", size_mb=1600)
     assert (
-        value_of(container, "__import__('stoker.system._cgroup')._cgroup.Cgroup().oom_kills()") > 0
+        value_of(
+            container, "__import__('stoker.system._cgroup').system._cgroup.Cgroup().oom_kills()"
+        )
+        > 0
     )
 
 

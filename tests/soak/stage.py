@@ -80,34 +80,34 @@ class Stage:
 
     def find(self, role):
         """The server's own processes in that role. A Process will not signal a reused pid."""
-        return [process for process, its_role, _ in self._census() if its_role == role]
+        return [process for process, its_role, _ in self._walk() if its_role == role]
 
     def take_samples(self):
         now = time.monotonic()
-        for process, role, owner in self._census():
+        for process, role, owner in self._walk():
             with suppress(psutil.Error):
                 memory = process.memory_info()
                 sizes = process.num_fds(), (memory.rss - memory.shared) / MB
                 self.record.samples.append(Sample(now, process.pid, role, owner, *sizes))
 
     def stop(self):
-        self._census()
+        self._walk()
         self.is_reading_log.set()
         self.server.process.terminate()
         try:
             self.record.exit_status = self.server.process.wait(PATIENCE_S)
             give_up_at = time.monotonic() + ORPHAN_SLACK_S
-            while self._census() and time.monotonic() < give_up_at:
+            while self._walk() and time.monotonic() < give_up_at:
                 time.sleep(0.1)
         finally:
-            for process, role, _ in self._census():
+            for process, role, _ in self._walk():
                 self.record.survivors.append(f"{role} {process.pid}")
                 with suppress(psutil.Error):
                     process.kill()
         with suppress(FileNotFoundError), (self.model / "journal").open() as journal:
             self.record.jobs = [Job(*json.loads(line)) for line in journal]
 
-    def _census(self):
+    def _walk(self):
         with self._lock:
             self._meet_newcomers()
             found = []

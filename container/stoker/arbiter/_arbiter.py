@@ -19,7 +19,7 @@ from gunicorn.glogging import Logger
 import stoker
 from stoker._errors import StartError
 from stoker._logs import Log
-from stoker._restart_state import Memo
+from stoker._restart_state import RestartState
 from stoker._settings import Settings
 from stoker.arbiter._log_bridge import LogBridge
 from stoker.ipc._wire import EXIT_LIMIT_S
@@ -28,7 +28,7 @@ from stoker.system._process_tree import adopt_orphans, kill_descendants
 
 # The front never runs user code, so a silence this long means that it is stuck or stopped.
 _FRONT_TIMEOUT_S = 10
-_LAST_WORDS_S = 0.8
+_LAST_LOG_S = 0.8
 _DESCRIPTORS_WANTED = 16_384
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 
@@ -42,7 +42,7 @@ class Service:
     log: Log
     max_connections: int
     temporary_folder: Path
-    memo: Memo = field(default_factory=Memo)
+    restart_state: RestartState = field(default_factory=RestartState)
 
 
 def open_port(settings: Settings, source: str, log: Log) -> socket.socket:
@@ -98,7 +98,7 @@ class _Application(BaseApplication):  # type: ignore[misc]
     def _after_front(self, arbiter: Any, front: Any) -> None:
         _clear_out()
         shutil.rmtree(self.service.temporary_folder, ignore_errors=True)
-        if self.service.memo.get("has_given_up"):
+        if self.service.restart_state.get("has_given_up"):
             raise SystemExit(1)
 
     def load_config(self) -> None:
@@ -155,11 +155,11 @@ class _Arbiter(Arbiter):  # type: ignore[misc]
     def _halt_after(self, signum: int, drain_s: float) -> None:
         """Unlike gunicorn's, this keeps the port open, so that /ping can say `draining`."""
         self.kill_workers(signum)
-        give_up_at = time.monotonic() + drain_s + EXIT_LIMIT_S + _LAST_WORDS_S
+        give_up_at = time.monotonic() + drain_s + EXIT_LIMIT_S + _LAST_LOG_S
         while self.WORKERS and (left_s := give_up_at - time.monotonic()) > 0:
             if {signal.SIGINT, signal.SIGQUIT} & set(self.wait_for_signals(left_s)):
                 self.kill_workers(signal.SIGQUIT)
-                give_up_at = min(give_up_at, time.monotonic() + _LAST_WORDS_S)
+                give_up_at = min(give_up_at, time.monotonic() + _LAST_LOG_S)
             self.reap_workers()
         raise StopIteration
 

@@ -32,7 +32,7 @@ _DRAIN_LIMIT_BYTES = 100 * MB
 
 
 @contextmanager
-def lobby(listener: socket.socket) -> Iterator[None]:
+def startup_responder(listener: socket.socket) -> Iterator[None]:
     """Callers that arrive after this has ended wait in the listener's backlog for the front."""
     closing, closed = socket.socketpair()
     thread = threading.Thread(target=_admit, args=(listener, closed), daemon=True)

@@ -19,7 +19,7 @@ _PR_SET_PDEATHSIG = 1
 _STOP_LIMIT_S = 10
 _ERRORS_KEPT = 3
 # These follow any failed start, and say nothing of its cause.
-_AFTERMATH = ("server_log", "server_stopped")
+_FOLLOW_UPS = ("server_log", "server_stopped")
 
 
 class LocalServer:
@@ -64,7 +64,7 @@ class LocalServer:
             self.url = event["url"]
         elif event["event"] == "worker_ready":
             self._is_ready = True
-        elif event["level"] == "error" and event["event"] not in _AFTERMATH:
+        elif event["level"] == "error" and event["event"] not in _FOLLOW_UPS:
             self._errors.append(event)
         if self._is_ready and self.url:
             self._has_settled.set()
@@ -102,7 +102,7 @@ def local_server(
 
 
 def _event_of(line: bytes) -> Event:
-    """Whatever is not an event, such as Python's own last words, counts as an error."""
+    """Whatever is not an event, such as Python's own error output, counts as an error."""
     with suppress(ValueError):
         if isinstance(event := json.loads(line), dict) and "event" in event:
             return event

@@ -44,14 +44,14 @@ def serve(model: str | None, example: str | None, **flags: str) -> NoReturn:
 
 def _serve(source: str, flags: dict[str, str], log: Log) -> int:
     from stoker.arbiter import _arbiter
-    from stoker.arbiter._startup_responder import lobby
+    from stoker.arbiter._startup_responder import startup_responder
 
     settings = resolve(flags, os.environ)  # A bad setting should not have to wait for a download.
     with _scratch_folder() as scratch:
         with suppress(OSError):  # systemd's cleaner passes over a folder that is locked.
             fcntl.flock(os.open(scratch, os.O_RDONLY), fcntl.LOCK_SH)
         listener = _arbiter.open_port(settings, source, log)
-        with lobby(listener):
+        with startup_responder(listener):
             model = prepare_model(source, Path(scratch), log, settings)
         settings = resolve(flags, os.environ, model.settings)
         for warning in warnings_about(settings, os.environ):

@@ -53,7 +53,11 @@ class Front(GeventWorker):  # type: ignore[misc]
         adopt_orphans()
 
         self._pool = Pool(
-            service.settings, service.model, self._log, service.memo, service.temporary_folder
+            service.settings,
+            service.model,
+            self._log,
+            service.restart_state,
+            service.temporary_folder,
         )
         self._drain_until = inf
         gevent.signal_handler(signal.SIGTERM, self._drain, service.settings.drain_s)
@@ -114,11 +118,11 @@ class Front(GeventWorker):  # type: ignore[misc]
         if not issubclass(kind, gevent.GreenletExit):
             text = "".join(traceback.format_exception(kind, error, trace))
             self._log.emit("error", "front_crashed", traceback=text)
-            self._exit(gives_up=not self.app.service.memo.get("was_ready"))
+            self._exit(gives_up=not self.app.service.restart_state.get("was_ready"))
 
     def _exit(self, *, gives_up: bool) -> NoReturn:
         if gives_up:
-            self.app.service.memo.set("has_given_up", True)
+            self.app.service.restart_state.set("has_given_up", True)
         self._log.flush()
         kill_descendants()  # The lifelines miss a daemon, and the arbiter may be dead.
         os._exit(0)

@@ -63,7 +63,7 @@ class GpuWatch:
             process = Process(lambda stream, output: self._warn(str(output)))
             process.spawn("stoker.monitor", os.environ)
             problem = self._listen(process)
-            process.bury()
+            process.reap()
             self._has_reported.set()
             if self._report.gpus or count_device_files():
                 self._warn(problem)

@@ -15,7 +15,7 @@ from types import FrameType
 from typing import NoReturn
 
 from stoker.ipc import _wire as wire
-from stoker.system._process_tree import found_family
+from stoker.system._process_tree import start_process_tree
 
 _STAY_AWAKE_S = 0.0005
 
@@ -69,10 +69,10 @@ def descriptors_from_arguments() -> wire.Descriptors:
 
 
 def attach(fds: wire.Descriptors) -> Channel:
-    """Found a family, and send this process's output and stacks to the front."""
+    """Found a process tree, and send this process's output and stacks to the front."""
     for fd in fds:
         os.set_inheritable(fd, False)
-    found_family(fds.lifeline)
+    start_process_tree(fds.lifeline)
     for source, target in ((fds.stdout, 1), (fds.stderr, 2)):
         os.dup2(source, target)
         os.close(source)

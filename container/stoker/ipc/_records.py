@@ -14,9 +14,9 @@ _MESSAGE_LIMIT_CHARS = 12_000
 _mark = b""
 
 
-def use_record_mark(board_fd: int) -> None:
+def use_record_mark(shared_fd: int) -> None:
     global _mark
-    _mark = read_record_mark(board_fd)
+    _mark = read_record_mark(shared_fd)
 
 
 def capture_logging() -> None:

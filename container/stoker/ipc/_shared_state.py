@@ -1,6 +1,6 @@
 """A page of memory that the front shares with a worker.
 
-Messages need the reader's attention; the board does not. On it the front marks what is
+Messages need the reader's attention; the shared state does not. On it the front marks what is
 cancelled and whether requests are waiting, and reads how far a job has got even when the worker
 is stuck in native code.
 """
@@ -16,18 +16,18 @@ from time import monotonic
 from stoker._units import to_ms
 
 MAX_BATCH_SIZE = 1024
-_MAX_STAGES = 16
+_MAX_STEPS = 16
 _NAME_BYTES = 32
-# Numbers first, as doubles: single cells, then the seconds spent in each stage.
-_STARTED_JOB, _INTERRUPTED_JOB, _INSIST_AT, _IS_WAITING, _ROOM = range(5)
-_STAGE, _STAGE_SINCE, _STAGE_TOTALS = range(5, 8)
-_NAMES_AT = 8 * (_STAGE_TOTALS + _MAX_STAGES)
-_FLAGS_AT = _NAMES_AT + _MAX_STAGES * _NAME_BYTES
+# Numbers first, as doubles: single cells, then the seconds spent in each step.
+_STARTED_JOB, _INTERRUPTED_JOB, _INSIST_AT, _IS_WAITING, _FREE_SLOTS = range(5)
+_STEP, _STEP_SINCE, _STEP_TOTALS = range(5, 8)
+_NAMES_AT = 8 * (_STEP_TOTALS + _MAX_STEPS)
+_FLAGS_AT = _NAMES_AT + _MAX_STEPS * _NAME_BYTES
 _MARK_AT = _FLAGS_AT + MAX_BATCH_SIZE
 _MARK_BYTES = 17
 _SIZE_BYTES = _MARK_AT + _MARK_BYTES
-_NO_TIME = array("d", [0.0] * _MAX_STAGES)
-_NO_STAGE = -1
+_NO_TIME = array("d", [0.0] * _MAX_STEPS)
+_NO_STEP = -1
 _CANCELLED, _PAUSED = 1, 2
 
 
@@ -42,22 +42,22 @@ def create_unnamed_file(label: str) -> int:
     return fd
 
 
-def create_board_file() -> int:
-    fd = create_unnamed_file("stoker-board")
+def create_shared_state_file() -> int:
+    fd = create_unnamed_file("stoker-shared-state")
     os.write(fd, bytes(_MARK_AT) + b"\x1e" + secrets.token_hex(_MARK_BYTES // 2).encode())
     return fd
 
 
-def read_record_mark(board_fd: int) -> bytes:
+def read_record_mark(shared_fd: int) -> bytes:
     """What opens a record on this process's stdout. It is random, so no caller's text has it."""
-    return os.pread(board_fd, _MARK_BYTES, _MARK_AT)
+    return os.pread(shared_fd, _MARK_BYTES, _MARK_AT)
 
 
-class Board:
+class SharedState:
     def __init__(self, fd: int) -> None:
         self._bytes = mmap.mmap(fd, _SIZE_BYTES)
         self._numbers = memoryview(self._bytes)[:_NAMES_AT].cast("d")
-        self._stages: dict[str, int] = {}
+        self._steps: dict[str, int] = {}
         self._names: list[str] = []
 
     def close(self) -> None:
@@ -72,11 +72,11 @@ class Board:
     def flag_waiting(self, is_waiting: bool) -> None:
         self._numbers[_IS_WAITING] = is_waiting
 
-    def take_room(self) -> int:
+    def take_free_slots(self) -> int:
         """How many latecomers the worker asks for. It waits for the answer before it asks again."""
-        if room := int(self._numbers[_ROOM]):
-            self._numbers[_ROOM] = 0
-        return room
+        if free_slots := int(self._numbers[_FREE_SLOTS]):
+            self._numbers[_FREE_SLOTS] = 0
+        return free_slots
 
     def flag_cancelled(self, index: int) -> None:
         self._bytes[_FLAGS_AT + index] = _CANCELLED
@@ -92,20 +92,20 @@ class Board:
         return self._numbers[_STARTED_JOB] == job_id
 
     def stages_ms(self) -> dict[str, float]:
-        """Time in each stage of the latest job, in the order that they were first entered."""
-        while len(self._names) < _MAX_STAGES and (name := self._name(len(self._names))):
+        """Time in each step of the latest job, in the order that they were first entered."""
+        while len(self._names) < _MAX_STEPS and (name := self._name(len(self._names))):
             self._names.append(name)
-        totals = list(self._numbers[_STAGE_TOTALS : _STAGE_TOTALS + len(self._names)])
-        current = int(self._numbers[_STAGE])
+        totals = list(self._numbers[_STEP_TOTALS : _STEP_TOTALS + len(self._names)])
+        current = int(self._numbers[_STEP])
         if 0 <= current < len(totals):
-            totals[current] += monotonic() - self._numbers[_STAGE_SINCE]
+            totals[current] += monotonic() - self._numbers[_STEP_SINCE]
         return {
             name: to_ms(total) for name, total in zip(self._names, totals, strict=True) if total
         }
 
-    def stage(self) -> str | None:
-        current = int(self._numbers[_STAGE])
-        return None if current == _NO_STAGE else self._name(current) or None
+    def step(self) -> str | None:
+        current = int(self._numbers[_STEP])
+        return None if current == _NO_STEP else self._name(current) or None
 
     def _name(self, index: int) -> str:
         start = _NAMES_AT + index * _NAME_BYTES
@@ -114,23 +114,23 @@ class Board:
     # The worker's side.
 
     def start(self, job_id: int) -> None:
-        self._numbers[_STAGE] = _NO_STAGE
-        self._numbers[_STAGE_TOTALS:] = _NO_TIME
+        self._numbers[_STEP] = _NO_STEP
+        self._numbers[_STEP_TOTALS:] = _NO_TIME
         self._numbers[_STARTED_JOB] = job_id
 
-    def enter_stage(self, name: str | None) -> None:
+    def enter_step(self, name: str | None) -> None:
         numbers, now = self._numbers, monotonic()
-        current = int(numbers[_STAGE])
-        if current != _NO_STAGE:
-            numbers[_STAGE_TOTALS + current] += now - numbers[_STAGE_SINCE]
-        numbers[_STAGE_SINCE] = now
-        numbers[_STAGE] = _NO_STAGE if name is None else self._index(name)
+        current = int(numbers[_STEP])
+        if current != _NO_STEP:
+            numbers[_STEP_TOTALS + current] += now - numbers[_STEP_SINCE]
+        numbers[_STEP_SINCE] = now
+        numbers[_STEP] = _NO_STEP if name is None else self._index(name)
 
     def are_requests_waiting(self) -> bool:
         return self._numbers[_IS_WAITING] > 0
 
-    def offer_room(self, room: int) -> None:
-        self._numbers[_ROOM] = room
+    def offer_slots(self, free_slots: int) -> None:
+        self._numbers[_FREE_SLOTS] = free_slots
 
     def is_cancelled(self, index: int) -> bool:
         return self._bytes[_FLAGS_AT + index] == _CANCELLED
@@ -146,12 +146,12 @@ class Board:
         return self._numbers[_INSIST_AT]
 
     def _index(self, name: str) -> int:
-        index = self._stages.get(name)
+        index = self._steps.get(name)
         if index is None:
-            index = min(len(self._stages), _MAX_STAGES - 1)
+            index = min(len(self._steps), _MAX_STEPS - 1)
             start = _NAMES_AT + index * _NAME_BYTES
             self._bytes[start : start + _NAME_BYTES] = name.encode().ljust(_NAME_BYTES, b"\0")[
                 :_NAME_BYTES
             ]
-            self._stages[name] = index
+            self._steps[name] = index
         return index

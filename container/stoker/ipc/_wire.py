@@ -15,7 +15,7 @@ import msgspec
 from stoker._logs import Level
 from stoker._units import MB
 
-# Makes a process dump its stack, and a worker look at its board. Libraries that want a
+# Makes a process dump its stack, and a worker look at its shared state. Libraries that want a
 # real-time signal take theirs from either end of the range.
 INTERRUPT_SIGNAL = SIGRTMIN + 11
 # A process that has been asked to exit is killed after this. With drain_s, it fits into the 30 s
@@ -37,7 +37,7 @@ class Descriptors(NamedTuple):
     stderr: int
     stacks: int
     lifeline: int
-    board: int
+    shared: int
 
 
 class PreforkStage(IntEnum):
@@ -141,7 +141,7 @@ class Start(Message):
     trusts_helpers: bool  # As on_cancel=keep asks.
 
 
-class Request(Message):
+class JobMember(Message):
     """One member of a job. The frame's body is the request's."""
 
     id: str
@@ -151,7 +151,7 @@ class Request(Message):
 
 
 class Run(Message):
-    """Ends the members of a job, or the latecomers that answer a HasRoom."""
+    """Ends the members of a job, or the latecomers that answer a HasFreeSlots."""
 
     job_id: int
 
@@ -183,8 +183,8 @@ class LoadFailed(Message):
     traceback: str | None
 
 
-class HasRoom(Message):
-    """The job has not reached its prediction, and the board says how many more it could take."""
+class HasFreeSlots(Message):
+    """The job has not reached its prediction, and the shared state says how many could join."""
 
 
 class Reply(Message):
@@ -217,7 +217,7 @@ class Split(Message):
 
 
 class RunningOn(Message):
-    """Interrupting the job now would cost the worker, so that waits until the board insists."""
+    """Interrupting the job now would cost the worker, so it is left to run on for now."""
 
     reason: str
 
@@ -247,8 +247,8 @@ class Xid(Message):
     xid: int
 
 
-# On a child's stdout, as a line of JSON after the board's mark, so that they keep their place among
-# what the handler prints.
+# On a child's stdout, as a line of JSON after the record mark, so that they keep their place
+# among what the handler prints.
 
 
 class LogRecord(Message):
@@ -265,8 +265,8 @@ class Metric(Message):
 
 
 _AnyMessage = (
-    Load | Loaded | Tainted | Exited | Start | Request | Run | Check | Forked | Ready | LoadFailed
-    | HasRoom | Reply | Chunk | Failed | Split | RunningOn | Stopped | Done | GpuReport | Xid
+    Load | Loaded | Tainted | Exited | Start | JobMember | Run | Check | Forked | Ready | LoadFailed
+    | HasFreeSlots | Reply | Chunk | Failed | Split | RunningOn | Stopped | Done | GpuReport | Xid
 )  # fmt: skip
 _LENGTHS = struct.Struct("<IQ")
 _MESSAGE_LIMIT_BYTES = 4 * MB

@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 from stoker._errors import StartError
 from stoker._units import to_mb
-from stoker.model._unpack import ARCHIVE_SUFFIXES, place_in, require_room
+from stoker.model._unpack import ARCHIVE_SUFFIXES, place_in, require_disk_space
 from stoker_handler._errors import LoadError
 from stoker_handler._missing_packages import naming_missing_packages
 
@@ -67,7 +67,7 @@ def s3(address: str, destination: str) -> str:
     if not objects:
         raise StartError("There is no such object, and none under that prefix.")
     total_bytes = sum(size_bytes for _, size_bytes in objects.values())
-    require_room(folder, total_bytes, "The model")
+    require_disk_space(folder, total_bytes, "The model")
     progress = _Progress(total_bytes)
     for name, (path, _) in objects.items():
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -69,7 +69,7 @@ def place_in(folder: Path, name: str) -> Path:
     return folder / path
 
 
-def require_room(folder: Path, size_bytes: int, what: str) -> None:
+def require_disk_space(folder: Path, size_bytes: int, what: str) -> None:
     if size_bytes > (free_bytes := shutil.disk_usage(folder).free):
         raise StartError(
             f"{what} needs {to_mb(size_bytes)} MB, but {folder} has {to_mb(free_bytes)} MB free. "
@@ -143,7 +143,7 @@ def _unzip(archive: Path, folder: Path) -> dict[Path, str]:
 
 def _write(source: IO[bytes], path: Path, size_bytes: int, mode: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    require_room(path.parent, size_bytes, path.name)
+    require_disk_space(path.parent, size_bytes, path.name)
     with path.open("wb") as file:
         shutil.copyfileobj(source, file, MB)
     if mode & stat.S_IXUSR:

@@ -13,14 +13,14 @@ from gevent.pool import Group
 
 from stoker._errors import Failure, StartError
 from stoker._logs import Level, Log
-from stoker._restart_state import Memo
+from stoker._restart_state import RestartState
 from stoker._settings import Settings
 from stoker._units import MB, to_mb
 from stoker.host._gpu_watch import GpuWatch
 from stoker.ipc import _wire as wire
 from stoker.model._model import Model
 from stoker.pool.io._handover import Handover
-from stoker.pool.io._invocation import Exchange
+from stoker.pool.io._invocation import Invocation
 from stoker.pool.io._reporter import Reporter, worker_status
 from stoker.pool.io._template_link import TemplateLink
 from stoker.pool.io._worker_link import WorkerLink
@@ -35,23 +35,28 @@ _LAST_EXIT_S = 0.3
 
 class Pool:
     def __init__(
-        self, settings: Settings, model: Model, log: Log, memo: Memo, temporary_folder: Path
+        self,
+        settings: Settings,
+        model: Model,
+        log: Log,
+        restart_state: RestartState,
+        temporary_folder: Path,
     ) -> None:
         self.temporary_folder = temporary_folder  # Each worker has one of its own inside it.
         self.settings = settings
         self.model = model
-        self.scheduler = Scheduler(settings, time.monotonic, bool(memo.get("was_ready")))
+        self.scheduler = Scheduler(settings, time.monotonic, bool(restart_state.get("was_ready")))
         self.reporter = Reporter(log)
         self.handover = Handover(self.reporter)
         self.cgroup = Cgroup()
         self.exit_status = AsyncResult()
-        self.chores = Group()  # Greenlets that still have something to log.
-        self._memo = memo
-        self._gpus = GpuWatch(log, self._lose_gpu, memo.get("lost_gpus") or {})
+        self.pending_logs = Group()  # Greenlets that still have something to log.
+        self._restart_state = restart_state
+        self._gpus = GpuWatch(log, self._lose_gpu, restart_state.get("lost_gpus") or {})
         self._is_placed = Event()
         self._template: TemplateLink | None = None
         self._workers: dict[Worker, WorkerLink] = {}
-        self._exchanges: dict[Request, Exchange] = {}
+        self._invocations: dict[Request, Invocation] = {}
         self._oom_kills_claimed = 0
         self._timer: Any = None
         self._timer_at = inf
@@ -62,26 +67,26 @@ class Pool:
         gevent.spawn(self._place_workers)
         self.step()
 
-    def submit(self, exchange: Exchange) -> None:
-        """The exchange gets its end by its deadline. Call `release` when done with it."""
-        self._exchanges[exchange.request] = exchange
+    def submit(self, invocation: Invocation) -> None:
+        """The invocation gets its end by its deadline. Call `release` when done with it."""
+        self._invocations[invocation.request] = invocation
         if self.scheduler.fleet.template.is_on_trial:
-            start = exchange.body[0][: wire.SMALL_BYTES // 4] if exchange.body else b""
-            exchange.request.fingerprint = zlib.crc32(start, exchange.body_bytes)
-        self.scheduler.submit(exchange.request)
+            start = invocation.body[0][: wire.SMALL_BYTES // 4] if invocation.body else b""
+            invocation.request.fingerprint = zlib.crc32(start, invocation.body_bytes)
+        self.scheduler.submit(invocation.request)
         # In a burst, a worker's message would not be read until every caller had been.
         for link in self._workers.values():
-            link.report_room()
+            link.report_free_slots()
         self.step()
 
-    def abandon(self, exchange: Exchange, message: str) -> None:
-        if not exchange.has_ended:
-            self.scheduler.abandon(exchange.request, Failure("cancelled", message))
+    def abandon(self, invocation: Invocation, message: str) -> None:
+        if not invocation.has_ended:
+            self.scheduler.abandon(invocation.request, Failure("cancelled", message))
             self.step()
 
-    def release(self, exchange: Exchange) -> None:
-        self.abandon(exchange, "The caller stopped reading its reply.")
-        self._exchanges.pop(exchange.request, None)
+    def release(self, invocation: Invocation) -> None:
+        self.abandon(invocation, "The caller stopped reading its reply.")
+        self._invocations.pop(invocation.request, None)
 
     def set_paused(self, is_paused: bool) -> None:
         """While paused, requests wait in the queue, within their deadlines."""
@@ -94,7 +99,7 @@ class Pool:
 
     def status(self) -> dict[str, Any]:
         scheduler, template = self.scheduler, self.scheduler.fleet.template
-        waiting_bytes = sum(self._exchanges[request].body_bytes for request in scheduler.queue)
+        waiting_bytes = sum(self._invocations[request].body_bytes for request in scheduler.queue)
         return {
             "state": scheduler.health.state,
             "reason": scheduler.health.reason,
@@ -125,7 +130,7 @@ class Pool:
             self._perform(action)
         is_waiting = bool(self.scheduler.queue)
         for link in self._workers.values():
-            link.process.board.flag_waiting(is_waiting)
+            link.process.shared.flag_waiting(is_waiting)
         if self.scheduler.wake_at < self._timer_at:
             self._set_timer()
 
@@ -138,7 +143,7 @@ class Pool:
         fleet = self.scheduler.fleet
         return wire.Load(
             model_dir=self.model.folder,
-            device="cuda" if fleet.sites[0].placement.gpus else "cpu",
+            device="cuda" if fleet.groups[0].placement.gpus else "cpu",
             stage=stage,
             threads=max(1, self.cgroup.cores() // max(1, fleet.capacity)),
             cleanup_peak_bytes=int(self.settings.cleanup_peak_mb * MB),
@@ -165,7 +170,7 @@ class Pool:
         return True
 
     def gpu_use(self, worker: Worker) -> dict[str, float]:
-        own = [gpu for gpu in self._gpus.status() if gpu["uuid"] in worker.site.placement.gpus]
+        own = [gpu for gpu in self._gpus.status() if gpu["uuid"] in worker.group.placement.gpus]
         sizes = ("used_mb", "total_mb") if own else ()
         return {f"gpu_{size}": sum(gpu[size] or 0 for gpu in own) for size in sizes}
 
@@ -174,15 +179,15 @@ class Pool:
     def _perform(self, action: act.Action) -> None:
         match action:
             case act.Run(worker, job):
-                self._workers[worker].run(job, [self._exchanges[each] for each in job.members])
+                self._workers[worker].run(job, [self._invocations[each] for each in job.members])
             case act.Join(worker, job, latecomers):
-                self._workers[worker].join(job, [self._exchanges[each] for each in latecomers])
+                self._workers[worker].join(job, [self._invocations[each] for each in latecomers])
             case act.Fail(request, failure):
-                self._fail(self._exchanges[request], failure)
+                self._fail(self._invocations[request], failure)
             case act.Check(worker, kind):
                 self._workers[worker].process.send([wire.frame(wire.Check(kind))])
             case act.Flag(worker, index):
-                self._workers[worker].process.board.flag_cancelled(index)
+                self._workers[worker].process.shared.flag_cancelled(index)
             case act.Interrupt(worker, job, insist_at):
                 self._workers[worker].interrupt(job, insist_at)
             case act.Retire(worker):
@@ -199,18 +204,18 @@ class Pool:
                 self._template.discard(overdue)
             case act.Note(level, event, worker, fields):
                 self.note(level, event, worker, **fields)
-                self._memo.set("was_ready", self.scheduler.fleet.was_ready)
+                self._restart_state.set("was_ready", self.scheduler.fleet.was_ready)
             case act.Stop(exit_status):
                 gevent.spawn(self._stop, exit_status)
             case _:
                 assert_never(action)
 
-    def _fail(self, exchange: Exchange, failure: Failure) -> None:
-        exchange.put(failure)
-        if worker := exchange.request.worker:
-            self._workers[worker].report_failure(exchange, failure)
+    def _fail(self, invocation: Invocation, failure: Failure) -> None:
+        invocation.put(failure)
+        if worker := invocation.request.worker:
+            self._workers[worker].report_failure(invocation, failure)
         else:
-            self.reporter.failed(exchange, failure)
+            self.reporter.failed(invocation, failure)
 
     def _set_timer(self) -> None:
         def ring() -> None:
@@ -242,7 +247,7 @@ class Pool:
         self.step()
 
     def _lose_gpu(self, uuid: str, reason: str) -> None:
-        self._memo.set("lost_gpus", self._gpus.lost)
+        self._restart_state.set("lost_gpus", self._gpus.lost)
         self.scheduler.gpu_lost(uuid, reason)
         self.step()
 
@@ -256,6 +261,6 @@ class Pool:
         gevent.joinall([link.listener for link in workers], timeout=wire.EXIT_LIMIT_S + 0.1)
         if self._template:
             self._template.leave_quietly()
-            self.chores.add(self._template.listener)
-        self.chores.join(timeout=_LAST_EXIT_S)
+            self.pending_logs.add(self._template.listener)
+        self.pending_logs.join(timeout=_LAST_EXIT_S)
         self.exit_status.set(exit_status)

@@ -1,6 +1,6 @@
 """Making sure that nothing a process starts outlives it.
 
-A family is a process and all that descend from it, including those that leave its process group.
+A process tree includes the descendants that have left their process group, as daemons do.
 Each tool here is a best effort, since sandboxes such as gVisor and Lambda refuse some of them.
 """
 
@@ -15,7 +15,7 @@ import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
 # The kernel no longer enforces RLIMIT_LOCKS, but still hands it down through fork, setsid and
-# exec. That makes it a family name which a daemon cannot shed by accident.
+# exec. That makes it a mark which a daemon cannot shed by accident.
 _RLIMIT_LOCKS = 10
 _NAME_BASE = 2**40
 
@@ -25,8 +25,8 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def found_family(lifeline_fd: int) -> None:
-    """Start a family here, which the kernel kills if the lifeline's other end is closed."""
+def start_process_tree(lifeline_fd: int) -> None:
+    """Start a process tree here, which the kernel kills if the lifeline's other end is closed."""
     if os.getsid(0) != os.getpid():
         os.setsid()
     with suppress(OSError, ValueError):
@@ -38,15 +38,15 @@ def found_family(lifeline_fd: int) -> None:
         fcntl.fcntl(lifeline_fd, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def find_members(founder: int, front_pid: int) -> list[int]:
-    return [pid for pid in psutil.pids() if _is_member(pid, founder, front_pid)]
+def list_process_tree(root_pid: int, front_pid: int) -> list[int]:
+    return [pid for pid in psutil.pids() if _is_member(pid, root_pid, front_pid)]
 
 
-def kill_family(founder: int) -> bool:
+def kill_process_tree(root_pid: int) -> bool:
     """Kill every member, and say whether any was still there."""
-    members = list(filter(is_running, find_members(founder, os.getpid())))
+    members = list(filter(is_running, list_process_tree(root_pid, os.getpid())))
     with suppress(OSError):
-        os.killpg(founder, signal.SIGKILL)
+        os.killpg(root_pid, signal.SIGKILL)
     _kill(members)
     return bool(members)
 
@@ -69,11 +69,11 @@ def is_running(pid: int) -> bool:
         return False
 
 
-def _is_member(pid: int, founder: int, front_pid: int) -> bool:
+def _is_member(pid: int, root_pid: int, front_pid: int) -> bool:
     try:
-        if os.getsid(pid) == founder:
+        if os.getsid(pid) == root_pid:
             return True
-        if resource.prlimit(pid, _RLIMIT_LOCKS)[0] != _NAME_BASE + founder:
+        if resource.prlimit(pid, _RLIMIT_LOCKS)[0] != _NAME_BASE + root_pid:
             return False
         # A server in another PID namespace may use the same name.
         return front_pid in (parent.pid for parent in psutil.Process(pid).parents())

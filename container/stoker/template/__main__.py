@@ -9,7 +9,7 @@ from stoker.ipc._records import capture_logging, use_record_mark
 def main() -> None:
     fds = descriptors_from_arguments()
     channel = attach(fds)
-    use_record_mark(fds.board)
+    use_record_mark(fds.shared)
     capture_logging()
     # Importing torch makes a great many objects and next to no garbage. Collecting is time lost.
     gc.disable()

@@ -12,7 +12,7 @@ from stoker.worker._exit import flush_files
 from stoker.worker._heap import Heap
 
 
-class Inheritance:
+class AfterFork:
     """Made in the template before user code runs, and claimed by each worker."""
 
     def __init__(self, threads: int) -> None:

@@ -13,7 +13,7 @@ from stoker.ipc import _wire as wire
 from stoker.ipc._child import Channel, leave
 from stoker.ipc._wire import PreforkStage
 from stoker.system._process_tree import is_running
-from stoker.template._after_fork import Inheritance
+from stoker.template._after_fork import AfterFork
 from stoker.template._fork_safety import ForkInspector, Taint, fork
 from stoker.worker._device import require_cuda_build
 from stoker.worker._loading import Loader, load_failure
@@ -27,15 +27,15 @@ def load_and_fork(fds: wire.Descriptors, channel: Channel) -> NoReturn:
     with suppress(wire.ChannelClosed, ConnectionError):
         order = channel.reader.message()
         assert isinstance(order, wire.Load)
-        loader, inheritance = Loader(order), Inheritance(order.threads)
+        loader, after_fork = Loader(order), AfterFork(order.threads)
         try:
-            report = _load(loader, inheritance)
+            report = _load(loader, after_fork)
         except BaseException as error:
             report = load_failure(error)
         channel.send(report)
         if (
             isinstance(report, wire.Loaded)
-            and _Forker(fds, channel, loader, inheritance, removals).serve()
+            and _Forker(fds, channel, loader, after_fork, removals).serve()
         ):
             leave(0)  # Its workers live on, and need whatever its exit hooks would remove.
     # Run again here, a hook could write the template's empty state over what a worker saved.
@@ -44,7 +44,7 @@ def load_and_fork(fds: wire.Descriptors, channel: Channel) -> NoReturn:
     leave(0)
 
 
-def _load(loader: Loader, inheritance: Inheritance) -> wire.Message:
+def _load(loader: Loader, after_fork: AfterFork) -> wire.Message:
     limit = loader.order.stage
     if loader.order.device == "cuda":
         require_cuda_build()
@@ -54,14 +54,14 @@ def _load(loader: Loader, inheritance: Inheritance) -> wire.Message:
     inspector = ForkInspector()
     while stage := loader.next_stage(limit):
         safe_stage = loader.stage
-        with inheritance.loading():
+        with after_fork.loading():
             loader.load(stage)
         taint = inspector.find_taint()
-        if not taint and (generator := inheritance.randomness.inspect()):
+        if not taint and (generator := after_fork.randomness.inspect()):
             taint = Taint(generator)
         if taint:
             return wire.Tainted(safe_stage, f"{_CAUSES[stage]} {taint.what}", taint.is_exclusive)
-    inheritance.settle(inspector.files_being_read())
+    after_fork.settle(inspector.files_being_read())
     return wire.Loaded(loader.stage, loader.handler.dialect if loader.handler else None)
 
 
@@ -80,7 +80,7 @@ class _Forker:
         fds: wire.Descriptors,
         channel: Channel,
         loader: Loader,
-        inheritance: Inheritance,
+        after_fork: AfterFork,
         removals: DeferredRemovals,
     ) -> None:
         self._removals = removals
@@ -88,7 +88,7 @@ class _Forker:
         self._fds = fds
         self._channel = channel
         self._loader = loader
-        self._inheritance = inheritance
+        self._after_fork = after_fork
         self._wakeups = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._wakeups[1], warn_on_full_buffer=False)
         self._handlers_sigchld = signal.signal(signal.SIGCHLD, lambda signum, frame: None)
@@ -122,9 +122,9 @@ class _Forker:
             signal.signal(signal.SIGCHLD, self._handlers_sigchld)
             self._channel.socket.detach()
             ours = self._fds
-            for fd in (ours.channel, ours.stacks, ours.lifeline, ours.board, *self._wakeups):
+            for fd in (ours.channel, ours.stacks, ours.lifeline, ours.shared, *self._wakeups):
                 os.close(fd)
-            run_worker(fds, self._loader, self._inheritance, self._removals)
+            run_worker(fds, self._loader, self._after_fork, self._removals)
             leave(0)
         except BaseException:
             traceback.print_exc()

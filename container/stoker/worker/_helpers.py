@@ -13,7 +13,7 @@ import weakref
 from _thread import LockType
 from typing import Any
 
-from stoker.system._process_tree import find_members, is_running
+from stoker.system._process_tree import is_running, list_process_tree
 from stoker.template._fork_safety import (
     is_progress_monitor,
     open_descriptors,
@@ -41,7 +41,9 @@ class Helpers:
 
     def processes(self) -> list[int]:
         """The worker's descendants, including orphans and those that have not been reaped."""
-        return [pid for pid in find_members(os.getpid(), self._front_pid) if pid != os.getpid()]
+        return [
+            pid for pid in list_process_tree(os.getpid(), self._front_pid) if pid != os.getpid()
+        ]
 
     def find(self) -> str | None:
         """One helper, in words."""

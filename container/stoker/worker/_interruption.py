@@ -10,7 +10,7 @@ from threading import current_thread, main_thread
 from types import FrameType
 from typing import Any, TypeVar
 
-from stoker.ipc._shared_state import Board
+from stoker.ipc._shared_state import SharedState
 from stoker_handler._errors import Cancelled
 
 _T = TypeVar("_T")
@@ -40,12 +40,12 @@ _RELEASING = ("__exit__", "release")
 class Interrupter:
     def __init__(
         self,
-        board: Board,
+        shared: SharedState,
         find_helper: Callable[[], str | None],
         on_delay: Callable[[str], None],
     ) -> None:
         """`on_delay` hears, once in a job, why it is being left to run on."""
-        self._board = board
+        self._shared = shared
         self._find_helper = find_helper
         self._on_delay = on_delay
         self._in_user_code = self._is_deciding = False
@@ -60,7 +60,7 @@ class Interrupter:
         self._has_delayed = False
 
     def run(self, function: Callable[..., _T], *arguments: Any, resumes: bool = False) -> _T:
-        """Call user code. The signal names no job, so the board is asked whether it is this one.
+        """Call user code. The signal names no job, so the shared state says which is meant.
 
         With `resumes`, the call continues work that has begun, such as a generator's.
         """
@@ -68,7 +68,7 @@ class Interrupter:
             self._in_user_code = True
             if resumes:
                 self._raise_if_due(None)
-            elif self._board.should_interrupt() and not self.shields:
+            elif self._shared.should_interrupt() and not self.shields:
                 raise Cancelled
             return function(*arguments)
         finally:
@@ -88,7 +88,7 @@ class Interrupter:
         self._raise_if_due(frame)
 
     def _raise_if_due(self, frame: FrameType | None) -> None:
-        if not self._in_user_code or self.shields or not self._board.should_interrupt():
+        if not self._in_user_code or self.shields or not self._shared.should_interrupt():
             return
         # While the last one exists, the handler is in an `except` or `finally` block, tidying up.
         if self._is_deciding or (self._raised() is not None and sys.exception() is not None):
@@ -108,7 +108,7 @@ class Interrupter:
             return True
         in_lock_keeper = _outermost(frame, _lock_keeper)
         module = in_lock_keeper and _lock_keeper(in_lock_keeper)
-        if time.monotonic() >= self._board.insist_at():
+        if time.monotonic() >= self._shared.insist_at():
             self.broken_into = self.broken_into or module
             return False
         if in_lock_keeper:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stoker._errors import STATUS_BY_CODE
-from stoker.ipc._shared_state import Board
+from stoker.ipc._shared_state import SharedState
 from stoker.ipc._wire import Fault
 from stoker.worker._device import Device
 from stoker.worker._failures import (
@@ -25,7 +25,7 @@ from stoker.worker._replies import Replies
 from stoker.worker._stream import Stream
 from stoker_handler._context import Context
 from stoker_handler._errors import Cancelled, RequestError
-from stoker_handler._protocol import Handler, Request
+from stoker_handler._protocol import Handler, HandlerRequest
 
 
 @dataclass(slots=True)
@@ -42,12 +42,12 @@ class JobRunner:
     handler: Handler
     context: Context
     device: Device
-    board: Board
+    shared: SharedState
     interrupter: Interrupter
     replies: Replies
     meter: Meter
 
-    def run(self, requests: list[Request], snapshot: Snapshot) -> Outcome:
+    def run(self, requests: list[HandlerRequest], snapshot: Snapshot) -> Outcome:
         """Answer every request, unless the job is interrupted."""
         self.interrupter.begin_job()
         self._outcome = Outcome()
@@ -61,25 +61,25 @@ class JobRunner:
         except Cancelled:
             while self._streams:
                 self._streams.popleft().close()
-        if self.board.should_interrupt() or all(map(self.replies.is_cancelled, requests)):
+        if self.shared.should_interrupt() or all(map(self.replies.is_cancelled, requests)):
             self.replies.cancelled_tasks.update(snapshot.running_tasks().values())
         # A handler that gave up by itself can leave its answer with a helper, just as we would.
         if self.replies.may_stop_early and any(map(self._is_unwanted, requests)):
             self.interrupter.was_cut_short = True
-        if not self.board.should_interrupt():
+        if not self.shared.should_interrupt():
             for request in list(self.replies.unanswered):
                 self.replies.fail(
                     request, 500, "handler_error", "The handler raised Cancelled.", {}
                 )
-        self.board.enter_stage(None)
+        self.shared.enter_step(None)
         self.context._requests = ()
         self.replies.end()
         return self._outcome
 
-    def _is_unwanted(self, request: Request) -> bool:
+    def _is_unwanted(self, request: HandlerRequest) -> bool:
         return self.replies.is_cancelled(request) or time.monotonic() >= request.deadline_at
 
-    def _answer(self, requests: Sequence[Request]) -> None:
+    def _answer(self, requests: Sequence[HandlerRequest]) -> None:
         failed, ran_out_of_memory = self._try(requests)
         self.replies.admits_latecomers = False
         # Out here the exception is gone, and with it the tensors of the failed attempt.
@@ -90,7 +90,7 @@ class JobRunner:
         if failed:
             self._answer_in_halves(failed)
 
-    def _try(self, requests: Sequence[Request]) -> tuple[list[Request], bool]:
+    def _try(self, requests: Sequence[HandlerRequest]) -> tuple[list[HandlerRequest], bool]:
         """Those that may have failed only for being in a batch, and whether memory ran out."""
         self.context._requests = requests
         try:
@@ -119,10 +119,10 @@ class JobRunner:
                 self._fail(request, result, function_that_raised(result))
         return failed, bool(failed)
 
-    def _may_retry(self, request: Request, batch: Sequence[Request]) -> bool:
+    def _may_retry(self, request: HandlerRequest, batch: Sequence[HandlerRequest]) -> bool:
         return len(batch) > 1 and not (self.replies.has_begun(request) or self._is_device_broken())
 
-    def _answer_in_halves(self, requests: Sequence[Request]) -> None:
+    def _answer_in_halves(self, requests: Sequence[HandlerRequest]) -> None:
         middle = len(requests) // 2
         for half in (requests[:middle], requests[middle:]):
             if wanted := [request for request in half if not self._drop_if_cancelled(request)]:
@@ -152,22 +152,24 @@ class JobRunner:
             self._fail(request, error, function_that_raised(error))
         self._streams.popleft().close()
 
-    def _drop_if_cancelled(self, request: Request) -> bool:
+    def _drop_if_cancelled(self, request: HandlerRequest) -> bool:
         """End a request that has no caller, as neither a success nor an error."""
         if is_cancelled := self.replies.is_cancelled(request):
             request.status, request.reply_headers = STATUS_BY_CODE["cancelled"], {}
             self.replies.finish(request, b"")
         return is_cancelled
 
-    def _finish(self, request: Request, body: bytes | bytearray) -> None:
+    def _finish(self, request: HandlerRequest, body: bytes | bytearray) -> None:
         try:
             self.replies.finish(request, body)
             self._outcome.has_succeeded |= request.status < 400
         except ValueError as error:
             self._fail(request, error)
 
-    def _fail(self, request: Request, error: BaseException, stage: str | None = None) -> None:
-        stage = stage or self.board.stage()
+    def _fail(
+        self, request: HandlerRequest, error: BaseException, stage: str | None = None
+    ) -> None:
+        stage = stage or self.shared.step()
         details: dict[str, Any] = {"stage": stage, "traceback": format_traceback(error)}
         if self._is_device_broken():
             status, code, message = 500, "gpu_error", f"The GPU failed: {describe(error)}"

@@ -13,11 +13,11 @@ from weakref import WeakSet
 from stoker.ipc import _wire as wire
 from stoker.ipc._child import Channel, leave
 from stoker.ipc._records import write_record
-from stoker.ipc._shared_state import Board
+from stoker.ipc._shared_state import SharedState
 from stoker.worker._interruption import Interrupter
 from stoker.worker._leftovers import task_of
 from stoker.worker._orders import read_order
-from stoker_handler._protocol import Request, Runtime
+from stoker_handler._protocol import HandlerRequest, Runtime
 
 _PAUSE_POLL_S = 0.001
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -28,20 +28,20 @@ class Replies(Runtime):
     """Also what a context sees of the server."""
 
     def __init__(
-        self, channel: Channel, board: Board, find_helper: Callable[[], str | None]
+        self, channel: Channel, shared: SharedState, find_helper: Callable[[], str | None]
     ) -> None:
         self._channel = channel
-        self._board = board
-        self.interrupter = Interrupter(board, find_helper, self._note_running_on)
+        self._shared = shared
+        self.interrupter = Interrupter(shared, find_helper, self._note_running_on)
         self.cancelled_tasks: WeakSet[object] = WeakSet()
-        self._members: list[Request] = []
+        self._members: list[HandlerRequest] = []
         self.admits_latecomers = False
         self.may_stop_early = False  # The job has raised, or has watched its deadline.
-        self.unanswered: list[Request] = []
-        self._streams: set[Request] = set()
+        self.unanswered: list[HandlerRequest] = []
+        self._streams: set[HandlerRequest] = set()
         self._lock = threading.Lock()  # A handler may send chunks from its own threads.
 
-    def begin(self, requests: list[Request]) -> None:
+    def begin(self, requests: list[HandlerRequest]) -> None:
         """Latecomers are added to this very list."""
         self._members, self.unanswered = requests, list(requests)
         self.admits_latecomers, self.may_stop_early = True, False
@@ -52,27 +52,27 @@ class Replies(Runtime):
             self.admits_latecomers = False
             self._streams.clear()
 
-    def has_begun(self, request: Request) -> bool:
+    def has_begun(self, request: HandlerRequest) -> bool:
         return request in self._streams
 
-    def finish(self, request: Request, body: bytes | bytearray) -> None:
+    def finish(self, request: HandlerRequest, body: bytes | bytearray) -> None:
         with self._lock:
             self._queue_part(request, body, is_last=True)
             self.unanswered.remove(request)
 
     def fail(
-        self, request: Request, status: int, code: str, message: str, details: dict[str, Any]
+        self, request: HandlerRequest, status: int, code: str, message: str, details: dict[str, Any]
     ) -> None:
         with self._lock:
             self._channel.queue(wire.Failed(request.id, status, code, message, details))
             self.may_stop_early = True
             self.unanswered.remove(request)
 
-    def is_paused(self, request: Request) -> bool:
+    def is_paused(self, request: HandlerRequest) -> bool:
         """Whether the request's reader has fallen behind."""
-        return request in self._members and self._board.is_paused(self._members.index(request))
+        return request in self._members and self._shared.is_paused(self._members.index(request))
 
-    def await_reader(self, requests: Sequence[Request]) -> None:
+    def await_reader(self, requests: Sequence[HandlerRequest]) -> None:
         while all(map(self.is_paused, requests)):
             time.sleep(_PAUSE_POLL_S)
 
@@ -88,11 +88,11 @@ class Replies(Runtime):
         with self._lock:
             self._channel.flush()
 
-    def send_chunk(self, request: Request, chunk: bytes) -> None:
+    def send_chunk(self, request: HandlerRequest, chunk: bytes) -> None:
         self.await_reader([request])
         self.send_now(request, chunk)
 
-    def send_now(self, request: Request, chunk: bytes) -> None:
+    def send_now(self, request: HandlerRequest, chunk: bytes) -> None:
         with self.interrupter.shield(), self._lock:
             if request in self.unanswered:
                 self._queue_part(request, chunk, is_last=False)
@@ -100,14 +100,14 @@ class Replies(Runtime):
                 request.deadline_at = time.monotonic() + request.deadline_s
                 self._streams.add(request)
 
-    def admit_latecomers(self, room: int) -> Sequence[Request]:
-        if not (self.admits_latecomers and self._board.are_requests_waiting()):
+    def admit_latecomers(self, free_slots: int) -> Sequence[HandlerRequest]:
+        if not (self.admits_latecomers and self._shared.are_requests_waiting()):
             return ()
         with self.interrupter.shield(), self._lock:
-            # First, since this ends a fork of the handler's, which shares our board.
-            self._channel.queue(wire.HasRoom())
+            # First, since this ends a fork of the handler's, which shares our shared state.
+            self._channel.queue(wire.HasFreeSlots())
             try:
-                self._board.offer_room(room)
+                self._shared.offer_slots(free_slots)
                 self._channel.flush()
                 self._channel.stay_awake()
                 latecomers, _ = read_order(self._channel.reader, is_batching=True)
@@ -119,12 +119,12 @@ class Replies(Runtime):
                 leave(1)
         return latecomers
 
-    def enter_stage(self, name: str) -> None:
-        self._board.enter_stage(name)
+    def enter_step(self, name: str) -> None:
+        self._shared.enter_step(name)
 
-    def is_cancelled(self, request: Request) -> bool:
+    def is_cancelled(self, request: HandlerRequest) -> bool:
         members = self._members  # A handler's thread may ask just as the job ends.
-        return request in members and self._board.is_cancelled(members.index(request))
+        return request in members and self._shared.is_cancelled(members.index(request))
 
     def is_thread_cancelled(self) -> bool:
         return bool(self.cancelled_tasks) and (
@@ -141,7 +141,9 @@ class Replies(Runtime):
         with self.interrupter.shield():
             write_record(wire.Metric(str(name), float(value), str(unit), is_counter))
 
-    def _queue_part(self, request: Request, body: bytes | bytearray, *, is_last: bool) -> None:
+    def _queue_part(
+        self, request: HandlerRequest, body: bytes | bytearray, *, is_last: bool
+    ) -> None:
         if request in self._streams:
             self._channel.queue(wire.Chunk(request.id, is_last), body)
             return
@@ -150,7 +152,7 @@ class Replies(Runtime):
         self._channel.queue(head, body)
 
 
-def _check_head(request: Request) -> None:
+def _check_head(request: HandlerRequest) -> None:
     if not isinstance(request.status, int) or not 200 <= request.status <= 599:
         raise ValueError(f"A reply's status must be 200 to 599, not {request.status!r}.")
     for name, value in request.reply_headers.items():

@@ -8,12 +8,16 @@ import torch
 from stoker.worker._interruption import Interrupter
 from stoker.worker._modes import Modes
 from stoker_handler._context import Context
-from stoker_handler._protocol import Request
+from stoker_handler._protocol import HandlerRequest
 
 
 class Stream:
     def __init__(
-        self, request: Request, chunks: Iterator[bytes], context: Context, interrupter: Interrupter
+        self,
+        request: HandlerRequest,
+        chunks: Iterator[bytes],
+        context: Context,
+        interrupter: Interrupter,
     ) -> None:
         self.request = request
         self.shields = 0  # Those that it is suspended in.

@@ -9,7 +9,7 @@ from stoker.worker._failures import describe
 from stoker_handler._context import Context
 from stoker_handler._errors import LoadError
 from stoker_handler._media_types import type_of_file
-from stoker_handler._protocol import Handler, Request
+from stoker_handler._protocol import Handler, HandlerRequest
 
 
 class Warmup:
@@ -55,7 +55,9 @@ class Warmup:
     def _answer(self, sample: Path) -> bytes:
         headers = {"CONTENT-TYPE": type_of_file(sample.name)}
         try:
-            request = Request(f"warmup-{sample.name}", bytearray(sample.read_bytes()), headers)
+            request = HandlerRequest(
+                f"warmup-{sample.name}", bytearray(sample.read_bytes()), headers
+            )
             self._context._requests = [request]
             (result,) = self._handler.handle([request], self._context)
             if isinstance(result, Exception):

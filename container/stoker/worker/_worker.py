@@ -8,9 +8,9 @@ from stoker._units import to_mb
 from stoker.ipc import _wire as wire
 from stoker.ipc._child import Channel, attach, on_interrupt_signal
 from stoker.ipc._records import use_record_mark
-from stoker.ipc._shared_state import Board
+from stoker.ipc._shared_state import SharedState
 from stoker.ipc._wire import Fault, Memory
-from stoker.template._after_fork import Inheritance
+from stoker.template._after_fork import AfterFork
 from stoker.template._fork_safety import close_hub_connection
 from stoker.worker._device import open_device
 from stoker.worker._exit import PlannedExit
@@ -28,16 +28,16 @@ from stoker.worker._replies import Replies
 from stoker.worker._resources import ResourceGauge
 from stoker.worker._temporary import TemporaryFolder
 from stoker.worker._warmup import Warmup
-from stoker_handler._protocol import Request
+from stoker_handler._protocol import HandlerRequest
 
 
 def run_worker(
-    fds: wire.Descriptors, loader: Loader, inheritance: Inheritance, removals: DeferredRemovals
+    fds: wire.Descriptors, loader: Loader, after_fork: AfterFork, removals: DeferredRemovals
 ) -> None:
     channel = attach(fds)
-    use_record_mark(fds.board)
-    inheritance.heap.note_fork()
-    planned_exit = PlannedExit(inheritance.heap, removals)
+    use_record_mark(fds.shared)
+    after_fork.heap.note_fork()
+    planned_exit = PlannedExit(after_fork.heap, removals)
     with suppress(OSError):  # When memory runs out, the kernel should take us and not the front.
         Path("/proc/self/oom_score_adj").write_text("900")
     worker = None
@@ -47,8 +47,8 @@ def run_worker(
         assert isinstance(start, wire.Start)
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(start.gpus)
         try:
-            inheritance.claim()
-            worker = _Worker(fds, channel, loader, inheritance.heap, start)
+            after_fork.claim()
+            worker = _Worker(fds, channel, loader, after_fork.heap, start)
         except BaseException as error:
             channel.send(load_failure(error))
         else:
@@ -63,7 +63,7 @@ class _Worker:
         host = HostGauge()
         self._inherited_bytes, _ = host.read()
         self._channel = channel
-        self._board = Board(fds.board)
+        self._shared = SharedState(fds.shared)
         self._context = loader.context
         self._temporary = TemporaryFolder(start.temporary_folder)
         self._trusts_helpers = start.trusts_helpers
@@ -72,7 +72,7 @@ class _Worker:
         self._device = open_device(loader.order.device)
         self._helpers = Helpers(heap, start.front_pid)
         find_helper = (lambda: None) if start.trusts_helpers else self._helpers.find
-        replies = self._context._runtime = Replies(channel, self._board, find_helper)
+        replies = self._context._runtime = Replies(channel, self._shared, find_helper)
         self._interrupter = replies.interrupter
         on_interrupt_signal(fds, self._interrupter.on_signal)
 
@@ -95,7 +95,7 @@ class _Worker:
             self._handler,
             self._context,
             self._device,
-            self._board,
+            self._shared,
             self._interrupter,
             replies,
             self._meter,
@@ -112,18 +112,18 @@ class _Worker:
             match order:
                 case wire.Run(job_id):
                     self._channel.send(self._run(job_id, requests))
-                    if self._board.are_requests_waiting():
+                    if self._shared.are_requests_waiting():
                         self._channel.stay_awake()
                 case wire.Check(kind):
                     self._channel.send(self._check(kind))
 
-    def _run(self, job_id: int, requests: list[Request]) -> wire.Done:
+    def _run(self, job_id: int, requests: list[HandlerRequest]) -> wire.Done:
         snapshot, before = Snapshot(), self._meter.latest
-        self._board.start(job_id)
+        self._shared.start(job_id)
         outcome = self._jobs.run(requests, snapshot)
         requests.clear()  # Their bodies would count as growth.
         try:
-            if self._board.should_interrupt():
+            if self._shared.should_interrupt():
                 return self._recover(snapshot, outcome)
             if self._interrupter.was_cut_short:  # By the handler, or by closing its stream.
                 self._channel.flush()

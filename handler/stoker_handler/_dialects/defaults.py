@@ -12,7 +12,7 @@ from stoker_handler._context import Context
 from stoker_handler._dialects.script import Script
 from stoker_handler._errors import BadInput, RequestError, UnsupportedMediaType
 from stoker_handler._media_types import BINARY, CSV, JSON, JSON_LINES_TYPES, bare_type
-from stoker_handler._protocol import Request
+from stoker_handler._protocol import HandlerRequest
 
 _LINE_TYPES = (CSV, *JSON_LINES_TYPES)
 
@@ -43,7 +43,7 @@ class Defaults(ABC):
         """The default model, on the context's device, whether or not it was preloaded."""
 
     @abstractmethod
-    def read(self, request: Request) -> Any:
+    def read(self, request: HandlerRequest) -> Any:
         """The data for `predict_fn`, or Lines if it is to be called for each record."""
 
     @abstractmethod
@@ -57,7 +57,7 @@ class Defaults(ABC):
     def adopt(self, model: Any, context: Context) -> None:
         """Get ready to read for, and perhaps to call, a model that has just been loaded."""
 
-    def write(self, prediction: Any, request: Request) -> tuple[bytes, str]:
+    def write(self, prediction: Any, request: HandlerRequest) -> tuple[bytes, str]:
         count = request.record_count
         sent_type = "" if count is None else bare_type(request.header("Content-Type"))
         accept = request.header("Accept")

@@ -15,7 +15,7 @@ from stoker_handler._dialects.defaults import Defaults
 from stoker_handler._dialects.script import Script
 from stoker_handler._errors import BadInput
 from stoker_handler._layout import read_transformers_config
-from stoker_handler._protocol import Request
+from stoker_handler._protocol import HandlerRequest
 
 _COLUMNS = {"inputs", "question", "context"}
 
@@ -61,7 +61,7 @@ class HuggingFaceDefaults(Defaults):
     def adopt(self, model: Any, context: Context) -> None:
         """A pipeline moves its own inputs."""
 
-    def read(self, request: Request) -> Any:
+    def read(self, request: HandlerRequest) -> Any:
         body, content_type = request.body, request.header("Content-Type")
         media_type = types.bare_type(content_type)
         if types.is_json(media_type):

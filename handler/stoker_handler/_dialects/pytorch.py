@@ -22,7 +22,7 @@ from stoker_handler._dialects.pipelines import call_pipeline
 from stoker_handler._dialects.script import Script
 from stoker_handler._dialects.tensor_batches import TensorBatcher
 from stoker_handler._errors import BadInput
-from stoker_handler._protocol import Request
+from stoker_handler._protocol import HandlerRequest
 
 _WANTS_INDICES = re.compile(r"argument #\d 'indices'|tensors used as indices must be")
 _WANTS_WEIGHTS_TYPE = re.compile(r"[Tt]ype\b")
@@ -81,10 +81,10 @@ class PyTorchDefaults(Defaults):
             if len(kinds) == 1 and not (self._file and self._file.declares_types):
                 self._float_type = kinds.pop()
 
-    def read(self, request: Request) -> Any:
+    def read(self, request: HandlerRequest) -> Any:
         return self._to_device(self._decode(request))
 
-    def _decode(self, request: Request) -> Any:
+    def _decode(self, request: HandlerRequest) -> Any:
         body, content_type = request.body, request.header("Content-Type")
         media_type = types.bare_type(content_type)
         if types.is_json(media_type):

@@ -16,7 +16,7 @@ from stoker_handler._dialects.script import Script
 from stoker_handler._errors import BadInput
 from stoker_handler._media_types import CSV, JSON, preferred_type
 from stoker_handler._missing_packages import naming_missing_packages
-from stoker_handler._protocol import Request, Result
+from stoker_handler._protocol import HandlerRequest, Result
 
 _DEFAULT_BATCH_SIZE = 32
 # Latecomers save a prediction, but hold up the batch while they are read. This caps the hold-up.
@@ -68,7 +68,7 @@ class ScriptHandler:
         if verdict is not None and not verdict:
             raise RuntimeError(f"health_fn returned {verdict!r}")
 
-    def handle(self, requests: Sequence[Request], context: Context) -> Sequence[Result]:
+    def handle(self, requests: Sequence[HandlerRequest], context: Context) -> Sequence[Result]:
         is_batching = len(requests) > 1 or context.system_properties["batch_size"] > 1
         if is_batching or "batch_predict_fn" in self._script:
             return self._handle_batch(requests, context)
@@ -81,10 +81,10 @@ class ScriptHandler:
         predict = self._predict_lines if type(data) is Lines else self._predict
         return [self._write(predict(data, context), request, context)]
 
-    def _handle_batch(self, requests: Sequence[Request], context: Context) -> list[Result]:
+    def _handle_batch(self, requests: Sequence[HandlerRequest], context: Context) -> list[Result]:
         """Only the prediction is shared. Each request is read, written and refused on its own."""
-        results: dict[Request, Result] = {}
-        data: dict[Request, Any] = {}
+        results: dict[HandlerRequest, Result] = {}
+        data: dict[HandlerRequest, Any] = {}
         for request in self._with_latecomers(requests, context):
             results[request] = b""  # Holds its place in the order.
             context._requests = [request]
@@ -104,7 +104,9 @@ class ScriptHandler:
                 results[request] = error
         return list(results.values())
 
-    def _with_latecomers(self, requests: Sequence[Request], context: Context) -> Iterator[Request]:
+    def _with_latecomers(
+        self, requests: Sequence[HandlerRequest], context: Context
+    ) -> Iterator[HandlerRequest]:
         """The batch, and then those that arrive while the caller is reading it."""
         started_at, count, unread = time.monotonic(), 0, list(requests)
         on_time = len(unread)
@@ -113,12 +115,12 @@ class ScriptHandler:
             count += len(unread)
             reading_s = max(time.monotonic() - started_at, 1e-9) / count
             affordable = int(_MOST_READING_PER_PREDICTING * self._last_prediction_s / reading_s)
-            room = min(context.system_properties["batch_size"], on_time + affordable) - count
-            unread = list(context._runtime.admit_latecomers(room)) if room > 0 else []
+            free_slots = min(context.system_properties["batch_size"], on_time + affordable) - count
+            unread = list(context._runtime.admit_latecomers(free_slots)) if free_slots > 0 else []
 
     def _predict_together(
-        self, data: dict[Request, Any], context: Context
-    ) -> dict[Request, list[Any]]:
+        self, data: dict[HandlerRequest, Any], context: Context
+    ) -> dict[HandlerRequest, list[Any]]:
         """Each request's predictions: one, or one for each of its lines."""
         members = [
             (request, item)
@@ -126,7 +128,7 @@ class ScriptHandler:
             for item in (value.records if type(value) is Lines else [value])
         ]
         size = max(len(data), context.system_properties["batch_size"])
-        gathered: dict[Request, list[Any]] = {request: [] for request in data}
+        gathered: dict[HandlerRequest, list[Any]] = {request: [] for request in data}
         for start in range(0, len(members), size):
             requests, items = map(list, zip(*members[start : start + size], strict=True))
             context._requests = requests
@@ -137,7 +139,7 @@ class ScriptHandler:
 
     def _predict_batch(self, items: list[Any], context: Context) -> Sequence[Any]:
         if "batch_predict_fn" not in self._script:
-            context._runtime.enter_stage("predict_fn")
+            context._runtime.enter_step("predict_fn")
             return self._defaults.predict_batch(items, self._model)
         count = len(items)
         predictions: Sequence[Any] = self._call("batch_predict_fn", context, items, self._model)
@@ -147,9 +149,9 @@ class ScriptHandler:
             raise ValueError(f"batch_predict_fn gave {len(predictions)} results for {count} items")
         return predictions
 
-    def _read(self, request: Request, context: Context) -> Any:
+    def _read(self, request: HandlerRequest, context: Context) -> Any:
         if "input_fn" not in self._script:
-            context._runtime.enter_stage("input_fn")
+            context._runtime.enter_step("input_fn")
             return self._defaults.read(request)
         try:
             return self._call("input_fn", context, *_body_and_type(request))
@@ -163,7 +165,7 @@ class ScriptHandler:
     def _predict(self, data: Any, context: Context) -> Any:
         if "predict_fn" in self._script:
             return self._call("predict_fn", context, data, self._model)
-        context._runtime.enter_stage("predict_fn")
+        context._runtime.enter_step("predict_fn")
         return self._defaults.predict(data, self._model)
 
     def _predict_lines(self, lines: Lines, context: Context) -> list[Any]:
@@ -176,19 +178,19 @@ class ScriptHandler:
                 raise
         return predictions
 
-    def _write(self, prediction: Any, request: Request, context: Context) -> Result:
+    def _write(self, prediction: Any, request: HandlerRequest, context: Context) -> Result:
         if "output_fn" in self._script:
             output = self._call("output_fn", context, prediction, self._accept_of(request))
             return self._to_result(output, request)
         if isinstance(prediction, Iterator):
             return self._to_result(prediction, request)
-        context._runtime.enter_stage("output_fn")
+        context._runtime.enter_step("output_fn")
         body, content_type = self._defaults.write(prediction, request)
         request.set_reply_header("Content-Type", content_type)
         return body
 
     def _call(self, name: str, context: Context, *arguments: Any) -> Any:
-        context._runtime.enter_stage(name)
+        context._runtime.enter_step(name)
         try:
             if name in self._script.takes_context:
                 return self._script[name](*arguments, context)
@@ -201,11 +203,11 @@ class ScriptHandler:
                 raise refusal from error
             raise
 
-    def _accept_of(self, request: Request) -> str:
+    def _accept_of(self, request: HandlerRequest) -> str:
         accept = request.header("Accept")
         return self._defaults.default_accept if not accept or accept == "*/*" else accept
 
-    def _to_result(self, output: Any, request: Request) -> Result:
+    def _to_result(self, output: Any, request: HandlerRequest) -> Result:
         if isinstance(output, tuple) and self._is_body_and_type(output):
             output, content_type = output[:2]
             request.set_reply_header("Content-Type", content_type)
@@ -222,7 +224,7 @@ class ScriptHandler:
         )
 
 
-def _body_and_type(request: Request) -> tuple[str | bytearray, str | None]:
+def _body_and_type(request: HandlerRequest) -> tuple[str | bytearray, str | None]:
     """Text only for these two types, spelt just so: scripts call `.decode()` on anything else."""
     content_type = request.header("Content-Type")
     if content_type in (JSON, CSV):

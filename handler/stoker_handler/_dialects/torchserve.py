@@ -22,7 +22,7 @@ from stoker_handler._errors import LoadError, RequestError
 from stoker_handler._layout import list_files, read_model_config
 from stoker_handler._media_types import BINARY, JSON, bare_type
 from stoker_handler._missing_packages import naming_missing_packages
-from stoker_handler._protocol import QUERY, Request, Result
+from stoker_handler._protocol import QUERY, HandlerRequest, Result
 
 _BUILT_IN = (
     "base_handler",
@@ -62,7 +62,7 @@ class TorchServeHandler:
         """`initialize` reads the weights and moves them to the device in one step."""
 
     def load(self, context: Context) -> None:
-        context._runtime.enter_stage("initialize")
+        context._runtime.enter_step("initialize")
         with naming_missing_packages():
             if inspect.isclass(self._entry):
                 instance: Any = self._entry()
@@ -76,9 +76,9 @@ class TorchServeHandler:
     def check_health(self, context: Context) -> None:
         """TorchServe's handlers have no health check of their own."""
 
-    def handle(self, requests: Sequence[Request], context: Context) -> Sequence[Result]:
-        context._runtime.enter_stage("handle")
-        results: dict[Request, Result] = {}
+    def handle(self, requests: Sequence[HandlerRequest], context: Context) -> Sequence[Result]:
+        context._runtime.enter_step("handle")
+        results: dict[HandlerRequest, Result] = {}
         rows = {}
         for request in requests:
             try:
@@ -108,7 +108,7 @@ class TorchServeHandler:
             )
         return outputs
 
-    def _read(self, request: Request) -> dict[str, Any]:
+    def _read(self, request: HandlerRequest) -> dict[str, Any]:
         content_type = request.header("Content-Type") or ""
         query = request.headers.get(QUERY)
         fields = read_query(query) if query else {}
@@ -130,7 +130,7 @@ class TorchServeHandler:
         return field.value
 
 
-def _write(output: Any, request: Request) -> Result:
+def _write(output: Any, request: HandlerRequest) -> Result:
     try:
         body = write_item(output)
     except (TypeError, ValueError) as error:

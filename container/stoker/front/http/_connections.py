@@ -106,7 +106,7 @@ class Connections:
     def _answer_one(self, connection: Connection, address: Any, data: bytes) -> bytes | None:
         """Return what has been read of the next request, or None if there must not be one."""
         if body := take_request(connection, data):
-            self._reply(self._reply_quickly, connection)
+            self._reply(self._reply_on_fast_path, connection)
             return body.beyond if _can_go_on(connection) else None
 
         parser = http.get_parser(self._cfg, connection.socket, address)
@@ -140,7 +140,7 @@ class Connections:
             if connection.on_replied:
                 connection.on_replied()
 
-    def _reply_quickly(self, connection: Connection) -> None:
+    def _reply_on_fast_path(self, connection: Connection) -> None:
         answer = self._invoke(connection)
         try:
             send_answer(connection, answer)

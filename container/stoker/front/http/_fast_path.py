@@ -22,7 +22,7 @@ _STATUSES_WITHOUT_A_BODY = (204, 304)
 _MOST_LENGTH_DIGITS = 18
 
 
-class QuickBody:
+class FastPathBody:
     """A body that begins in what has been read, and may go on in the socket."""
 
     __slots__ = ("_left_bytes", "_socket", "_start", "beyond")
@@ -47,7 +47,7 @@ class QuickBody:
         return piece
 
 
-def take_request(connection: Connection, data: bytes) -> QuickBody | None:
+def take_request(connection: Connection, data: bytes) -> FastPathBody | None:
     """Put the request on the connection, if `data` holds the whole head of a usual one."""
     if not data.startswith(_REQUEST_LINE):
         return None
@@ -66,7 +66,7 @@ def take_request(connection: Connection, data: bytes) -> QuickBody | None:
     ):
         return None
     received, size_bytes = data[parsed["consumed"] :], int(length)
-    body = QuickBody(connection.socket, received, size_bytes)
+    body = FastPathBody(connection.socket, received, size_bytes)
     connection.headers, connection.read_body = headers, body.read
     connection.has_whole_body = len(received) >= size_bytes
     return body

@@ -12,7 +12,7 @@ from stoker._units import MB
 from stoker.front.http._connection import Connection
 from stoker.ipc._wire import PIECE_BYTES
 from stoker.ipc.parent._turns import give_way
-from stoker.pool.io._invocation import Exchange
+from stoker.pool.io._invocation import Invocation
 
 
 class Uploads:
@@ -21,22 +21,22 @@ class Uploads:
         self._payload_limit_bytes = settings.max_payload_mb * MB or inf
         self._held_bytes = 0
 
-    def read(self, connection: Connection, exchange: Exchange) -> None:
-        """Fill the exchange's body, or raise a Failure. Either way, call `release` afterwards."""
+    def read(self, connection: Connection, invocation: Invocation) -> None:
+        """Fill the invocation's body, or raise a Failure. Either way, call `release` afterwards."""
         read = connection.read_body
         if connection.has_whole_body:
             if body := read(PIECE_BYTES):
-                self._hold(exchange, body)
+                self._hold(invocation, body)
             return
         length = connection.headers.get("CONTENT-LENGTH")
         declared_bytes = int(length) if length else None
         self._check_size(declared_bytes or 0)
-        deadline = gevent.Timeout(max(0.0, exchange.request.deadline_at - time.monotonic()))
+        deadline = gevent.Timeout(max(0.0, invocation.request.deadline_at - time.monotonic()))
         try:
             with deadline:
-                while exchange.body_bytes != declared_bytes and (piece := read(PIECE_BYTES)):
-                    self._hold(exchange, piece)
-                    if exchange.body_bytes > PIECE_BYTES:
+                while invocation.body_bytes != declared_bytes and (piece := read(PIECE_BYTES)):
+                    self._hold(invocation, piece)
+                    if invocation.body_bytes > PIECE_BYTES:
                         give_way()
         except gevent.Timeout:
             message = f"The deadline passed {_before(declared_bytes)} had arrived."
@@ -47,22 +47,22 @@ class Uploads:
         except (OSError, ParseException) as error:
             message = f"The body is cut short or wrongly chunked ({type(error).__name__})."
             raise _broken(connection, "bad_input", message) from None
-        if declared_bytes and exchange.body_bytes < declared_bytes:
+        if declared_bytes and invocation.body_bytes < declared_bytes:
             message = f"The body ended {_before(declared_bytes)} had arrived."
             raise _broken(connection, "bad_input", message)
 
-    def release(self, exchange: Exchange) -> None:
-        if exchange.body:
-            self._held_bytes -= exchange.body_bytes
-            exchange.body = []
+    def release(self, invocation: Invocation) -> None:
+        if invocation.body:
+            self._held_bytes -= invocation.body_bytes
+            invocation.body = []
 
-    def _hold(self, exchange: Exchange, piece: bytes) -> None:
-        exchange.body.append(piece)
-        exchange.body_bytes += len(piece)
+    def _hold(self, invocation: Invocation, piece: bytes) -> None:
+        invocation.body.append(piece)
+        invocation.body_bytes += len(piece)
         self._held_bytes += len(piece)
-        self._check_size(exchange.body_bytes)
+        self._check_size(invocation.body_bytes)
         limit_mb = self._settings.max_queue_mb
-        if self._held_bytes > max(limit_mb * MB, exchange.body_bytes):
+        if self._held_bytes > max(limit_mb * MB, invocation.body_bytes):
             raise Failure("overloaded", f"The queue is full: max_queue_mb is {limit_mb:g}.")
 
     def _check_size(self, size_bytes: int) -> None:

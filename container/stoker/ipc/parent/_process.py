@@ -16,11 +16,11 @@ from gevent.monkey import get_original
 
 from stoker._units import MB
 from stoker.ipc import _wire as wire
-from stoker.ipc._shared_state import Board, create_board_file, read_record_mark
+from stoker.ipc._shared_state import SharedState, create_shared_state_file, read_record_mark
 from stoker.ipc.parent._output import Output, OutputParser
 from stoker.ipc.parent._pipe_readers import Inbox, Pipe
 from stoker.ipc.parent._turns import give_way
-from stoker.system._process_tree import is_running, kill_family
+from stoker.system._process_tree import is_running, kill_process_tree
 
 _posix_spawn = get_original("os", "posix_spawn")
 _poll = get_original("select", "poll")
@@ -48,9 +48,9 @@ class Process:
         for end in (self._socket, theirs):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * MB)
         self.reader = wire.Reader(Inbox(self._socket.fileno()))
-        board = create_board_file()
-        self.board = Board(board)
-        mark = read_record_mark(board)
+        shared = create_shared_state_file()
+        self.shared = SharedState(shared)
+        mark = read_record_mark(shared)
         self._parsers = {"stdout": OutputParser(mark), "stderr": OutputParser(mark)}
         self._outputs = [self._output_pipe(stream) for stream in self._parsers]
         self._has_printed = False
@@ -61,7 +61,7 @@ class Process:
         lifeline, self._lifeline = os.pipe()
         stdout, stderr, stacks = (pipe.childs_end for pipe in (*self._outputs, self._stacks))
         self._childs_ends: Sequence[int] = wire.Descriptors(
-            theirs.detach(), stdout, stderr, stacks, lifeline, board
+            theirs.detach(), stdout, stderr, stacks, lifeline, shared
         )
 
     # Starting it.
@@ -137,7 +137,7 @@ class Process:
             self._flush_parsers()
 
     def signal(self) -> None:
-        """Make it dump its stack and look at its board.
+        """Make it dump its stack and look at its shared state.
 
         Only one is sent at a time. Real-time signals queue up, and a burst of them would nest
         until the small stack that faulthandler runs on overflowed.
@@ -200,18 +200,18 @@ class Process:
         if self._is_closed:
             return
         if self.pid:
-            kill_family(self.pid)
+            kill_process_tree(self.pid)
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def collect_last_words(self) -> None:
+    def drain_output(self) -> None:
         self.collect_output()
         self._stacks.drain()
 
-    def bury(self) -> None:
-        """Return when the whole family has gone, however long that takes."""
+    def reap(self) -> None:
+        """Return when the whole process tree has gone, however long that takes."""
         started_at = time.monotonic()
-        while self.pid and kill_family(self.pid):
+        while self.pid and kill_process_tree(self.pid):
             gevent.sleep(min(0.25, 0.001 + (time.monotonic() - started_at) / 4))
         self._is_closed = True
         self.note_exit(None)
@@ -222,7 +222,7 @@ class Process:
             pipe.close()
         self._flush_parsers()
         self.reader.close()
-        self.board.close()
+        self.shared.close()
         self._socket.close()
         os.close(self._lifeline)
 

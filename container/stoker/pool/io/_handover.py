@@ -10,7 +10,7 @@ from typing import Any
 
 import gevent
 
-from stoker.pool.io._invocation import Exchange
+from stoker.pool.io._invocation import Invocation
 from stoker.pool.io._reporter import Reporter
 
 _REPLIES_PER_TURN = 4
@@ -23,16 +23,16 @@ class Handover:
         self._reporter = reporter
         self._loop = gevent.get_hub().loop
         self._next_turn = self._loop.timer(0)  # Unlike a callback, it lets sockets be read first.
-        self._answered: deque[tuple[float, Exchange, dict[str, Any]]] = deque()
+        self._answered: deque[tuple[float, Invocation, dict[str, Any]]] = deque()
 
     @property
     def is_busy(self) -> bool:
         return bool(self._answered)
 
-    def add(self, exchange: Exchange, log_fields: dict[str, Any]) -> None:
+    def add(self, invocation: Invocation, log_fields: dict[str, Any]) -> None:
         if not self._answered:  # Later, so that the worker has its next job first.
             self._loop.run_callback(self._take_turn)
-        self._answered.append((monotonic(), exchange, log_fields))
+        self._answered.append((monotonic(), invocation, log_fields))
 
     def _take_turn(self) -> None:
         count, overdue_before = 0, monotonic() - _MOST_WAIT_S
@@ -40,8 +40,8 @@ class Handover:
             count < _REPLIES_PER_TURN or self._answered[0][0] < overdue_before
         ):
             count += 1
-            _, exchange, log_fields = self._answered.popleft()
-            exchange.wake()
-            self._reporter.answered(exchange, log_fields)
+            _, invocation, log_fields = self._answered.popleft()
+            invocation.wake()
+            self._reporter.answered(invocation, log_fields)
         if self._answered:
             self._next_turn.start(self._take_turn)

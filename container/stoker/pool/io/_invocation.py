@@ -26,7 +26,7 @@ class Part:
 
 
 @dataclass(slots=True, eq=False)
-class Exchange:
+class Invocation:
     request: Request
     headers: dict[str, str]
     body: list[bytes] = field(default_factory=list)

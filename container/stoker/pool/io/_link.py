@@ -1,6 +1,6 @@
 """What the front's conversations with the template and with a worker have in common.
 
-Each link has one greenlet that listens to its process from birth to burial, and reports to the
+Each link has one greenlet that listens to its process from its start to its end, and reports to the
 scheduler. Its other methods carry out the scheduler's actions, and never block.
 """
 
@@ -51,7 +51,7 @@ class Link:
     def _explain_end(self, what: str) -> tuple[str, dict[str, Any]]:
         process = self.process
         process.await_exit(EXIT_STATUS_WAIT_S)
-        process.collect_last_words()
+        process.drain_output()
         was_oom_killed = process.exit_code == -SIGKILL and self._pool.claim_oom_kill(
             self._oom_kills
         )

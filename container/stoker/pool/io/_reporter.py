@@ -9,7 +9,7 @@ from stoker._logs import Level, Log
 from stoker._units import to_mb, to_ms
 from stoker.ipc import _wire as wire
 from stoker.ipc.parent._output import Output
-from stoker.pool.io._invocation import Exchange
+from stoker.pool.io._invocation import Invocation
 from stoker.pool.policy._state import Worker, WorkerState
 
 _EVENTS_KEPT = 20
@@ -23,21 +23,21 @@ class Reporter:
     def worker_event(
         self, level: Level, event: str, worker: Worker | None, pid: int | None, **fields: Any
     ) -> None:
-        if worker and worker.wear.memory.host_bytes:
-            fields["memory"] = memory_fields(worker.wear.memory)
+        if worker and worker.usage.memory.host_bytes:
+            fields["memory"] = memory_fields(worker.usage.memory)
         record = self._log.emit(level, event, worker=worker and worker.id, pid=pid, **fields)
         brief = ("time", "event", "worker", "pid", "stage", "state", "reason", "message")
         self.recent_events.append({name: record[name] for name in brief if name in record})
 
     # Every request gets one of these two.
 
-    def answered(self, exchange: Exchange, fields: dict[str, Any]) -> None:
-        self._log.emit("info", "request", **_about(exchange, exchange.status), **fields)
+    def answered(self, invocation: Invocation, fields: dict[str, Any]) -> None:
+        self._log.emit("info", "request", **_about(invocation, invocation.status), **fields)
 
     def failed(
-        self, exchange: Exchange, failure: Failure, ended_at: float = 0.0, **fields: Any
+        self, invocation: Invocation, failure: Failure, ended_at: float = 0.0, **fields: Any
     ) -> None:
-        fields = _about(exchange, failure.status, ended_at) | fields
+        fields = _about(invocation, failure.status, ended_at) | fields
         event = "request_cancelled" if failure.code == "cancelled" else "request_failed"
         level: Level = "error" if failure.status >= 500 else "warning"
         said = {"code": failure.code, "message": failure.message}
@@ -56,15 +56,15 @@ class Reporter:
                 self._log.emit("info", "handler_output", message=output, stream=stream, **origin)
 
 
-def _about(exchange: Exchange, status: int, ended_at: float = 0.0) -> dict[str, Any]:
-    request, now = exchange.request, ended_at or time.monotonic()
+def _about(invocation: Invocation, status: int, ended_at: float = 0.0) -> dict[str, Any]:
+    request, now = invocation.request, ended_at or time.monotonic()
     return {
         "request_id": request.id,
         "status": status,
         "total_ms": to_ms(now - request.arrived_at),
         "queue_ms": to_ms((request.started_at or now) - request.arrived_at),
-        "request_bytes": exchange.body_bytes,
-        "reply_bytes": exchange.reply_bytes,
+        "request_bytes": invocation.body_bytes,
+        "reply_bytes": invocation.reply_bytes,
         "worker": request.worker and request.worker.id,
     }
 
@@ -80,21 +80,21 @@ def memory_fields(memory: wire.Memory) -> dict[str, float]:
 
 def worker_status(worker: Worker, pid: int | None) -> dict[str, Any]:
     is_standing_by = worker.is_spare and worker.is_loaded
-    wear = worker.wear
+    usage = worker.usage
     return {
         "id": worker.id,
         "pid": pid,
         "state": "spare" if is_standing_by else worker.state,
         "state_s": round(time.monotonic() - worker.since, 3),
-        "device": "cuda" if worker.site.placement.gpus else "cpu",
-        "gpus": worker.site.placement.gpus,
-        "requests": wear.requests,
+        "device": "cuda" if worker.group.placement.gpus else "cpu",
+        "gpus": worker.group.placement.gpus,
+        "requests": usage.requests,
         "batch_size": worker.batch_size,
         "memory": None
         if worker.state is WorkerState.LOADING
-        else memory_fields(wear.memory)
+        else memory_fields(usage.memory)
         | {
-            "host_growth_mb": to_mb(wear.host.growth_bytes),
-            "gpu_growth_mb": to_mb(wear.gpu.growth_bytes),
+            "host_growth_mb": to_mb(usage.host.growth_bytes),
+            "gpu_growth_mb": to_mb(usage.gpu.growth_bytes),
         },
     }

@@ -34,7 +34,7 @@ class TemplateLink(Link):
 
     def discard(self, overdue: str | None = None) -> None:
         self.dismiss()
-        self._pool.chores.spawn(self._end, overdue)
+        self._pool.pending_logs.spawn(self._end, overdue)
 
     def _end(self, overdue: str | None) -> None:
         if overdue:
@@ -70,4 +70,4 @@ class TemplateLink(Link):
         if not self._is_dismissed:
             fleet.template_lost(text, details)
             self._pool.step()
-        self.process.bury()
+        self.process.reap()

@@ -16,7 +16,7 @@ from stoker._errors import Failure
 from stoker._units import to_mb
 from stoker.ipc import _wire as wire
 from stoker.ipc.parent._exit_reason import explain_stack
-from stoker.pool.io._invocation import Exchange, Part
+from stoker.pool.io._invocation import Invocation, Part
 from stoker.pool.io._link import EXIT_STATUS_WAIT_S, Link
 from stoker.pool.io._reporter import memory_fields
 from stoker.pool.io._template_link import FORK_WAIT_S, TemplateLink
@@ -39,37 +39,37 @@ class WorkerLink(Link):
         self._worker = worker
         self._template = template
         self._answer_fields: dict[str, Any] | None = None  # Shared by replies that come together.
-        self._members: dict[str, Exchange] = {}
+        self._members: dict[str, Invocation] = {}
         self.process.fork_from(template.process)
         self._temporary_folder = str(pool.temporary_folder / str(worker.id))
         self._job: Job | None = None  # Until the worker says that it is done.
         trusts_helpers = pool.settings.on_cancel == "keep"
-        gpus = worker.site.placement.gpus
+        gpus = worker.group.placement.gpus
         start = wire.Start(gpus, self._temporary_folder, os.getpid(), trusts_helpers)
         self.process.send([wire.frame(start)])
         self.listener = gevent.spawn(self._listen)
 
     # Actions.
 
-    def run(self, job: Job, exchanges: list[Exchange]) -> None:
+    def run(self, job: Job, invocations: list[Invocation]) -> None:
         self._job, self._members, self._answer_fields = job, {}, None
-        self.join(job, exchanges)
+        self.join(job, invocations)
 
-    def join(self, job: Job, exchanges: list[Exchange]) -> None:
-        self.process.board.clear_flags(len(self._members), len(exchanges))
+    def join(self, job: Job, invocations: list[Invocation]) -> None:
+        self.process.shared.clear_flags(len(self._members), len(invocations))
         parts = []
-        for exchange in exchanges:
-            request = exchange.request
-            self._members[request.id] = exchange
-            head = wire.Request(
-                request.id, exchange.headers, request.deadline_at, request.deadline_s
+        for invocation in invocations:
+            request = invocation.request
+            self._members[request.id] = invocation
+            head = wire.JobMember(
+                request.id, invocation.headers, request.deadline_at, request.deadline_s
             )
-            parts += [wire.frame(head, exchange.body_bytes), *exchange.body]
+            parts += [wire.frame(head, invocation.body_bytes), *invocation.body]
         parts.append(wire.frame(wire.Run(job.id)))
         self.process.send(parts)
 
     def interrupt(self, job: Job, insist_at: float) -> None:
-        self.process.board.ask_to_interrupt(job.id, insist_at)
+        self.process.shared.ask_to_interrupt(job.id, insist_at)
         self.process.signal()
         gevent.spawn_later(_FIRST_SIGNAL_INTERVAL_S, self._keep_signalling, job)
 
@@ -95,7 +95,7 @@ class WorkerLink(Link):
         gevent.spawn_later(wire.EXIT_LIMIT_S, self.process.kill)
 
     def kill(self, event: str, message: str, request_id: str | None) -> None:
-        def with_last_words() -> None:
+        def with_stack() -> None:
             stack = self._stack_now()
             self.process.kill()
             self._pool.reporter.worker_event(
@@ -108,32 +108,32 @@ class WorkerLink(Link):
                 **stack,
             )
 
-        self._pool.chores.spawn(with_last_words)
+        self._pool.pending_logs.spawn(with_stack)
 
-    def report_failure(self, exchange: Exchange, failure: Failure) -> None:
+    def report_failure(self, invocation: Invocation, failure: Failure) -> None:
         """Log a request that the scheduler ended while it was on this worker."""
         fields = self._failure_fields() | {"ended_at": time.monotonic()}
         is_interrupted = self._worker.state is WorkerState.INTERRUPTED
         # Work that goes on for others is disturbed only to explain a deadline.
         if not (is_interrupted or failure.code == "deadline_exceeded"):
-            self._pool.reporter.failed(exchange, failure, **fields)
+            self._pool.reporter.failed(invocation, failure, **fields)
             return
 
         def with_stack() -> None:
             stack = explain_stack(self.process.await_stack(_STACK_WAIT_S), self._pool.model.folder)
             fields.update(stack)
-            self._pool.reporter.failed(exchange, failure, **fields)
+            self._pool.reporter.failed(invocation, failure, **fields)
 
         # An interruption asks for itself. A second signal could find the handler already gone.
         if not is_interrupted:
             self.process.signal()
-        self._pool.chores.spawn(with_stack)
+        self._pool.pending_logs.spawn(with_stack)
 
     # Listening.
 
-    def report_room(self) -> None:
-        if room := self.process.board.take_room():
-            self._scheduler.has_room(self._worker, room)
+    def report_free_slots(self) -> None:
+        if free_slots := self.process.shared.take_free_slots():
+            self._scheduler.has_free_slots(self._worker, free_slots)
 
     def _listen(self) -> None:
         messages = self.process.messages()
@@ -150,7 +150,7 @@ class WorkerLink(Link):
             self._template.is_frozen |= first is _LATE
             self._template.process.kill()
             self._template.listener.join(EXIT_STATUS_WAIT_S)
-        self.process.bury()
+        self.process.reap()
         self._pool.forget(self._worker)
         # In a thread, since removing large files can take long enough to hold up a deadline.
         gevent.get_hub().threadpool.apply(shutil.rmtree, (self._temporary_folder, True))
@@ -164,8 +164,8 @@ class WorkerLink(Link):
                 self._job = None
                 self.process.collect_output()
                 scheduler.done(worker, memory, fault)
-            case wire.HasRoom():
-                self.report_room()
+            case wire.HasFreeSlots():
+                self.report_free_slots()
             case wire.Chunk(request_id, is_last):
                 self._relay(request_id, is_last, None)
             case wire.Failed(request_id, status, code, text, details):
@@ -188,37 +188,37 @@ class WorkerLink(Link):
         self, request_id: str, is_last: bool, head: tuple[int, dict[str, str]] | None
     ) -> None:
         pieces = self.process.reader.body_pieces()
-        exchange = self._members.get(request_id)
-        if exchange is None:
+        invocation = self._members.get(request_id)
+        if invocation is None:
             return
-        status = head[0] if head else exchange.status
-        if self._scheduler.replied(self._worker, exchange.request, status, is_last=is_last):
+        status = head[0] if head else invocation.status
+        if self._scheduler.replied(self._worker, invocation.request, status, is_last=is_last):
             if head:
-                exchange.status, exchange.reply_headers = head
+                invocation.status, invocation.reply_headers = head
             part = Part(pieces, sum(map(len, pieces)), is_last)
             if is_last:
                 if not (self._answer_fields and self._pool.handover.is_busy):
                     self._answer_fields = self._progress()
-                exchange.store(part)
-                self._pool.handover.add(exchange, self._answer_fields)
+                invocation.store(part)
+                self._pool.handover.add(invocation, self._answer_fields)
             else:
-                exchange.put(part)
-                if exchange.is_full or exchange.resume:
-                    self._pause(exchange, exchange.is_full)
+                invocation.put(part)
+                if invocation.is_full or invocation.resume:
+                    self._pause(invocation, invocation.is_full)
 
-    def _pause(self, exchange: Exchange, is_paused: bool) -> None:
-        exchange.resume = partial(self._pause, exchange, False) if is_paused else None
-        self.process.board.flag_paused(list(self._members).index(exchange.request.id), is_paused)
-        self._scheduler.pace_stream(exchange.request, is_paused=is_paused)
+    def _pause(self, invocation: Invocation, is_paused: bool) -> None:
+        invocation.resume = partial(self._pause, invocation, False) if is_paused else None
+        self.process.shared.flag_paused(list(self._members).index(invocation.request.id), is_paused)
+        self._scheduler.time_stream(invocation.request, is_paused=is_paused)
 
     def _relay_failure(self, request_id: str, failure: Failure) -> None:
-        exchange = self._members.get(request_id)
-        if exchange is None:
+        invocation = self._members.get(request_id)
+        if invocation is None:
             return
         self.process.collect_output()
-        if self._scheduler.replied(self._worker, exchange.request, failure.status, is_last=True):
-            exchange.put(failure)
-            self._pool.reporter.failed(exchange, failure, **self._failure_fields())
+        if self._scheduler.replied(self._worker, invocation.request, failure.status, is_last=True):
+            invocation.put(failure)
+            self._pool.reporter.failed(invocation, failure, **self._failure_fields())
         else:
             fields = {"request_id": request_id, "message": failure.message, **failure.details}
             self._pool.note("warning", "late_error", self._worker, **fields)
@@ -229,7 +229,7 @@ class WorkerLink(Link):
             return
         message, details = self._explain_end("worker")
         job = self._worker.job
-        had_started_job = job is not None and self.process.board.has_started(job.id)
+        had_started_job = job is not None and self.process.shared.has_started(job.id)
         self._scheduler.died(self._worker, message, details, had_started_job=had_started_job)
         self._pool.step()
 
@@ -241,7 +241,7 @@ class WorkerLink(Link):
     def _progress(self) -> dict[str, Any]:
         return {
             "pid": self.process.pid,
-            "stages_ms": self.process.board.stages_ms(),
+            "stages_ms": self.process.shared.stages_ms(),
             "batch_size": len(self._members) if len(self._members) > 1 else None,
         }
 
@@ -250,7 +250,7 @@ class WorkerLink(Link):
 
     def _memory_now(self) -> dict[str, float]:
         """The worker's last report, with what can be read from outside brought up to date."""
-        fields = memory_fields(self._worker.wear.memory)
+        fields = memory_fields(self._worker.usage.memory)
         with suppress(psutil.Error):
             info = psutil.Process(self.process.pid).memory_info()
             fields["host_mb"] = to_mb(info.rss - info.shared) or fields["host_mb"]

@@ -72,7 +72,7 @@ class Retire:
 
 @dataclass(slots=True)
 class Kill:
-    """Log where the worker is and why it must go, and kill its family."""
+    """Log where the worker is and why it must go, and kill its process tree."""
 
     worker: Worker
     event: str

@@ -10,7 +10,7 @@ def refusal_on_arrival(
     request: Request, queue_length: int, fleet: Fleet, settings: Settings, now: float
 ) -> Failure | None:
     """Also notes on the request whether it may be refused later."""
-    capacity, pace = max(1, fleet.capacity), fleet.pace
+    capacity, latency = max(1, fleet.capacity), fleet.latency
     running = [w for w in fleet.workers if w.job and w.state is WorkerState.BUSY]
     waiting = queue_length - (capacity - len(running))
     if waiting < 0:
@@ -19,15 +19,15 @@ def refusal_on_arrival(
         return Failure("overloaded", f"The queue is full: max_queue is {settings.max_queue}.")
     request.may_be_refused = settings.overload == "refuse"
     limit_s = request.deadline_at - now
-    if not request.may_be_refused or (running and pace.is_surely_within(limit_s, waiting)):
+    if not request.may_be_refused or (running and latency.is_surely_within(limit_s, waiting)):
         return None
     if running:
-        free_in_s = pace.usual_busy_s() - (now - min(worker.since for worker in running))
+        free_in_s = latency.usual_busy_s() - (now - min(worker.since for worker in running))
     elif any(worker.state in ABLE_TO_SERVE for worker in fleet.workers):
         return None
     else:
         free_in_s, waiting = fleet.next_ready_in_s(), queue_length
-    if pace.expected_answer_s(free_in_s, waiting // fleet.batch_size // capacity) > limit_s:
+    if latency.expected_answer_s(free_in_s, waiting // fleet.batch_size // capacity) > limit_s:
         return _cannot_finish(request, fleet)
     return None
 
@@ -36,10 +36,10 @@ def refusal_at_its_turn(
     request: Request, fleet: Fleet, now: float, *, do_others_wait: bool
 ) -> Failure | None:
     """With nobody behind it, any chance of finishing is worth the worker's time."""
-    pace, left_s = fleet.pace, request.deadline_at - now
-    if not request.may_be_refused or pace.is_surely_within(left_s, 0):
+    latency, left_s = fleet.latency, request.deadline_at - now
+    if not request.may_be_refused or latency.is_surely_within(left_s, 0):
         return None
-    needed_s = pace.cautious_answer_s() if do_others_wait else pace.quickest_answer_s()
+    needed_s = latency.cautious_answer_s() if do_others_wait else latency.quickest_answer_s()
     return _cannot_finish(request, fleet) if needed_s > left_s else None
 
 

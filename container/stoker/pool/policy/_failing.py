@@ -5,7 +5,7 @@ limited rate, and never by themselves to a failed /ping.
 """
 
 from stoker.pool.policy._backoff import Backoff
-from stoker.pool.policy._latency_estimate import Pace
+from stoker.pool.policy._latency_estimate import LatencyEstimate
 from stoker.pool.policy._state import Job, Worker
 
 FAILURES_THAT_RAISE_DOUBT = 4
@@ -16,8 +16,8 @@ _CHEAP_START_S = 3.0
 
 
 class FailureWatch:
-    def __init__(self, pace: Pace) -> None:
-        self._pace = pace
+    def __init__(self, latency: LatencyEstimate) -> None:
+        self._latency = latency
         self._fresh_failures = 0.0  # On replacements that have yet to answer anything.
         self._replacements = Backoff(2.0, 60.0, uses_without_waiting=4)
         self.has_warned = False
@@ -38,7 +38,7 @@ class FailureWatch:
         """How much a job that answered nobody says against its worker, from 0 to 1."""
         silent_s = max(0.0, now - max(job.started_at, job.progressed_at))
         if job.has_timed_out:  # A deadline that is too short for the usual job says little.
-            return min(1.0, silent_s / max(2 * self._pace.usual_completed_s(), 1e-9))
+            return min(1.0, silent_s / max(2 * self._latency.usual_completed_s(), 1e-9))
         # A broken worker may blame the caller. With a sample, finding out costs little.
         if job.has_failed or (job.has_refused and worker.is_warm):
             return 1.0

@@ -13,19 +13,25 @@ from stoker._settings import Settings
 from stoker._units import to_ms
 from stoker.ipc._wire import CheckKind, Fault, PreforkStage, Ready
 from stoker.pool.policy import _actions as act
-from stoker.pool.policy import _memory_budget as _room
-from stoker.pool.policy import _recycling
+from stoker.pool.policy import _memory_budget, _recycling
 from stoker.pool.policy._failing import FAILURES_THAT_RAISE_DOUBT, FailureWatch
-from stoker.pool.policy._latency_estimate import Pace
+from stoker.pool.policy._latency_estimate import LatencyEstimate
 from stoker.pool.policy._placement import Placement
-from stoker.pool.policy._state import ABLE_TO_SERVE, FailedStarts, Job, Site, Worker, WorkerState
+from stoker.pool.policy._state import (
+    ABLE_TO_SERVE,
+    DeviceGroup,
+    FailedStarts,
+    Job,
+    Worker,
+    WorkerState,
+)
 from stoker.pool.policy._template import TemplatePolicy
 
 _LEAST_OVERDUE_S = 60.0
 _STUCK_AFTER_S = 60.0
 # A worker that dies this soon, with no request to blame, did not really start.
-_STILLBORN_S = 1.0
-_WORN_FRACTION = 0.8
+_EARLY_DEATH_S = 1.0
+_NEAR_LIMIT_FRACTION = 0.8
 # Below this a pause is cheaper than holding two copies.
 _WORTH_OVERLAPPING_S = 0.25
 _LEAST_IDLE_MOMENT_S = 2.0
@@ -48,10 +54,10 @@ class Fleet:
         self._may_overlap = True
         self._overlapped: Worker | None = None  # Its replacement was started early.
         self.template = TemplatePolicy(settings.preload, clock, actions)
-        self.pace = Pace()
-        self._failures = FailureWatch(self.pace)
+        self.latency = LatencyEstimate()
+        self._failures = FailureWatch(self.latency)
         self.batch_size = 1
-        self.sites: list[Site] = []
+        self.groups: list[DeviceGroup] = []
         self.workers: list[Worker] = []
         self.capacity = 0  # How many workers take requests, when none is being replaced.
         self.was_ready = was_ready
@@ -61,22 +67,22 @@ class Fleet:
     # What the supervisor reports.
 
     def place(self, placements: Sequence[Placement]) -> None:
-        self.sites = [Site(placement) for placement in placements]
+        self.groups = [DeviceGroup(placement) for placement in placements]
         self.capacity = sum(placement.workers for placement in placements)
         self.has_changed = True
 
     def lose_gpu(self, uuid: str, reason: str) -> list[Worker]:
-        """Give up on the GPU's site, and return the workers that must go."""
-        for site in self.sites:
-            if uuid in site.placement.gpus and not site.lost:
-                site.lost, self.has_changed = f"GPU {uuid} is lost ({reason}).", True
-                self.capacity -= site.placement.workers
-                self._note("error", "gpu_lost", None, gpu=uuid, message=site.lost)
-                return [each for each in site.workers if each.state is not WorkerState.EXITING]
+        """Give up on the GPU's group, and return the workers that must go."""
+        for group in self.groups:
+            if uuid in group.placement.gpus and not group.lost:
+                group.lost, self.has_changed = f"GPU {uuid} is lost ({reason}).", True
+                self.capacity -= group.placement.workers
+                self._note("error", "gpu_lost", None, gpu=uuid, message=group.lost)
+                return [each for each in group.workers if each.state is not WorkerState.EXITING]
         return []
 
     def template_loaded(self, stage: PreforkStage, dialect: str | None) -> None:
-        self.template.loaded(stage, dialect, any(site.placement.gpus for site in self.sites))
+        self.template.loaded(stage, dialect, any(group.placement.gpus for group in self.groups))
         if any(worker.is_loaded for worker in self.workers):
             self.template.failed_starts.clear()
         self.has_changed = True
@@ -99,13 +105,13 @@ class Fleet:
     def worker_ready(self, worker: Worker, ready: Ready, host_free_bytes: int) -> None:
         if worker.state is not WorkerState.LOADING:
             return
-        now, site = self._clock(), worker.site
+        now, group = self._clock(), worker.group
         worker.start_s, worker.ready_at = now - worker.since, now
         worker.batch_size = self.batch_size = ready.batch_size
         worker.is_warm, self._latest_start_s = ready.is_warm, worker.start_s
         worker.check_at = now + self._settings.health_interval_s
-        worker.earlier_failed_starts = site.failed_starts.count
-        site.failed_starts.clear()
+        worker.earlier_failed_starts = group.failed_starts.count
+        group.failed_starts.clear()
         self.template.failed_starts.clear()
         self._slowest_start_s = max(self._slowest_start_s, self.template.load_s + worker.start_s)
         self.was_ready = True
@@ -113,10 +119,10 @@ class Fleet:
         if ready.is_warm:
             self.template.fork_answered(worker.stage)
 
-        worker.wear.start(ready.memory, ready.inherited_bytes, ready.is_warm)
-        worker.wear.gpu.copy_bytes = _room.gpu_copy_bytes(site, ready.memory)
-        _room.account_for_gpu(worker, ready.memory, now)
-        _room.share_host_memory(self.workers, host_free_bytes)
+        worker.usage.start(ready.memory, ready.inherited_bytes, ready.is_warm)
+        worker.usage.gpu.copy_bytes = _memory_budget.gpu_copy_bytes(group, ready.memory)
+        _memory_budget.account_for_gpu(worker, ready.memory, now)
+        _memory_budget.share_host_memory(self.workers, host_free_bytes)
         self._note("info", "worker_ready", worker, start_ms=to_ms(worker.start_s))
 
     def worker_failed_to_load(self, worker: Worker, message: str, details: dict[str, Any]) -> None:
@@ -126,11 +132,11 @@ class Fleet:
             self._dismiss(worker, act.Retire(worker))
 
     def worker_gone(self, worker: Worker, host_free_bytes: int) -> None:
-        """Its whole family has exited, or it was never forked."""
+        """Its whole process tree has exited, or it was never forked."""
         self.workers.remove(worker)
-        worker.site.workers.remove(worker)
-        worker.site.forget_gpu_readings()
-        _room.share_host_memory(self.workers, host_free_bytes)
+        worker.group.workers.remove(worker)
+        worker.group.forget_gpu_readings()
+        _memory_budget.share_host_memory(self.workers, host_free_bytes)
         self.has_changed = True
 
     # What the scheduler reports.
@@ -167,8 +173,10 @@ class Fleet:
             self.worker_failed_to_load(worker, message, details)
             return
         self._note("error", "worker_died", worker, message=message, **details)
-        is_stillborn = self._clock() - worker.ready_at < _STILLBORN_S and not worker.wear.requests
-        self._lose(worker, message, is_own_fault=is_stillborn and not had_job)
+        is_early_death = (
+            self._clock() - worker.ready_at < _EARLY_DEATH_S and not worker.usage.requests
+        )
+        self._lose(worker, message, is_own_fault=is_early_death and not had_job)
         self.template.fork_lost(worker.stage, had_job=had_job)
         self._dismiss(worker, act.Retire(worker))
 
@@ -187,24 +195,24 @@ class Fleet:
         self.recycle(worker, fault.reason, fault.message, fault.traceback)
 
     def worker_rested(self, worker: Worker) -> None:
-        """The worker has nothing to do. Let it take more, unless it is failing or has worn out."""
+        """The worker has nothing to do. Let it take more, unless it is failing or at a limit."""
         if worker.is_replaying:
             worker.is_replaying, worker.failures = False, 0.0
         is_in_doubt = worker.is_condemned or worker.failures >= FAILURES_THAT_RAISE_DOUBT
         if is_in_doubt and self._doubt(worker):
             return
-        wear = worker.wear
-        fraction, reason = wear.reading(self._settings)
-        is_certain = wear.memory.is_clean or not reason.endswith("growth")
-        is_near = fraction >= _WORN_FRACTION and worker.start_s >= _WORTH_OVERLAPPING_S
-        wear.is_worn = is_near and (is_certain or wear.is_worn)
+        usage = worker.usage
+        fraction, reason = usage.reading(self._settings)
+        is_certain = usage.memory.is_clean or not reason.endswith("growth")
+        is_near = fraction >= _NEAR_LIMIT_FRACTION and worker.start_s >= _WORTH_OVERLAPPING_S
+        usage.is_near_limit = is_near and (is_certain or usage.is_near_limit)
         if fraction >= 1 and is_certain:
             self.recycle(worker, reason, _recycling.MESSAGES[reason])
-        elif fraction >= 1 or is_near != wear.is_worn:  # It may be only garbage and cache.
+        elif fraction >= 1 or is_near != usage.is_near_limit:  # It may be only garbage and cache.
             self.order_check(worker, "clean_up")
         else:
             self.enter(worker, WorkerState.IDLE)
-            self.has_changed |= wear.is_worn
+            self.has_changed |= usage.is_near_limit
 
     def recycle(
         self, worker: Worker, reason: str, message: str, traceback: str | None = None
@@ -216,10 +224,10 @@ class Fleet:
             reason=reason,
             message=message,
             traceback=traceback,
-            **worker.wear.explain(reason, self._settings),
+            **worker.usage.explain(reason, self._settings),
         )
         if worker.has_succeeded:
-            worker.site.failed_starts.clear()
+            worker.group.failed_starts.clear()
         self._dismiss(worker, act.Retire(worker))
 
     # Bringing what is into line with what is wanted.
@@ -228,14 +236,14 @@ class Fleet:
         self._end_overdue_starts()
         if self.has_given_up:
             return
-        self._relieve_worn_workers(is_queue_empty)
-        if all(w.is_loaded and w.wear.fits_a_copy(self._settings) for w in self.workers):
+        self._replace_workers_near_a_limit(is_queue_empty)
+        if all(w.is_loaded and w.usage.fits_a_copy(self._settings) for w in self.workers):
             self.template.retry_given_up_stage()
         self.template.start_if_due(self._start_limit_s())
-        for site in self.sites:
-            self._promote_spares(site)
-            if self.template.is_ready and not site.lost:
-                self._fork_missing(site)
+        for group in self.groups:
+            self._promote_spares(group)
+            if self.template.is_ready and not group.lost:
+                self._fork_missing(group)
 
     def next_ready_in_s(self) -> float:
         """How long until a worker can take a job, when none can now."""
@@ -247,14 +255,14 @@ class Fleet:
         return min(loading, default=forked_at) + self._latest_start_s - now
 
     def troubles(self) -> Iterator[str | None]:
-        """For each site, why no worker can be expected there."""
+        """For each group, why no worker can be expected there."""
         now = self._clock()
-        for site in self.sites:
-            exiting = (w for w in site.workers if w.state is WorkerState.EXITING)
+        for group in self.groups:
+            exiting = (w for w in group.workers if w.state is WorkerState.EXITING)
             is_stuck = any(now - worker.since >= _STUCK_AFTER_S for worker in exiting)
             yield (
-                site.lost
-                or site.failed_starts.trouble
+                group.lost
+                or group.failed_starts.trouble
                 or self.template.failed_starts.trouble
                 or (
                     f"A killed worker has not exited in {_STUCK_AFTER_S:g} s." if is_stuck else None
@@ -299,40 +307,40 @@ class Fleet:
                 self._dismiss(worker, act.Kill(worker, "start_failed", message))
                 self._start_failed(worker, message, is_overdue=True)
 
-    def _relieve_worn_workers(self, is_queue_empty: bool) -> None:
+    def _replace_workers_near_a_limit(self, is_queue_empty: bool) -> None:
         """Replace a worker that is near a limit at a moment when nobody has to wait for it."""
         for worker in self.workers:
-            if not worker.is_loaded or worker.is_spare or not worker.wear.is_worn:
+            if not worker.is_loaded or worker.is_spare or not worker.usage.is_near_limit:
                 continue
-            _, reason = worker.wear.reading(self._settings)
-            site = worker.site
+            _, reason = worker.usage.reading(self._settings)
+            group = worker.group
             has_relief = worker is self._overlapped and any(
-                each.is_spare and each.is_loaded for each in site.workers
+                each.is_spare and each.is_loaded for each in group.workers
             )
             idle_s = self._clock() - worker.worked_at
             is_quiet = is_queue_empty and idle_s >= max(_LEAST_IDLE_MOMENT_S, worker.start_s)
             if worker.state is WorkerState.IDLE and (has_relief or is_quiet):
                 self.recycle(worker, reason, _recycling.MESSAGES[reason])
-            elif self._may_overlap and not self._overlapped and not site.placement.spares:
-                worker.wear.is_overlapped = worker.wear.fits_a_copy(self._settings)
-                self._overlapped = worker if worker.wear.is_overlapped else None
+            elif self._may_overlap and not self._overlapped and not group.placement.spares:
+                worker.usage.is_overlapped = worker.usage.fits_a_copy(self._settings)
+                self._overlapped = worker if worker.usage.is_overlapped else None
 
-    def _promote_spares(self, site: Site) -> None:
-        loaded = [worker for worker in site.workers if worker.is_loaded]
+    def _promote_spares(self, group: DeviceGroup) -> None:
+        loaded = [worker for worker in group.workers if worker.is_loaded]
         spares = [worker for worker in loaded if worker.is_spare]
-        for worker in spares[: site.placement.workers - (len(loaded) - len(spares))]:
+        for worker in spares[: group.placement.workers - (len(loaded) - len(spares))]:
             worker.is_spare = False
 
-    def _fork_missing(self, site: Site) -> None:
-        now, wanted = self._clock(), site.placement.workers + site.placement.spares
-        wanted += self._overlapped is not None and self._overlapped.site is site
-        while len(site.workers) < wanted and now >= site.failed_starts.retry_at:
+    def _fork_missing(self, group: DeviceGroup) -> None:
+        now, wanted = self._clock(), group.placement.workers + group.placement.spares
+        wanted += self._overlapped is not None and self._overlapped.group is group
+        while len(group.workers) < wanted and now >= group.failed_starts.retry_at:
             limit_at = now + self._start_limit_s()
-            worker = Worker(next(self._ids), site, self.template.stage, now, limit_at)
+            worker = Worker(next(self._ids), group, self.template.stage, now, limit_at)
             worker.is_replacement = self._has_lost_a_worker
             self.workers.append(worker)
-            site.workers.append(worker)
-            site.forget_gpu_readings()
+            group.workers.append(worker)
+            group.forget_gpu_readings()
             self._actions.append(act.Fork(worker))
 
     def _start_limit_s(self) -> float:
@@ -340,16 +348,16 @@ class Fleet:
         return min(usual_s, self._settings.load_timeout_s)
 
     def _start_failed(self, worker: Worker, message: str, *, is_overdue: bool = False) -> None:
-        if self._overlapped and self._overlapped.site is worker.site:
+        if self._overlapped and self._overlapped.group is worker.group:
             # Two copies do not go together after all. That is no reason to think one will not.
             self._may_overlap, self._overlapped = False, None
         elif self.was_ready:
-            self._count_failure(worker.site.failed_starts, message, is_overdue=is_overdue)
+            self._count_failure(worker.group.failed_starts, message, is_overdue=is_overdue)
             self.template.fork_lost(worker.stage, had_job=False)
-            if worker.site.failed_starts.trouble and worker.stage == self.template.stage:
+            if worker.group.failed_starts.trouble and worker.stage == self.template.stage:
                 self.template.renew("Fresh workers keep failing to start.")
         elif worker.stage is PreforkStage.TORCH or is_overdue:
-            self._count_failure(worker.site.failed_starts, message)
+            self._count_failure(worker.group.failed_starts, message)
         elif worker.stage == self.template.stage:
             # Before giving up, find out whether the fork is to blame.
             self.template.fall_back(
@@ -358,7 +366,7 @@ class Fleet:
 
     def _lose(self, worker: Worker, message: str, *, is_own_fault: bool) -> None:
         """A loaded worker is lost. What a request did to it never counts against the instance."""
-        failed_starts = worker.site.failed_starts
+        failed_starts = worker.group.failed_starts
         if is_own_fault and not worker.has_succeeded:
             failed_starts.count = max(failed_starts.count, worker.earlier_failed_starts)
             self._count_failure(failed_starts, message)
@@ -372,12 +380,12 @@ class Fleet:
         self.has_given_up |= not self.was_ready
 
     def _dismiss(self, worker: Worker, action: act.Retire | act.Kill) -> None:
-        has_relief = any(each.is_spare and each.is_loaded for each in worker.site.workers)
+        has_relief = any(each.is_spare and each.is_loaded for each in worker.group.workers)
         if worker.is_loaded and not has_relief:
-            self.pace.record_reload(worker.start_s)
+            self.latency.record_reload(worker.start_s)
         self._has_lost_a_worker = True
         self.enter(worker, WorkerState.EXITING)
-        worker.site.forget_gpu_readings()
+        worker.group.forget_gpu_readings()
         if worker is self._overlapped:
             self._overlapped = None
         self._actions.append(action)

@@ -6,7 +6,7 @@ that ever finished, and while there is still time to run its members one by one.
 
 from math import inf
 
-from stoker.pool.policy._latency_estimate import Pace
+from stoker.pool.policy._latency_estimate import LatencyEstimate
 from stoker.pool.policy._state import Job
 
 _TIMES_THE_SLOWEST = 1.5
@@ -17,8 +17,8 @@ _MOST_LONE_CUTS = 2
 
 
 class Isolation:
-    def __init__(self, pace: Pace) -> None:
-        self._pace = pace
+    def __init__(self, latency: LatencyEstimate) -> None:
+        self._latency = latency
         self._fruitless_cuts = 0
         self._cut_batch: Job | None = None
         self._cut_after_s = inf
@@ -36,14 +36,14 @@ class Isolation:
 
     def gives_up(self, job: Job, now: float, *, do_suspects_wait: bool) -> bool:
         """Whether the job should be stopped now, and its callers' requests run again."""
-        if not self._pace.slowest_answer_s or any(each.is_streaming for each in job.unfinished):
+        if not self._latency.slowest_answer_s or any(each.is_streaming for each in job.unfinished):
             return False
         deadline_at = max(request.deadline_at for request in job.awaited)
-        allowed_s, usual_s = deadline_at - job.started_at, self._pace.usual_completed_s()
+        allowed_s, usual_s = deadline_at - job.started_at, self._latency.usual_completed_s()
         is_batch = len(job.unfinished) > 1
         if is_batch and not self._fruitless_cuts:
             after_a_loss_s = job.first_loss_at - job.started_at + _PATIENCE_WITH_A_SUSPECT_S
-            slowest_s = max(self._pace.slowest_answer_s, self._slowest_batch_s)
+            slowest_s = max(self._latency.slowest_answer_s, self._slowest_batch_s)
             patience_s = max(_TIMES_THE_SLOWEST * slowest_s, min(allowed_s / 2, after_a_loss_s))
         elif (
             job.members[0].lost_jobs == 1

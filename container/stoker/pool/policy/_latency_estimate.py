@@ -10,7 +10,7 @@ _JOBS_OF_CAUTION = 128
 _MARGIN = 1.2
 
 
-class Pace:
+class LatencyEstimate:
     def __init__(self) -> None:
         # A stream answers long before it frees its worker, so the two are kept apart.
         self._answer_s: deque[float] = deque(maxlen=_JOBS_FOR_A_MEDIAN)

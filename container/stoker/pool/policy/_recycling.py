@@ -1,4 +1,4 @@
-"""When a worker has worn out, judged from the memory that it reports. No I/O."""
+"""When a worker is near a limit, judged from the memory that it reports. No I/O."""
 
 from dataclasses import dataclass, field
 from math import inf
@@ -77,7 +77,7 @@ class Reading(NamedTuple):
 
 
 @dataclass(slots=True)
-class Wear:
+class MemoryUsage:
     memory: Memory = field(default_factory=Memory)
     host: Gauge = field(default_factory=Gauge)
     gpu: Gauge = field(default_factory=Gauge)
@@ -85,7 +85,7 @@ class Wear:
     requests: int = 0
     requests_at_baseline: int = 0
     has_baseline: bool = False
-    is_worn: bool = False  # Near a limit, and not because of garbage.
+    is_near_limit: bool = False  # Near a limit, and not because of garbage.
     is_overlapped: bool = False  # Its replacement's memory was allowed for in advance.
     peak_bytes: int = 0  # Of the last job, above the baseline.
     _resource_baselines: dict[str, int] = field(default_factory=dict)

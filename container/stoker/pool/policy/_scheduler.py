@@ -20,8 +20,7 @@ from stoker._errors import Failure
 from stoker._settings import Settings
 from stoker.ipc._wire import Fault, Memory
 from stoker.pool.policy import _actions as act
-from stoker.pool.policy import _admission, _health
-from stoker.pool.policy import _memory_budget as _room
+from stoker.pool.policy import _admission, _health, _memory_budget
 from stoker.pool.policy._fleet import Fleet
 from stoker.pool.policy._health import HealthState
 from stoker.pool.policy._isolation import Isolation
@@ -45,8 +44,8 @@ class Scheduler:
         self._dead_since = self._drain_until = inf
         self._has_stopped = False
         self.fleet = Fleet(settings, clock, self._actions, was_ready)
-        self._pace = self.fleet.pace
-        self._isolation = Isolation(self._pace)
+        self._latency = self.fleet.latency
+        self._isolation = Isolation(self._latency)
         self.is_paused = False  # No job starts while the front has no room for its reply.
         self.queue: deque[Request] = deque()
         self.health = _health.assess(self.fleet, _health.STARTING)
@@ -86,13 +85,13 @@ class Scheduler:
 
     # Events from workers.
 
-    def has_room(self, worker: Worker, room: int) -> None:
-        """The worker has read its batch, and waits for up to `room` latecomers to it."""
+    def has_free_slots(self, worker: Worker, free_slots: int) -> None:
+        """The worker has read its batch, and waits for up to `free_slots` latecomers to it."""
         if job := worker.job:
-            now, room = self._clock(), min(room, worker.batch_size - len(job.members))
+            now, free_slots = self._clock(), min(free_slots, worker.batch_size - len(job.members))
             is_open = worker.state is WorkerState.BUSY and not job.members[0].lost_jobs
             is_open &= not self.is_paused and not self._do_suspects_wait()
-            latecomers = self._take(room, now) if is_open else []
+            latecomers = self._take(free_slots, now) if is_open else []
             job.add(latecomers, worker, now)
             self._actions.append(act.Join(worker, job, latecomers))
 
@@ -109,7 +108,7 @@ class Scheduler:
         if not is_last:
             if is_awaited:
                 request.is_streaming = job.has_streamed = True
-                self.pace_stream(request, is_paused=False)
+                self.time_stream(request, is_paused=False)
             return is_awaited
         job.unfinished.remove(request)
         job.awaited.discard(request)
@@ -124,7 +123,7 @@ class Scheduler:
             self.fleet.begin_check(worker)
         return is_awaited
 
-    def pace_stream(self, request: Request, *, is_paused: bool) -> None:
+    def time_stream(self, request: Request, *, is_paused: bool) -> None:
         """Start the wait for a stream's next chunk. Waiting for its reader does not count."""
         if request.worker and request.worker.job:
             request.worker.job.progressed_at = inf if is_paused else self._clock()
@@ -148,8 +147,8 @@ class Scheduler:
         if not worker.is_loaded or worker.state is WorkerState.IDLE:
             return
         job = self._take_job(worker, Failure("handler_error", "The handler gave no reply."))
-        _room.account_for_gpu(worker, memory, self._clock())
-        worker.wear.record(memory, len(job.members) if job else 0, worker.has_succeeded)
+        _memory_budget.account_for_gpu(worker, memory, self._clock())
+        worker.usage.record(memory, len(job.members) if job else 0, worker.has_succeeded)
         if job:
             worker.worked_at = self._clock()
         if fault:
@@ -177,7 +176,7 @@ class Scheduler:
 
     def gpu_lost(self, uuid: str, reason: str) -> None:
         for worker in self.fleet.lose_gpu(uuid, reason):
-            message = str(worker.site.lost)
+            message = str(worker.group.lost)
             self._take_job(worker, Failure("gpu_error", message))
             self.fleet.kill(worker, message)
 
@@ -297,7 +296,7 @@ class Scheduler:
 
     def _run_again_alone(self, worker: Worker, job: Job, message: str, after_s: float) -> None:
         """Requeue those that can still be answered in time. Any of them may be the cause."""
-        answer_at = self._clock() + after_s + self._pace.usual_completed_s()
+        answer_at = self._clock() + after_s + self._latency.usual_completed_s()
         requeued = 0
         for index, request in enumerate(job.members):
             if request in job.awaited and not request.is_streaming:
@@ -348,11 +347,11 @@ class Scheduler:
         self._isolation.note_end(job, busy_s)
         # One that saw `context.cancelled` may have returned early, so its time proves nothing.
         if job.first_answer_at is not None and (job.has_succeeded or job.has_streamed):
-            self._pace.record_answer(job.first_answer_at - job.started_at)
+            self._latency.record_answer(job.first_answer_at - job.started_at)
         elif job.has_timed_out:
             ran_s, deadline_s = job.first_loss_at - job.started_at, job.members[0].deadline_s
-            busy_s = max(busy_s, self._pace.record_timeout(ran_s, deadline_s))
-        self._pace.record_busy(busy_s)
+            busy_s = max(busy_s, self._latency.record_timeout(ran_s, deadline_s))
+        self._latency.record_busy(busy_s)
 
     def _requeue(self, job: Job) -> None:
         """The worker died before it saw the job. Only once: reading it may be what kills."""

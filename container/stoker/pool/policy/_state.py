@@ -1,4 +1,4 @@
-"""What the scheduler knows: requests, jobs, workers and sites. Times are on one monotonic clock."""
+"""What the scheduler knows: requests, jobs, workers and devices. Times are monotonic."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from math import inf
 
 from stoker.ipc._wire import PreforkStage
 from stoker.pool.policy._placement import Placement
-from stoker.pool.policy._recycling import Wear
+from stoker.pool.policy._recycling import MemoryUsage
 
 
 class WorkerState(StrEnum):
@@ -18,7 +18,7 @@ class WorkerState(StrEnum):
     BUSY = "busy"
     CHECKING = "checking"  # Running a health check, or cleaning up after a job.
     INTERRUPTED = "interrupted"
-    EXITING = "exiting"  # Until its whole family has gone: only then is its memory free.
+    EXITING = "exiting"  # Until its whole process tree has gone: only then is its memory free.
 
 
 ABLE_TO_SERVE = frozenset((WorkerState.IDLE, WorkerState.BUSY, WorkerState.CHECKING))
@@ -77,7 +77,7 @@ class Job:
 
 
 @dataclass(slots=True, eq=False)
-class Site:
+class DeviceGroup:
     """The CPU or a set of GPUs, with the workers on it."""
 
     placement: Placement
@@ -96,7 +96,7 @@ class Site:
 @dataclass(slots=True, eq=False)
 class Worker:
     id: int
-    site: Site
+    group: DeviceGroup
     stage: PreforkStage
     since: float
     limit_at: float  # When it has been in its state for too long.
@@ -118,7 +118,7 @@ class Worker:
     is_replacement: bool = False
     is_condemned: bool = False  # Its failures have cost its template.
     earlier_failed_starts: int = 0
-    wear: Wear = field(default_factory=Wear)
+    usage: MemoryUsage = field(default_factory=MemoryUsage)
 
     @property
     def is_loaded(self) -> bool:

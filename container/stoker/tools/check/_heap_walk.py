@@ -1,6 +1,6 @@
 """Counting what each global and attribute keeps alive. Runs in the tracer, beside the model.
 
-Every object is charged once, to the name through which it is first reached. A later census uses
+Every object is charged once, to the name through which it is first reached. A later walk uses
 only the names of the first, so new entries are charged to the container that gained them.
 """
 
@@ -30,17 +30,17 @@ class Holding:
     is_users: bool = False
 
 
-def take_census(
+def walk_heap(
     users: Mapping[str, object], libraries: Mapping[str, object], names: Collection[str] | None
 ) -> dict[str, Holding]:
-    """What hangs from each root. `names` are those of the first census, if this is a later one."""
-    census = _Census(names)
-    census.walk(users, is_users=True)
-    census.walk(libraries, is_users=False)
-    return dict(census.holdings)
+    """What hangs from each root. `names` are those of the first walk, if this is a later one."""
+    walk = _HeapWalk(names)
+    walk.walk(users, is_users=True)
+    walk.walk(libraries, is_users=False)
+    return dict(walk.holdings)
 
 
-class _Census:
+class _HeapWalk:
     def __init__(self, names: Collection[str] | None) -> None:
         self.holdings: defaultdict[str, Holding] = defaultdict(Holding)
         self._names = names

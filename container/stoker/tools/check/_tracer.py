@@ -18,14 +18,14 @@ from types import ModuleType
 import msgspec
 
 from stoker.ipc._child import leave
-from stoker.system._process_tree import found_family
-from stoker.tools.check._heap_walk import Holding, take_census
+from stoker.system._process_tree import start_process_tree
+from stoker.tools.check._heap_walk import Holding, walk_heap
 from stoker.tools.check._record import Holder, Sample
 from stoker.tools.check._tracing import Order
 from stoker.worker._device import open_device
 from stoker.worker._loading import Loader
 from stoker_handler._context import Context
-from stoker_handler._protocol import Handler, Request
+from stoker_handler._protocol import Handler, HandlerRequest
 
 _ADDERS = (
     "append",
@@ -42,7 +42,7 @@ _LAST_WORD = re.compile(r"(\w+)'?\]?$")
 
 
 def main() -> None:
-    found_family(lifeline_fd=0)
+    start_process_tree(lifeline_fd=0)
     order_path, result_path = map(Path, sys.argv[1:])
     del sys.argv[1:]  # A handler may parse its command line.
     order = msgspec.msgpack.decode(order_path.read_bytes(), type=Order)
@@ -55,18 +55,18 @@ def _trace(order: Order) -> list[Holder]:
     loader, folder = Loader(order.load), order.load.model_dir
     handler = loader.finish()
 
-    def census_after(calls: int, first: dict[str, Holding] | None) -> dict[str, Holding]:
+    def walk_after(calls: int, first: dict[str, Holding] | None) -> dict[str, Holding]:
         for _ in range(calls):
             _answer(handler, loader.context, order.sample)
         gc.collect()
         modules = {name: each for name, each in list(sys.modules.items()) if name != "__main__"}
         own = {name: each for name, each in modules.items() if _file_in(each, folder)}
         users = {**_held_for_the_user(handler), **own, "context": loader.context}
-        return take_census(users, {n: each for n, each in modules.items() if n not in own}, first)
+        return walk_heap(users, {n: each for n, each in modules.items() if n not in own}, first)
 
-    before = census_after(2, None)
+    before = walk_after(2, None)
     holders = []
-    for name, after in census_after(order.calls, before).items():
+    for name, after in walk_after(order.calls, before).items():
         was = before.get(name, after)
         if after.size_bytes > was.size_bytes:
             holders.append(
@@ -87,7 +87,7 @@ def _trace(order: Order) -> list[Holder]:
 
 def _answer(handler: Handler, context: Context, sample: Sample) -> None:
     headers = {name.upper(): value for name, value in sample.headers.items()}
-    request = Request(os.urandom(8).hex(), bytearray(sample.body), headers)
+    request = HandlerRequest(os.urandom(8).hex(), bytearray(sample.body), headers)
     context._requests = [request]
     (result,) = handler.handle([request], context)
     if isinstance(result, Exception):

@@ -12,7 +12,7 @@ from stoker._logs import Log
 from stoker._settings import Settings
 from stoker.ipc._wire import Load, PreforkStage
 from stoker.model._prepare import prepare_model
-from stoker.system._process_tree import kill_family
+from stoker.system._process_tree import kill_process_tree
 from stoker.tools.check._record import Holder, Record, Sample
 
 _LEAST_CALLS, _MOST_CALLS = 2, 5
@@ -73,7 +73,7 @@ def _run_tracer(
         except subprocess.TimeoutExpired:
             raise StartError(f"it took over {limit_s:.0f} s") from None
         finally:
-            kill_family(tracer.pid)
+            kill_process_tree(tracer.pid)
     if not result_path.exists():
         last_line = errors_path.read_text(errors="replace").strip().rpartition("\n")[2]
         raise StartError(last_line or f"it ended with status {tracer.returncode}")

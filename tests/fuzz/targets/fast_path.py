@@ -1,4 +1,4 @@
-"""Whatever the quick path accepts, gunicorn accepts too, with the same headers, body and end."""
+"""Whatever the fast path accepts, gunicorn accepts too, with the same headers, body and end."""
 
 import socket
 from pathlib import Path
@@ -9,7 +9,7 @@ from gunicorn import http
 from stoker.arbiter._arbiter import _Application
 from stoker.front.http._fast_path import take_request
 
-# The request line is put before each input, since the quick path takes no other.
+# The request line is put before each input, since the fast path takes no other.
 _REQUEST_LINE = b"POST /invocations HTTP/1.1\r\n"
 SEEDS = [
     b"Host: a\r\nContent-Length: 2\r\n\r\nhi",
