@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -40,6 +41,12 @@ def together(server, tmp_path):
         return calls
 
     return send
+
+
+def wait_for_split(server, size, said):
+    """The server is shared, so other tests' batches may have been split too."""
+    splits = partial(server.events, "batch_split", batch_size=size)
+    wait_for(lambda: any(said in event["message"] for event in splits()), f"a split for {said}")
 
 
 @pytest.fixture
@@ -215,7 +222,7 @@ def test_a_member_that_hangs_its_batch_costs_only_itself(serve, hang):
     assert [call.reply().status for call in [server.begin() for _ in range(3)]] == [200] * 3
     calls = [server.begin(hang, deadline_ms=1000), server.begin(value=1), server.begin(value=2)]
     assert [call.reply().json.get("double") for call in calls] == [None, 2, 4]
-    assert "seems to hang" in server.event("batch_split", batch_size=3)["message"]
+    wait_for_split(server, 3, "seems to hang")
 
 
 def test_a_stream_that_is_not_read_holds_up_no_other_in_its_batch(together):
@@ -230,7 +237,7 @@ def test_a_stream_that_is_not_read_holds_up_no_other_in_its_batch(together):
 def test_a_batch_that_runs_out_of_memory_is_split_and_tried_again(server, together):
     replies = [call.reply().json for call in together(*[{"fits": 2}] * 8)]
     assert [reply["batch_size"] for reply in replies] == [2] * 8
-    assert "out of memory" in server.event("batch_split", batch_size=8)["message"]
+    wait_for_split(server, 8, "out of memory")
 
 
 def test_a_member_that_runs_out_of_memory_outside_the_prediction_is_tried_again_alone(together):
