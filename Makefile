@@ -37,12 +37,12 @@ fuzz: $(VENV)/.fuzz  ## Each of our parsers under atheris for 30 s, or ARGS="--s
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict
+	$(BIN)/mypy
 	$(BIN)/hadolint Dockerfile
 	shellcheck build_and_push.sh image/entrypoint.sh .ci/run
 
-docs: $(VENV)/.serve  ## Write docs/configuration.md from the settings
-	$(BIN)/python docs/make_configuration.py > docs/configuration.md
+docs: $(VENV)/.serve  ## Write the docs' tables of settings and log events
+	$(BIN)/python docs/generate.py
 
 bench: bytecode $(VENV)-peers/.installed  ## Speed beside the peers; DEVICE=cuda for a GPU
 	$(BIN)/python -m benchmarks.speed --peers-venv $(VENV)-peers --device $(DEVICE) $(ARGS)

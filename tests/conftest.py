@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from stoker._log_events import LogEvent
 from tests.harness import STOKER, Server, clean_environ, make_model, memory_cgroup
 
 settings.register_profile(
@@ -40,6 +41,15 @@ def _servers(tmp_path_factory):
         yield serve
     for server in servers:
         print(server.log[-8000:])  # Shown if the test failed.
+        for event in server.events():
+            _check_against_its_declaration(event)
+
+
+def _check_against_its_declaration(event):
+    (declared,) = (each for each in LogEvent if each == event["event"])
+    undeclared = event.keys() - {"time", "level", "event", "message", "hint", *declared.fields}
+    assert event["level"] in declared.levels
+    assert not undeclared or declared is LogEvent.METRICS, event
 
 
 @pytest.fixture

@@ -83,7 +83,8 @@ def documented_events(folder):
     page = (ROOT / "docs" / "operating.md").read_text()
     section = page.partition("\n## Log events\n")[2].partition("\n#")[0]
     for name, fields in re.findall(r"(?m)^\| `(\w+)` \|.*\|(.*)\|$", section):
-        yield from [name, *(f"{name}.{field}" for field in re.findall(r"`(\w+)`", fields))]
+        fields = ["message", *re.findall(r"`(\w+)`", fields)]  # Any event may have a message.
+        yield from [name, *(f"{name}.{field}" for field in fields)]
 
 
 def served_names(folder):

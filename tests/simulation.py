@@ -4,8 +4,10 @@ from itertools import count
 
 from stoker._errors import Failure
 from stoker._settings import Settings
+from stoker.ipc import _wire as wire
 from stoker.ipc._wire import Memory, Ready
 from stoker.pool.policy import _actions as act
+from stoker.pool.policy import _events as events
 from stoker.pool.policy._placement import place_workers
 from stoker.pool.policy._scheduler import Scheduler
 from stoker.pool.policy._state import Request, WorkerState
@@ -26,8 +28,7 @@ class Simulation:
         self.now = 0.0
         self.settings = Settings(**settings)
         self.scheduler = Scheduler(self.settings, lambda: self.now)
-        self.fleet = self.scheduler.fleet
-        self.fleet.place(place_workers(self.settings, gpus))
+        self.fleet = self.scheduler._fleet
         self.batch_size, self.free_mb = batch_size, free_mb
         self._ids = count()
         self.open = {}  # Each request with a caller, and when its answer is due.
@@ -41,7 +42,8 @@ class Simulation:
         self.checking, self.interrupted = [], []
         self.notes = []
         self.exit_status = None
-        self.step()
+        self._delivered = None
+        self.tell(events.Placed(place_workers(self.settings, gpus)))
 
     @property
     def state(self):
@@ -50,8 +52,8 @@ class Simulation:
     def events(self, event):
         return [note.fields for note in self.notes if note.event == event]
 
-    def step(self):
-        for action in self.scheduler.step():
+    def tell(self, event):
+        for action in self.scheduler.handle(event):
             self._check(action)
 
     def _check(self, action):
@@ -95,6 +97,13 @@ class Simulation:
                 self.leaving.append(worker)
             case act.Fail(request, failure):
                 self._end(request, failure.code)
+            case act.Deliver(worker, request, is_last):
+                self._delivered = request
+                if is_last:
+                    self._end(request, "reply")
+                else:
+                    limit_at = request.arrived_at + 480
+                    self.open[request] = min(self.now + request.deadline_s, limit_at)
             case act.Fork(worker):
                 assert self.template == "ready"
                 self.loading.append(worker)
@@ -135,20 +144,18 @@ class Simulation:
         until = self.now + seconds
         while self.scheduler.wake_at <= until:
             self.now = max(self.now, self.scheduler.wake_at)
-            self.step()
+            self.tell(events.Event())
         self.now = until
 
     def submit(self, deadline_s=None, fingerprint=0):
         request = Request(str(next(self._ids)), self.now, deadline_s or self.settings.deadline_s)
         request.fingerprint = fingerprint
         self.open[request] = request.deadline_at
-        self.scheduler.submit(request)
-        self.step()
+        self.tell(events.Submitted(request))
         return request
 
     def abandon(self, request):
-        self.scheduler.abandon(request, LEFT)
-        self.step()
+        self.tell(events.Abandoned(request, LEFT))
         assert request not in self.open
 
     # Processes.
@@ -164,41 +171,33 @@ class Simulation:
 
     def load_template(self):
         self.template = "ready"
-        self.fleet.template_loaded(self.stage, "pytorch")
-        self.step()
+        self.tell(events.TemplateSaid(wire.Loaded(self.stage, "pytorch")))
 
     def ready(self, worker, report=None):
         self.loading.remove(worker)
         self.loaded.append(worker)
-        worker.is_forked = True
+        self.tell(events.WorkerSaid(worker, wire.Forked(worker.id)))
         ready = Ready(report or memory(), 0, self.has_sample, self.batch_size)
-        self.fleet.worker_ready(worker, ready, self.free_mb * MB)
-        self.step()
+        self.tell(events.WorkerSaid(worker, ready, self.free_mb * MB))
 
     def fail_to_load(self, worker):
-        self.fleet.worker_failed_to_load(worker, "no weights", {})
-        self.step()
+        self.tell(events.WorkerSaid(worker, wire.LoadFailed("no weights", {})))
 
     def offer_slots(self, worker, free_slots):
-        self.scheduler.has_free_slots(worker, free_slots)
-        self.step()
+        self.tell(events.SlotsOffered(worker, free_slots))
 
     def reply(self, worker, index=0, *, is_last=True, has_succeeded=True, status=None):
         request = self.jobs[worker].pop(index) if is_last else self.jobs[worker][index]
         status = status or (200 if has_succeeded else 500)
-        is_wanted = self.scheduler.replied(worker, request, status, is_last=is_last)
-        assert is_wanted == (request in self.open and (worker, request) not in self.requeued)
-        if is_wanted and is_last:
-            self._end(request, "reply")
-        elif is_wanted:
-            self.open[request] = min(self.now + request.deadline_s, request.arrived_at + 480)
-        self.step()
+        is_wanted = request in self.open and (worker, request) not in self.requeued
+        self._delivered = None
+        self.tell(events.Replied(worker, request, status, is_last, part=is_last))
+        assert (self._delivered is request) == is_wanted
 
     def done(self, worker, report=None, fault=None):
         self._remove(worker)
         self.loaded.append(worker)
-        self.scheduler.done(worker, report or memory(), fault)
-        self.step()
+        self.tell(events.WorkerSaid(worker, wire.Done(report or memory(), fault)))
 
     def finish(self, worker, report=None):
         while self.jobs.get(worker):
@@ -207,11 +206,9 @@ class Simulation:
 
     def die(self, worker, had_started_job=True):
         self._remove(worker)
-        self.scheduler.died(worker, "killed", {}, had_started_job=had_started_job)
-        self.step()
+        self.tell(events.WorkerDied(worker, "killed", {}, had_started_job))
 
     def reap(self, worker):
         assert worker.state is WorkerState.EXITING
         self.leaving.remove(worker)
-        self.fleet.worker_gone(worker, self.free_mb * MB)
-        self.step()
+        self.tell(events.WorkerGone(worker, self.free_mb * MB))

@@ -1,19 +1,20 @@
 """/metrics, the embedded metric format, and the page that lists all events and metrics."""
 
-import ast
 import json
 import re
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from stoker._log_events import LogEvent
 from stoker._logs import as_json
+from stoker._status import GpuStatus, QueueStatus, Status, WorkerStatus
 from stoker.metrics import _embedded, _prometheus
 from stoker.metrics._tally import MAX_HANDLER_METRICS, METRICS, Tally
 from tests.harness import ROOT, wait_for
 
 MB = 2**20
-IDLE = {"workers": [], "queue": {"length": 0}, "gpus": []}
+IDLE = Status()
 
 
 def samples(text):
@@ -132,7 +133,7 @@ def test_cloudwatch_gets_the_percentiles_of_the_latest_interval_alone():
     earlier = tally.read()
     for handler_ms in range(1, 10_001):
         tally.observe(request(handler_ms))
-    values = published(_embedded.documents(tally.read(), earlier, "e", 2e9))
+    values = published(_embedded.cloudwatch_documents(tally.read(), earlier, "e", 2e9))
     assert values["requests", "e"] == [10_000]
     assert values["handler_time", "e"] == pytest.approx(list(range(100, 10_001, 100)), rel=0.15)
 
@@ -145,15 +146,15 @@ def test_a_bad_status_from_the_handler_is_an_error():
 def test_gauges_follow_the_worst_worker_and_the_fullest_gpu():
     def worker(state, growth_mb):
         memory = {"host_growth_mb": 1, "gpu_growth_mb": growth_mb}
-        return {"state": state, "requests": 10, "memory": memory}
+        return WorkerStatus(1, 1, state, 0, "cuda", (), 10, 1, memory)
 
-    loading = {"state": "loading", "requests": 0, "memory": None}
+    loading = WorkerStatus(1, None, "loading", 0, "cuda", (), 0, 1, None)
     sizes = [(100, 90), (1000, 500), (None, None)]
-    status = {
-        "workers": [worker("idle", 0), worker("busy", 30), worker("spare", 0), loading],
-        "queue": {"length": 7},
-        "gpus": [{"total_mb": total, "used_mb": used} for total, used in sizes],
-    }
+    status = Status(
+        workers=(worker("idle", 0), worker("busy", 30), worker("spare", 0), loading),
+        queue=QueueStatus(length=7),
+        gpus=tuple(GpuStatus("", "", None, total, used, 0, None, 0) for total, used in sizes),
+    )
     found = samples(_prometheus.render(tally_of(status=status).read()))
     assert (found["stoker_ready_workers",], found["stoker_queue_length",]) == (2, 7)
     assert found["stoker_growth_per_request_bytes",] == 3 * MB
@@ -172,34 +173,9 @@ def test_a_handlers_metrics_cannot_break_either_format():
     assert sum(key[0].startswith("stoker_custom") for key in found) == MAX_HANDLER_METRICS
     assert (found["stoker_custom_time",], found["stoker_custom_a_b",]) == (1, 1)
     assert len(warnings) == 1
-    [document] = _embedded.documents(values, {}, "e", 2e9)
+    [document] = _embedded.cloudwatch_documents(values, {}, "e", 2e9)
     assert json.loads(as_json(document)) == document  # Not cut short.
     assert max(numbers[0] for numbers in published([document]).values()) < 2**360
-
-
-def emitted_events():
-    """Each name that the server's source passes as an event, and the text of each such argument."""
-    # Each of these takes an event's name second.
-    emitters = ("emit", "_event", "note", "_note", "Note", "worker_event", "Kill")
-    names, arguments = set(), set()
-    for path in (ROOT / "container").rglob("*.py"):
-        if path.parent.name == "check":  # A client of the server, with a Kill of its own.
-            continue
-        tree = ast.parse(path.read_text())
-        expressions = [
-            node.value
-            for node in ast.walk(tree)
-            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "event"
-        ]
-        for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
-            function = ast.unparse(call.func).rpartition(".")[2]
-            if function in emitters and len(call.args) > 1:
-                expressions.append(call.args[1])
-                arguments.add(ast.unparse(call.args[1]))
-        for node in expressions:
-            choices = [node.body, node.orelse] if isinstance(node, ast.IfExp) else [node]
-            names |= {each.value for each in choices if isinstance(each, ast.Constant)}
-    return names - {None}, arguments
 
 
 def listed_under(heading, column=1):
@@ -209,12 +185,8 @@ def listed_under(heading, column=1):
     return {re.search(r"`(\w+)", cell)[1] for cell in cells}
 
 
-def test_the_manual_lists_every_event():
-    names, arguments = emitted_events()
-    # An event named in any other way would escape the search.
-    assert {text for text in arguments if not text.startswith("'")} == {"event"}
-    assert {"request_cancelled", "worker_killed", "preloaded", "logs_dropped"} <= names
-    assert names - listed_under("Log events") == set()
+def test_the_manual_lists_every_event_and_no_other():
+    assert listed_under("Log events") == set(LogEvent)
 
 
 def test_the_manual_lists_every_metric_and_no_other():

@@ -284,3 +284,14 @@ def test_a_large_body_needs_no_dev_shm(serve):
         pytest.skip("cannot make a mount namespace")
     body = bytes(100 * MB)
     assert serve(command=(*without_shm, *STOKER), max_payload_mb=0).post(body).body == body
+
+
+def test_head_and_http_1_0_keep_the_connection_in_step(server):
+    with server.connect() as sock, sock.makefile("rb") as replies:
+        sock.sendall(
+            b"HEAD /ping HTTP/1.0\r\nConnection: keep-alive\r\n\r\nGET /ping HTTP/1.0\r\n\r\n"
+        )
+        first, second, body = replies.read().split(b"\r\n\r\n")
+    assert b"Connection: keep-alive" in first
+    assert b"Connection: close" in second
+    assert all(b"Content-Length: %d" % len(body) in head for head in (first, second))

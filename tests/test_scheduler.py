@@ -5,6 +5,7 @@ import random
 import pytest
 
 from stoker.ipc._wire import Fault
+from stoker.pool.policy import _events as events
 from tests.simulation import Simulation
 
 
@@ -148,7 +149,7 @@ def test_a_worker_whose_every_request_fails_still_gets_its_check():
 def test_draining_gives_running_work_24_seconds():
     world = Simulation().start()
     request = world.submit()
-    world.scheduler.drain(world.settings.drain_s)
+    world.tell(events.Draining(world.settings.drain_s))
     world.advance(23.99)
     assert request in world.open
     world.advance(0.02)
@@ -195,7 +196,7 @@ def test_a_stream_that_waits_for_its_reader_is_not_overdue():
     world = Simulation().start()
     request = world.submit()
     world.reply(request.worker, is_last=False)
-    world.scheduler.time_stream(request, is_paused=True)
+    world.tell(events.StreamPaused(request, is_paused=True))
     world.advance(400)
     assert request in world.open
 
@@ -241,9 +242,9 @@ def test_batches_that_have_really_become_slow_are_cut_short_only_once(alone_s):
         world.submit()
         work_through(world)  # Quick calls in between must not make it forget.
         world.advance(1)
-        world.scheduler.is_paused = True
+        world.tell(events.Paused(True))
         members = [world.submit() for _ in range(4)]
-        world.scheduler.is_paused = False
+        world.tell(events.Paused(False))
         work_through(world, work_s=40)
         assert {world.ends[each] for each in members} == {"reply"}
 

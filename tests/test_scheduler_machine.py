@@ -4,7 +4,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from stoker.ipc import _wire as wire
 from stoker.ipc._wire import Fault, PreforkStage
+from stoker.pool.policy import _events as events
 from tests.simulation import Simulation, memory
 
 INDEX = st.integers(0, 7)
@@ -57,16 +59,17 @@ class Machine(RuleBasedStateMachine):
     def load_template(self, is_tainted):
         world = self.world
         if is_tainted and world.stage:
-            world.fleet.template_tainted(PreforkStage(world.stage - 1), "a thread", False)
-            world.step()
+            tainted = wire.Tainted(
+                PreforkStage(world.stage - 1), "a thread", "unsafe_to_fork", False
+            )
+            world.tell(events.TemplateSaid(tainted))
         else:
             world.load_template()
 
     @when(lambda world: world.template and world.fleet.was_ready)
     @rule()
     def lose_template(self):
-        self.world.fleet.template_lost("killed", {})
-        self.world.step()
+        self.world.tell(events.TemplateEnded("killed", {}))
 
     @when(lambda world: world.loading)
     @rule(index=INDEX, luck=st.integers(0, 2))
@@ -97,7 +100,7 @@ class Machine(RuleBasedStateMachine):
         world = self.world
         worker = pick([*world.jobs, *world.checking], index)
         if worker in world.interrupted:
-            world.scheduler.stopped(worker)
+            world.tell(events.WorkerSaid(worker, wire.Stopped()))
         else:
             while world.jobs.get(worker):
                 world.reply(worker)
@@ -119,14 +122,12 @@ class Machine(RuleBasedStateMachine):
     @when(lambda world: world.now > 5)
     @rule(gpu=st.sampled_from("abc"))
     def lose_gpu(self, gpu):
-        self.world.scheduler.gpu_lost(gpu, "Xid 79")
-        self.world.step()
+        self.world.tell(events.GpuLost(gpu, "Xid 79"))
 
     @when(lambda world: world.now > 15)
     @rule()
     def drain(self):
-        self.world.scheduler.drain(24)
-        self.world.step()
+        self.world.tell(events.Draining(24))
 
     @invariant()
     def no_answer_is_late(self):

@@ -1,8 +1,6 @@
-import subprocess
-import sys
-
 import pytest
 
+from docs.generate import refreshed
 from stoker._errors import StartError
 from stoker._settings import resolve, warnings_about
 from tests.harness import ROOT
@@ -61,6 +59,8 @@ def test_what_is_doubtful_draws_a_warning():
     assert "gives up after 60 s" in too_long
 
 
-def test_the_configuration_page_is_current():
-    generated = subprocess.check_output([sys.executable, ROOT / "docs" / "make_configuration.py"])
-    assert generated == (ROOT / "docs" / "configuration.md").read_bytes(), "run `make docs`"
+@pytest.mark.parametrize("name", ["configuration.md", "operating.md"])
+def test_the_generated_tables_are_current(name):
+    page = ROOT / "docs" / name
+    assert "`make docs` writes" in page.read_text()
+    assert refreshed(page) == page.read_text(), "run `make docs`"

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker._settings import resolve
-from stoker.front.routes._execution_parameters import execution_parameters
+from stoker.front.routes._sagemaker import execution_parameters
 from stoker.tools.transform._errors import FileFailed
 from stoker.tools.transform._job import InvalidJob, Job
 from stoker.tools.transform._json_path import JsonPath, NoMatch

@@ -15,7 +15,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from stoker._errors import encodable
+from stoker._errors import Failure, encodable
+from stoker._log_events import LogEvent
 from stoker._units import MB
 
 Level = Literal["debug", "info", "warning", "error"]
@@ -47,13 +48,22 @@ class Log:
         self.observers: list[Callable[[Event], None]] = []
         start_new_thread(self._write_forever, ())
 
-    def emit(self, level: Level, event: str, /, **fields: Any) -> Event:
-        """Log one event. Fields that are None are left out."""
-        record = _event(level, event, fields)
+    def emit(self, event: LogEvent, level: Level | None = None, **fields: Any) -> Event:
+        """Log one event, by default at its usual level. Fields that are None are left out."""
+        record = _event(event, level, fields)
         for observer in self.observers:
             observer(record)
         self._enqueue(record)
         return record
+
+    def emit_failure(self, failure: Failure, **fields: Any) -> None:
+        """Log the end of a request that got no result. `fields` include its id."""
+        is_cancelled = failure.code == "cancelled"
+        event = LogEvent.REQUEST_CANCELLED if is_cancelled else LogEvent.REQUEST_FAILED
+        said = {"code": failure.code, "message": failure.message, "status": failure.status}
+        self.emit(
+            event, "error" if failure.status >= 500 else None, **said | failure.details | fields
+        )
 
     def observe(self, event: str, **fields: Any) -> None:
         """Tell the observers of something that is too frequent to be worth a line."""
@@ -88,7 +98,7 @@ class Log:
                 self._written_bytes += len(data)
                 if count := self._dropped - owned_up_to:
                     owned_up_to += count
-                    notice = _event("warning", "logs_dropped", {"count": count})
+                    notice = _event(LogEvent.LOGS_DROPPED, None, {"count": count})
                     self._write(memoryview(self._format(notice)))
                 if len(lines) < _LINES_PER_WRITE:
                     blocking_sleep(_WRITE_INTERVAL_S)
@@ -103,8 +113,8 @@ class Log:
                 return  # Nobody is reading any more. Serving matters more than logging.
 
 
-def _event(level: Level, name: str, fields: Event) -> Event:
-    event = {"time": _timestamp(), "level": level, "event": name}
+def _event(name: LogEvent, level: Level | None, fields: Event) -> Event:
+    event = {"time": _timestamp(), "level": level or name.levels[0], "event": name}
     for field, value in fields.items():
         if value is not None:
             event[field] = value

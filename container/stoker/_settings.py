@@ -78,7 +78,7 @@ def _setting(
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     host: str = _setting("127.0.0.1", _TEXT, "The address to listen on.")
     port: int = _setting(
         8080,
@@ -86,6 +86,45 @@ class Settings:
         "The port to listen on. 0 takes a free one, which the `server_started` event gives.",
         inherits={"SAGEMAKER_BIND_TO_PORT": 1},
     )
+    drain_s: float = _setting(
+        24.0, _NOT_NEGATIVE, "Time that accepted requests get to finish after SIGTERM."
+    )
+    stall_s: float = _setting(
+        10.0,
+        _POSITIVE,
+        "Time that a caller may go silent in mid-request, or stop reading its reply.",
+    )
+    max_payload_mb: float = _setting(
+        32.0,
+        _NOT_NEGATIVE,
+        "The largest request body. 0 means no limit.",
+        inherits={"SAGEMAKER_MAX_PAYLOAD_IN_MB": 1, "TS_MAX_REQUEST_SIZE": 2**-20},
+        in_batch=100.0,
+    )
+    max_queue_mb: float = _setting(
+        1024.0,
+        _POSITIVE,
+        "Request bodies that may be held at once, from upload to answer. One is always let in. "
+        "Replies that wait for their readers may take as much again, or a quarter of the free "
+        "memory if that is less.",
+    )
+    log_format: str = _setting(
+        "auto",
+        _one_of("auto", "json", "text"),
+        "`auto` is `text` on a terminal and `json` elsewhere.",
+    )
+    metrics_interval_s: float | None = _setting(
+        60.0,
+        _or_word(_POSITIVE, "off"),
+        "How often a JSON log gets the metrics, in CloudWatch's embedded metric format.",
+    )
+    endpoint_name: str = _setting(
+        "unnamed", _TEXT, "The `endpoint` dimension of those metrics. `stoker deploy` sets it."
+    )
+
+
+@dataclass(frozen=True)
+class ModelSettings:
     workers: int | None = _setting(
         None,
         _or_word(_whole(1, 256), "auto"),
@@ -138,14 +177,6 @@ class Settings:
     exit_after_s: float = _setting(
         120.0, _POSITIVE, "Time in the `dead` state after which the server exits with status 1."
     )
-    drain_s: float = _setting(
-        24.0, _NOT_NEGATIVE, "Time that accepted requests get to finish after SIGTERM."
-    )
-    stall_s: float = _setting(
-        10.0,
-        _POSITIVE,
-        "Time that a caller may go silent in mid-request, or stop reading its reply.",
-    )
     health_interval_s: float = _setting(
         5.0, _POSITIVE, "How often an idle worker probes its device and runs `health_fn`."
     )
@@ -161,25 +192,11 @@ class Settings:
         "How much is loaded before workers are forked: as much as is safe, no more than the "
         "handler's import, or torch alone.",
     )
-    max_payload_mb: float = _setting(
-        32.0,
-        _NOT_NEGATIVE,
-        "The largest request body. 0 means no limit.",
-        inherits={"SAGEMAKER_MAX_PAYLOAD_IN_MB": 1, "TS_MAX_REQUEST_SIZE": 2**-20},
-        in_batch=100.0,
-    )
     max_queue: int = _setting(
         256,
         _whole(0),
         "Requests that may wait for a worker.",
         inherits={"TS_JOB_QUEUE_SIZE": 1},
-    )
-    max_queue_mb: float = _setting(
-        1024.0,
-        _POSITIVE,
-        "Request bodies that may be held at once, from upload to answer. One is always let in. "
-        "Replies that wait for their readers may take as much again, or a quarter of the free "
-        "memory if that is less.",
     )
     overload: str = _setting(
         "refuse",
@@ -226,19 +243,11 @@ class Settings:
         "Whose conventions the handler follows: one of AWS's two toolkits, or TorchServe. `auto` "
         "tells from the model's files and variables.",
     )
-    log_format: str = _setting(
-        "auto",
-        _one_of("auto", "json", "text"),
-        "`auto` is `text` on a terminal and `json` elsewhere.",
-    )
-    metrics_interval_s: float | None = _setting(
-        60.0,
-        _or_word(_POSITIVE, "off"),
-        "How often a JSON log gets the metrics, in CloudWatch's embedded metric format.",
-    )
-    endpoint_name: str = _setting(
-        "unnamed", _TEXT, "The `endpoint` dimension of those metrics. `stoker deploy` sets it."
-    )
+
+
+@dataclass(frozen=True)
+class Settings(ModelSettings, ServerSettings):
+    """Those of a server and of its one model."""
 
 
 DECLARATIONS: dict[str, Declaration] = {

@@ -41,6 +41,12 @@ class UnsupportedMediaType(RequestError):
 class LoadError(Exception):
     """The model cannot be loaded, and the text says why better than a traceback would."""
 
+    cause: str | None = None
+
+
+class HandlerNotFound(LoadError):
+    cause = "handler_not_found"
+
 
 class Cancelled(BaseException):
     """Raised inside a handler when nobody is waiting for its answer any more.

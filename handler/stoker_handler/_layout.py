@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from stoker_handler._errors import LoadError
+from stoker_handler._errors import HandlerNotFound, LoadError
 
 MANIFEST = "MAR-INF/MANIFEST.json"
 _MANIFEST_NAMES = ("handler", "serializedFile", "modelFile", "configFile", "requirementsFile")
@@ -89,9 +89,9 @@ def refuse_lost_script(folder: Path) -> None:
     """Before falling back on defaults, make sure that no script was meant to be used."""
     sought = f"Sought {' and '.join(script_places())} in {folder}"
     if os.environ.get("SAGEMAKER_PROGRAM", "").strip():
-        raise LoadError(f"{sought}, as SAGEMAKER_PROGRAM says; found {list_files(folder)}.")
+        raise HandlerNotFound(f"{sought}, as SAGEMAKER_PROGRAM says; found {list_files(folder)}.")
     if strays := [str(path) for path in _files(folder) if _looks_like_a_script(folder / path)]:
-        raise LoadError(
+        raise HandlerNotFound(
             f"{sought}; found {', '.join(strays[:5])}, which looks like a handler. Move it to "
             f"code/inference.py, or name it in SAGEMAKER_PROGRAM. A TorchServe handler needs the "
             f"{MANIFEST} that torch-model-archiver writes."

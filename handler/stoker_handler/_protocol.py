@@ -6,14 +6,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from math import inf
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 if TYPE_CHECKING:
     from stoker_handler._context import Context
 
 CUSTOM_ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
-# The request's query string. A real header cannot have this name, so a caller cannot forge it.
-QUERY = ":QUERY"
+# A batch transform's default payload, and its limit on all the payloads in flight together.
+DEFAULT_PAYLOAD_MB, MOST_PAYLOAD_MB = 6, 100
+# Which kind of route a request came by. All but the first are TorchServe's.
+Operation = Literal["invoke", "predict", "explain", "describe"]
 
 # A whole reply, the chunks of a stream, or the error of one request in a batch.
 Result = bytes | bytearray | Iterator[bytes] | Exception
@@ -28,6 +30,8 @@ class HandlerRequest:
     headers: dict[str, str]  # Names are in upper case.
     deadline_at: float = inf  # On time.monotonic().
     deadline_s: float = inf  # What a stream gets afresh after each chunk.
+    query: str = ""
+    operation: Operation = "invoke"
     status: int = 200
     phrase: str = ""
     reply_headers: dict[str, str] = field(default_factory=dict)

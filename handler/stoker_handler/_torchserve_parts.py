@@ -6,10 +6,17 @@ import io
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from stoker_handler._protocol import QUERY, HandlerRequest
+from stoker_handler._protocol import HandlerRequest
 
 if TYPE_CHECKING:
     from stoker_handler._context import Context
+
+# TorchServe tells a handler which route was called through headers of its own.
+_HEADERS_BY_OPERATION = {
+    "predict": {"EXPLAIN": "False"},
+    "explain": {"EXPLAIN": "True"},
+    "describe": {"DESCRIBE": "True"},
+}
 
 
 class Headers(dict[str, Any]):
@@ -36,14 +43,13 @@ class RequestProcessor:
     _request: HandlerRequest
 
     def get_request_property(self, key: str) -> Any:
-        value = self._request.header(key)
+        value = self._headers().get(key.upper())
         return self._fields().get(key) if value is None else value
 
     def get_request_properties(self) -> Headers:
         headers = {
             name.title().replace("Sagemaker", "SageMaker"): value
-            for name, value in self._request.headers.items()
-            if name != QUERY
+            for name, value in self._headers().items()
         }
         return Headers({**self._fields(), **headers})
 
@@ -64,6 +70,9 @@ class RequestProcessor:
 
     def get_response_status_phrase(self) -> str:
         return self._request.phrase
+
+    def _headers(self) -> dict[str, str]:
+        return self._request.headers | _HEADERS_BY_OPERATION.get(self._request.operation, {})
 
     def _fields(self) -> dict[str, dict[str, str]]:
         types = self._request.field_types or {}

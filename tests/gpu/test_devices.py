@@ -10,7 +10,8 @@ import torch
 
 from stoker._errors import StartError
 from stoker._settings import Settings
-from stoker.pool.policy._placement import place_workers, visible_gpus
+from stoker.host._host import visible_gpus
+from stoker.pool.policy._placement import place_workers
 from tests.harness import make_model, wait_for
 
 

@@ -2,12 +2,13 @@
 
 import io
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from stoker_handler._errors import LoadError
-from stoker_handler._protocol import QUERY, Runtime
+from stoker_handler._protocol import Runtime
 from tests.handler.local import CSV, JSON, multipart, request, torchscript, torchserve_files
 
 ECHO = """
@@ -75,7 +76,7 @@ def test_bodies_and_fields_have_torchserves_types(
 
 def test_a_broken_form_fails_alone(load):
     body, content_type = multipart(data=b"1")
-    requests = request(body[:-12], content_type), request("1", headers={QUERY: "k=3"})
+    requests = request(body[:-12], content_type), replace(request("1"), query="k=3")
     bad, good = load(torchserve_files(ECHO), batch_size=2).batch(*requests)
     assert (bad.status, good.body) == (400, b"{'k': bytearray(b'3'), 'body': 1}")
 

@@ -8,7 +8,7 @@ import signal
 import socket
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,13 @@ from gunicorn.glogging import Logger
 
 import stoker
 from stoker._errors import StartError
+from stoker._log_events import LogEvent
 from stoker._logs import Log
 from stoker._restart_state import RestartState
 from stoker._settings import Settings
+from stoker.arbiter._front_worker import FrontWorker
 from stoker.arbiter._log_bridge import LogBridge
+from stoker.front._front import STOP_SIGNALS, Service
 from stoker.ipc._wire import EXIT_LIMIT_S
 from stoker.model._model import Model
 from stoker.system._process_tree import adopt_orphans, kill_descendants
@@ -30,26 +33,13 @@ from stoker.system._process_tree import adopt_orphans, kill_descendants
 _FRONT_TIMEOUT_S = 10
 _LAST_LOG_S = 0.8
 _DESCRIPTORS_WANTED = 16_384
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
-
-
-@dataclass
-class Service:
-    """What the arbiter hands down to each front."""
-
-    settings: Settings
-    model: Model
-    log: Log
-    max_connections: int
-    temporary_folder: Path
-    restart_state: RestartState = field(default_factory=RestartState)
 
 
 def open_port(settings: Settings, source: str, log: Log) -> socket.socket:
     listener = _listen(settings.host, settings.port)
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    log.emit("info", "server_started", url=url, model=source, version=stoker.__version__)
+    log.emit(LogEvent.SERVER_STARTED, url=url, model=source, version=stoker.__version__)
     return listener
 
 
@@ -62,15 +52,15 @@ def serve(
     if settings.max_queue > max_connections // 2:  # A full queue must leave room for /ping.
         settings = replace(settings, max_queue=max_connections // 2)
         message = f"max_queue is lowered to {settings.max_queue} to fit the limit on open files."
-        log.emit("warning", "setting_doubtful", message=message)
-    service = Service(settings, model, log, max_connections, scratch / "tmp")
-    arbiter = _Arbiter(_Application(service, listener, scratch))
+        log.emit(LogEvent.SETTING_DOUBTFUL, message=message)
+    service = Service(settings, model, max_connections, scratch / "tmp", RestartState())
+    arbiter = _Arbiter(_Application(service, listener, scratch), log)
     try:
         arbiter.run()
     except SystemExit as halt:
         exit_status = 1 if halt.code else 0
     _clear_out()
-    log.emit("error" if exit_status else "info", "server_stopped", exit_status=exit_status)
+    log.emit(LogEvent.SERVER_STOPPED, "error" if exit_status else None, exit_status=exit_status)
     return exit_status
 
 
@@ -81,7 +71,7 @@ class _Application(BaseApplication):  # type: ignore[misc]
             "bind": f"fd://{listener.detach()}",
             "backlog": 4096,
             "workers": 1,
-            "worker_class": "stoker.front._front.Front",
+            "worker_class": FrontWorker,
             "worker_tmp_dir": str(scratch),
             "timeout": _FRONT_TIMEOUT_S,
             "graceful_timeout": 0,
@@ -112,11 +102,11 @@ class _GunicornLog(Logger):  # type: ignore[misc]
 
 
 class _Arbiter(Arbiter):  # type: ignore[misc]
-    def __init__(self, application: _Application) -> None:
+    def __init__(self, application: _Application, log: Log) -> None:
         self._service = application.service
         self._looked_at = time.monotonic()
         super().__init__(application)
-        LogBridge(self._service.log).install()
+        LogBridge(log).install()
 
     def init_signals(self) -> None:
         is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN

@@ -3,7 +3,8 @@
 import logging
 import re
 
-from stoker._logs import Log
+from stoker._log_events import LogEvent
+from stoker._logs import Level, Log
 
 
 class LogBridge(logging.Handler):
@@ -20,9 +21,5 @@ class LogBridge(logging.Handler):
         message = self.format(record)
         if record.name == "gunicorn.error":  # What gunicorn calls a worker is our front.
             message = re.sub(r"(?i)^worker\b", "Front", message)
-        self._log.emit(
-            "error" if record.levelno >= logging.ERROR else "warning",
-            "server_log",
-            message=message,
-            logger=record.name,
-        )
+        level: Level = "error" if record.levelno >= logging.ERROR else "warning"
+        self._log.emit(LogEvent.SERVER_LOG, level, message=message, logger=record.name)

@@ -6,25 +6,17 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import msgspec
-
-import stoker
 from stoker._errors import Failure
+from stoker._status import Status, ping_reply
 from stoker._units import MB
-from stoker.front.http._replies import last_reply, new_request_id
+from stoker.front.http._replies import (
+    Answer,
+    encode_reply,
+    error_answer,
+    json_answer,
+    new_request_id,
+)
 
-_STARTING = {"state": "starting", "reason": "The model and its requirements are being fetched."}
-_STATUS: dict[str, object] = {
-    "version": stoker.__version__,
-    "pid": None,
-    **_STARTING,
-    "model": {"name": None, "folder": None, "dialect": None},
-    "template": {"pid": None, "stage": None, "reason": None},
-    "workers": [],
-    "queue": {"length": 0, "size_mb": 0, "max_length": 0},
-    "gpus": [],
-    "events": [],
-}
 # Most models are ready sooner, and then the front itself answers the first callers.
 _OPENS_AFTER_S = 0.2
 _PATIENCE_S = 1.0
@@ -56,8 +48,8 @@ def _admit(listener: socket.socket, closed: socket.socket) -> None:
 def _answer(connection: socket.socket) -> None:
     with connection, suppress(OSError):
         connection.settimeout(_PATIENCE_S)
-        status, body = _reply_to(connection.recv(8192).partition(b" ")[2].partition(b" ")[0])
-        connection.sendall(last_reply(status, body))
+        answer = _answer_to(connection.recv(8192).partition(b" ")[2].partition(b" ")[0])
+        connection.sendall(b"".join(encode_reply(answer, must_close=True)))
         # Closing on an unread body would reset the connection, and the caller lose the answer.
         connection.shutdown(socket.SHUT_WR)
         left_bytes = _DRAIN_LIMIT_BYTES
@@ -65,9 +57,10 @@ def _answer(connection: socket.socket) -> None:
             left_bytes -= len(piece)
 
 
-def _reply_to(target: bytes) -> tuple[int, bytes]:
+def _answer_to(target: bytes) -> Answer:
+    starting = Status()
     if target == b"/ping":
-        return 503, msgspec.json.encode({"status": "Unhealthy", **_STARTING})
+        return json_answer(*ping_reply(starting.state, starting.reason))
     if target == b"/status":
-        return 200, msgspec.json.encode(_STATUS)
-    return 503, Failure("unavailable", _STARTING["reason"]).body(new_request_id())
+        return json_answer(200, starting)
+    return error_answer(Failure("unavailable", starting.reason), new_request_id())

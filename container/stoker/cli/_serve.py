@@ -12,6 +12,7 @@ from typing import NoReturn
 import click
 
 from stoker._errors import StartError
+from stoker._log_events import LogEvent
 from stoker._logs import Log
 from stoker._settings import resolve, warnings_about
 from stoker.cli._options import EXAMPLE_NAMES, EXAMPLES, setting_options
@@ -36,7 +37,7 @@ def serve(model: str | None, example: str | None, **flags: str) -> NoReturn:
     try:
         sys.exit(_serve(source, flags, log))
     except StartError as error:
-        log.emit("error", "start_failed", message=str(error))
+        log.emit(LogEvent.START_FAILED, message=str(error))
         sys.exit(2)
     finally:
         log.flush()
@@ -55,7 +56,7 @@ def _serve(source: str, flags: dict[str, str], log: Log) -> int:
             model = prepare_model(source, Path(scratch), log, settings)
         settings = resolve(flags, os.environ, model.settings)
         for warning in warnings_about(settings, os.environ):
-            log.emit("warning", "setting_doubtful", message=warning)
+            log.emit(LogEvent.SETTING_DOUBTFUL, message=warning)
         return _arbiter.serve(listener, settings, model, Path(scratch), log)
 
 

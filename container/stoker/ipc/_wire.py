@@ -13,7 +13,8 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from stoker._logs import Level
-from stoker._units import MB
+from stoker._units import MB, to_mb
+from stoker_handler._protocol import Operation
 
 # Makes a process dump its stack, and a worker look at its shared state. Libraries that want a
 # real-time signal take theirs from either end of the range.
@@ -75,6 +76,12 @@ class Memory(msgspec.Struct, array_like=True, frozen=True):
     ran_out: bool = False
     resources: tuple[Resource, ...] = ()
 
+    def in_mb(self) -> dict[str, float]:
+        """As the log and /status give it."""
+        names = ["host", "host_peak"]
+        names += ["cuda_live", "cuda_peak", "cuda_reserved"] if self.cuda_reserved_bytes else []
+        return {f"{name}_mb": to_mb(getattr(self, f"{name}_bytes")) for name in names}
+
 
 class Fault(msgspec.Struct, array_like=True, frozen=True):
     """Why a worker must not be used again."""
@@ -123,6 +130,7 @@ class Tainted(Message):
 
     safe_stage: PreforkStage
     reason: str
+    cause: str  # For the `preloaded` event.
     is_exclusive: bool  # It holds something that two copies of the model may not both have.
 
 
@@ -148,6 +156,8 @@ class JobMember(Message):
     headers: dict[str, str]
     deadline_at: float
     deadline_s: float
+    query: str
+    operation: Operation
 
 
 class Run(Message):
@@ -180,7 +190,7 @@ class LoadFailed(Message):
     """From a worker or the template, which then exits."""
 
     message: str
-    traceback: str | None
+    details: dict[str, Any]  # For the log.
 
 
 class HasFreeSlots(Message):

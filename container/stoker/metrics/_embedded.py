@@ -17,7 +17,7 @@ _MAX_VALUES = 100
 _TO_MIDDLE = 10**-0.05
 
 
-def documents(
+def cloudwatch_documents(
     values: Mapping[Metric, Value], earlier: Mapping[Metric, Value], endpoint: str, now_s: float
 ) -> Iterator[dict[str, Any]]:
     """What has happened since `earlier`: the totals, and then one for each label's value."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from stoker._logs import Event
+from stoker._status import Status
 from stoker._units import MB
 
 # CloudWatch bills for each name, and a handler might put a request id in one.
@@ -65,7 +66,7 @@ Value = float | Counter[str] | Histogram
 class Tally:
     """Give `observe` every event. It runs on each request's path, so it only adds."""
 
-    def __init__(self, status: Callable[[], dict[str, Any]], on_full: Callable[[str], Any]) -> None:
+    def __init__(self, status: Callable[[], Status], on_full: Callable[[str], Any]) -> None:
         """`on_full` hears of the first of a handler's metrics for which there is no room."""
         self._status = status
         self._on_full: Callable[[str], Any] | None = on_full
@@ -143,20 +144,20 @@ def recycle_reason(event: Event) -> str | None:
     return _RECYCLE_REASONS.get(event["event"])
 
 
-def _gauges(status: dict[str, Any]) -> Iterator[tuple[Metric, float]]:
-    workers = status["workers"]
-    yield READY_WORKERS, sum(w["state"] not in ("loading", "exiting", "spare") for w in workers)
-    yield QUEUE_LENGTH, status["queue"]["length"]
+def _gauges(status: Status) -> Iterator[tuple[Metric, float]]:
+    yield READY_WORKERS, sum(w.state not in ("loading", "exiting", "spare") for w in status.workers)
+    yield QUEUE_LENGTH, status.queue.length
     growths_mb = [
-        max(w["memory"]["host_growth_mb"], w["memory"]["gpu_growth_mb"], 0) / w["requests"]
-        for w in workers
-        if w["memory"] and w["requests"]
+        max(w.memory["host_growth_mb"], w.memory["gpu_growth_mb"], 0) / w.requests
+        for w in status.workers
+        if w.memory and w.requests
     ]
     yield GROWTH, round(max(growths_mb, default=0) * MB)
-    if gpus := [gpu for gpu in status["gpus"] if gpu["total_mb"] and gpu["used_mb"] is not None]:
-        fullest = min(gpus, key=lambda gpu: gpu["total_mb"] - gpu["used_mb"])
-        yield GPU_USED, round(fullest["used_mb"] * MB)
-        yield GPU_FREE, round((fullest["total_mb"] - fullest["used_mb"]) * MB)
+    gpus = [gpu for gpu in status.gpus if gpu.total_mb and gpu.used_mb is not None]
+    if sizes_mb := [((g.total_mb or 0) - (g.used_mb or 0), g.used_mb or 0) for g in gpus]:
+        free_mb, used_mb = min(sizes_mb)
+        yield GPU_USED, round(used_mb * MB)
+        yield GPU_FREE, round(free_mb * MB)
 
 
 def _handler_metric_name(name: str) -> str:

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from stoker._errors import StartError
+from stoker._log_events import LogEvent
 from stoker._logs import Log
 from stoker._settings import Settings
 from stoker.model._model import Model
@@ -40,7 +41,7 @@ def prepare_model(source: str, scratch: Path, log: Log, settings: Settings | Non
         raise StartError(str(error)) from None
     if config.ignored:
         message = f"These have no effect in Stoker: {', '.join(config.ignored)}."
-        log.emit("warning", "config_ignored", message=message)
+        log.emit(LogEvent.CONFIG_IGNORED, message=message)
     environ |= config.environ
 
     python = sys.executable

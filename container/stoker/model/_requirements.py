@@ -14,6 +14,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from stoker._errors import StartError
+from stoker._log_events import LogEvent
 from stoker._logs import Log
 from stoker._units import to_ms
 from stoker.model._steps import Steps
@@ -35,7 +36,7 @@ def find_requirements(folder: Path, config: Config, log: Log) -> Path | None:
     path = next((place for place in places if place.is_file()), None)
     if path is None and (folder / _NAME).is_file():
         message = f"{_NAME} is not installed, since it is not in code/ or beside the script."
-        log.emit("warning", "requirements_ignored", message=message)
+        log.emit(LogEvent.REQUIREMENTS_IGNORED, message=message)
     names_something = path and re.search(rb"(?m)^\s*[^#\s]", path.read_bytes())
     return path if names_something else None
 
@@ -43,7 +44,7 @@ def find_requirements(folder: Path, config: Config, log: Log) -> Path | None:
 def install_requirements(path: Path, environment: Path, steps: Steps) -> str:
     """Install them, and return the interpreter that has them."""
     started_at = time.monotonic()
-    steps.log.emit("info", "requirements_installing", path=str(path))
+    steps.log.emit(LogEvent.REQUIREMENTS_INSTALLING, path=str(path))
     python, packages = _lay_environment(environment)
     environ = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_USER": "0"}
     token = None
@@ -54,7 +55,7 @@ def install_requirements(path: Path, environment: Path, steps: Steps) -> str:
 
     def on_line(line: str) -> str:
         line = line.replace(token, "****") if token else line
-        steps.log.emit("info", "pip_output", message=line)
+        steps.log.emit(LogEvent.PIP_OUTPUT, message=line)
         return line
 
     command = [python, "-P", "-m", "pip", "install", "--no-input", "--no-warn-script-location"]
@@ -64,13 +65,13 @@ def install_requirements(path: Path, environment: Path, steps: Steps) -> str:
 
     installed = sorted(each.stem for each in packages.glob("*.dist-info"))
     took_ms = to_ms(time.monotonic() - started_at)
-    steps.log.emit("info", "requirements_installed", packages=installed, install_ms=took_ms)
+    steps.log.emit(LogEvent.REQUIREMENTS_INSTALLED, packages=installed, install_ms=took_ms)
     if torch := next((name for name in installed if name.startswith("torch-")), None):
         message = (
             f"{path} installed {torch} in place of Stoker's own torch. That slows every start, "
             "and the new build may not suit this GPU or torchvision. Remove or loosen the pin."
         )
-        steps.log.emit("warning", "torch_replaced", message=message)
+        steps.log.emit(LogEvent.TORCH_REPLACED, message=message)
     return python
 
 

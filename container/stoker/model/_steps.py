@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker._errors import StartError
+from stoker._log_events import LogEvent
 from stoker._logs import Log
 
 _LINES_KEPT = 30
@@ -86,7 +87,7 @@ class Steps:
             if "result" in report:
                 results.append(report["result"])
             else:
-                self.log.emit("info", "model_downloading", source=address, **report)
+                self.log.emit(LogEvent.MODEL_DOWNLOADING, source=address, **report)
             return None
 
         command = [python, "-P", "-u", "-m", "stoker.model._fetch", kind, address, *more]

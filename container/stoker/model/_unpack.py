@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from stoker._errors import StartError
+from stoker._log_events import LogEvent
 from stoker._logs import Log
 from stoker._units import MB, to_mb, to_ms
 from stoker_handler._layout import find_script, is_clutter, read_manifest
@@ -40,7 +41,7 @@ def open_model(path: Path, scratch: Path, log: Log) -> tuple[Path, Path | None]:
         started_at, folder = time.monotonic(), scratch.resolve() / f"model-{nesting}"
         unpack(path, folder)
         took_ms = to_ms(time.monotonic() - started_at)
-        log.emit("info", "model_unpacked", archive=str(path), unpack_ms=took_ms)
+        log.emit(LogEvent.MODEL_UNPACKED, archive=str(path), unpack_ms=took_ms)
         path = folder
     raise StartError(f"The model is inside more than {_MAX_NESTING} archives.")
 

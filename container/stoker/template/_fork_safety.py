@@ -31,6 +31,7 @@ _DISPENSABLE_THREADS = ("native jemalloc_bg_thd",)
 
 class Taint(NamedTuple):
     what: str
+    cause: str = "unsafe_to_fork"
     is_exclusive: bool = False
 
 
@@ -45,7 +46,7 @@ class ForkInspector:
 
     def find_taint(self) -> Taint | None:
         if is_cuda_initialised():
-            return Taint("initialised CUDA, which does not survive a fork")
+            return Taint("initialised CUDA, which does not survive a fork", "cuda_initialised")
         if children := psutil.Process().children():
             return Taint(f"started a child process (pid {children[0].pid})")
         _stop_what_restarts_itself()

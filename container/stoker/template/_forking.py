@@ -60,12 +60,13 @@ def _load(loader: Loader, after_fork: AfterFork) -> wire.Message:
         if not taint and (generator := after_fork.randomness.inspect()):
             taint = Taint(generator)
         if taint:
-            return wire.Tainted(safe_stage, f"{_CAUSES[stage]} {taint.what}", taint.is_exclusive)
+            reason = f"{_ACTIVITIES[stage]} {taint.what}"
+            return wire.Tainted(safe_stage, reason, taint.cause, taint.is_exclusive)
     after_fork.settle(inspector.files_being_read())
     return wire.Loaded(loader.stage, loader.handler.dialect if loader.handler else None)
 
 
-_CAUSES = {
+_ACTIVITIES = {
     PreforkStage.IMPORTS: "importing the handler",
     PreforkStage.WEIGHTS: "preloading the weights",
     PreforkStage.MODEL: "loading the model",

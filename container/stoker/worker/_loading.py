@@ -50,5 +50,6 @@ class Loader:
 def load_failure(error: BaseException) -> wire.LoadFailed:
     if isinstance(error, LoadError):
         traceback = format_traceback(error.__cause__) if error.__cause__ else None
-        return wire.LoadFailed(describe(error, named=False), traceback)
-    return wire.LoadFailed(describe(error), format_traceback(error))
+        details = {"traceback": traceback, "cause": error.cause}
+        return wire.LoadFailed(describe(error, named=False), details)
+    return wire.LoadFailed(describe(error), {"traceback": format_traceback(error)})

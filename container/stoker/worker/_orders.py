@@ -1,5 +1,7 @@
 """Reading what the front tells a worker to do."""
 
+from msgspec.structs import astuple
+
 from stoker.ipc import _wire as wire
 from stoker_handler._protocol import HandlerRequest
 
@@ -10,9 +12,7 @@ def read_order(
     """Any requests that come next, and the order that follows them."""
     requests = []
     while isinstance(head := reader.message(), wire.JobMember):
-        request = HandlerRequest(
-            head.id, reader.body(), head.headers, head.deadline_at, head.deadline_s
-        )
+        request = HandlerRequest(head.id, reader.body(), *astuple(head)[1:])
         if is_batching:
             request.body_as_sent = bytes(request.body)
         requests.append(request)

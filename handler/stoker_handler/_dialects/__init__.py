@@ -10,7 +10,7 @@ from stoker_handler._dialects.pytorch import PyTorchDefaults
 from stoker_handler._dialects.sagemaker import ScriptHandler
 from stoker_handler._dialects.script import Script, import_script
 from stoker_handler._dialects.torchserve import TorchServeHandler
-from stoker_handler._errors import LoadError
+from stoker_handler._errors import HandlerNotFound, LoadError
 from stoker_handler._layout import MANIFEST, list_files, read_manifest, read_transformers_config
 from stoker_handler._missing_packages import naming_missing_packages
 from stoker_handler._protocol import Handler
@@ -27,7 +27,9 @@ def import_handler(context: Context, dialect: str = "auto") -> Handler:
         if manifest and names_handler and dialect in ("auto", "torchserve"):
             return TorchServeHandler(folder, manifest, context)
         if dialect == "torchserve":
-            raise LoadError(f"Sought {MANIFEST}, naming a handler; found {list_files(folder)}.")
+            raise HandlerNotFound(
+                f"Sought {MANIFEST}, naming a handler; found {list_files(folder)}."
+            )
         imported_before = set(sys.modules)
         script = import_script(folder)
         if dialect == "auto":

@@ -12,7 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from stoker_handler._codecs.arrays import convert
-from stoker_handler._errors import BadInput, LoadError
+from stoker_handler._errors import BadInput, HandlerNotFound, LoadError
 from stoker_handler._layout import is_clutter, list_files, script_places
 
 _SUFFIXES = (".pt", ".pth", ".pt2")
@@ -143,7 +143,7 @@ def find_model_file(folder: Path, script: str | None) -> ModelFile:
         if script
         else f"Sought {' and '.join(script_places())}, a TorchServe manifest, or"
     )
-    raise LoadError(
+    raise (LoadError if script else HandlerNotFound)(
         f"{lead} a model in {folder}: model.pt, a single {', '.join(_SUFFIXES)} file, or "
         f"transformers' config.json; found {list_files(folder)}."
     )

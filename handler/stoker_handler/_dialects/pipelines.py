@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from stoker_handler._codecs.images import is_image, read_image
-from stoker_handler._errors import BadInput, LoadError, RequestError, bad_input_quoting
+from stoker_handler._errors import (
+    BadInput,
+    HandlerNotFound,
+    LoadError,
+    RequestError,
+    bad_input_quoting,
+)
 from stoker_handler._layout import list_files, read_transformers_config, trusts_remote_code
 
 # By the end of an architecture's name. The first match counts.
@@ -54,7 +60,7 @@ def task_of(folder: Path) -> str:
         raise LoadError("A diffusers model has no default loader. Give it a model_fn.")
     config = read_transformers_config(folder)
     if config is None and not (folder / "config.json").exists():
-        raise LoadError(
+        raise HandlerNotFound(
             f"Sought transformers' config.json in {folder}, or HF_MODEL_ID; found "
             f"{list_files(folder)}."
         )

@@ -18,11 +18,11 @@ from stoker_handler._codecs.replies import write_item
 from stoker_handler._codecs.text import read_text
 from stoker_handler._context import Context
 from stoker_handler._dialects.foreign import as_refusal
-from stoker_handler._errors import LoadError, RequestError
+from stoker_handler._errors import HandlerNotFound, LoadError, RequestError
 from stoker_handler._layout import list_files, read_model_config
 from stoker_handler._media_types import BINARY, JSON, bare_type
 from stoker_handler._missing_packages import naming_missing_packages
-from stoker_handler._protocol import QUERY, HandlerRequest, Result
+from stoker_handler._protocol import HandlerRequest, Result
 
 _BUILT_IN = (
     "base_handler",
@@ -110,8 +110,7 @@ class TorchServeHandler:
 
     def _read(self, request: HandlerRequest) -> dict[str, Any]:
         content_type = request.header("Content-Type") or ""
-        query = request.headers.get(QUERY)
-        fields = read_query(query) if query else {}
+        fields = read_query(request.query) if request.query else {}
         if bare_type(content_type) in FORM_TYPES:
             fields |= read_form(request.body, content_type)
         else:
@@ -148,7 +147,7 @@ def _import(name: str, folder: Path) -> ModuleType:
     if not is_own and name in _BUILT_IN:
         return importlib.import_module(f"ts.torch_handler.{name}")
     if not is_own and not importlib.util.find_spec(name.partition(".")[0]):
-        raise LoadError(
+        raise HandlerNotFound(
             f"Sought the manifest's handler as {name}.py and among the built-in ones "
             f"({', '.join(_BUILT_IN)}); found {list_files(folder)}."
         )

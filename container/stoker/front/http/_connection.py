@@ -13,24 +13,28 @@ import gevent
 from gevent.hub import Waiter
 from gevent.monkey import get_original
 
-from stoker.ipc._wire import SMALL_BYTES
+from stoker.ipc import _wire as wire
 
 _PIPELINED_LOOK_S = 0.02
 _poll = get_original("select", "poll")
 
 
-class Connection:
-    """Routes find it in environ["stoker.connection"]."""
+class MalformedRequest(Exception):
+    """The bytes are not HTTP. The text is a word for the kind of fault."""
 
+
+class Connection:
     # Of the request in hand. Header names are in upper case.
     arrived_at: float
     headers: dict[str, str]
     read_body: Callable[[int], bytes]
     has_whole_body: bool
 
-    def __init__(self, sock: socket.socket, evictable: "dict[Connection, None]") -> None:
-        self.socket = sock
-        self.must_close = False
+    def __init__(
+        self, sock: socket.socket, address: Any, evictable: "dict[Connection, None]"
+    ) -> None:
+        self.socket, self.address = sock, address
+        self.must_close, self.can_chunk = False, True
         self.was_evicted = False
         self.on_replied: Callable[[], None] | None = None  # Whether or not the reply got through.
         self._evictable = evictable
@@ -49,7 +53,7 @@ class Connection:
             self._watch()
             self._waiter.get()
             try:
-                return os.read(self._fd, SMALL_BYTES)
+                return os.read(self._fd, wire.SMALL_BYTES)
             except BlockingIOError:
                 continue
 
@@ -60,8 +64,6 @@ class Connection:
             sent_bytes = 0
         if sent_bytes < len(data):
             self._send_slowly(memoryview(data)[sent_bytes:])
-
-    sendall = send  # What gunicorn calls.
 
     def _send_slowly(self, data: memoryview) -> None:
         """Raise TimeoutError only if the caller reads nothing at all, however slow it is."""

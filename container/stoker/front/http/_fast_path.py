@@ -1,24 +1,18 @@
-"""The short way for the usual request: a plain POST to /invocations with a Content-Length.
+"""The fast path for the usual request: a plain POST to /invocations with a Content-Length.
 
 gunicorn's C parser reads it, but its request and response objects, WSGI and Flask are left out:
 together they cost more than all the rest of a small call. Anything unusual is left to them.
 """
 
 import socket
-import time
-from email.utils import formatdate
-from functools import lru_cache
 
 from gunicorn_h1c import parse_request
 
 from stoker.front.http._connection import Connection
-from stoker.front.http._replies import Answer, status_line
-from stoker.ipc._wire import SMALL_BYTES
-from stoker.ipc.parent._turns import give_way
+from stoker.ipc import _wire as wire
 
 _REQUEST_LINE = b"POST /invocations HTTP/1.1\r\n"
 _UNUSUAL_HEADERS = frozenset(("TRANSFER-ENCODING", "EXPECT", "UPGRADE"))
-_STATUSES_WITHOUT_A_BODY = (204, 304)
 _MOST_LENGTH_DIGITS = 18
 
 
@@ -39,7 +33,7 @@ class FastPathBody:
         # Whatever has come, but not so little that a trickle would make millions of pieces.
         limit_bytes = min(limit_bytes, self._left_bytes)
         piece = self._socket.recv(limit_bytes)
-        while 0 < len(piece) < min(limit_bytes, SMALL_BYTES // 4):
+        while 0 < len(piece) < min(limit_bytes, wire.SMALL_BYTES // 4):
             if not (more := self._socket.recv(limit_bytes - len(piece))):
                 break
             piece += more
@@ -68,32 +62,5 @@ def take_request(connection: Connection, data: bytes) -> FastPathBody | None:
     received, size_bytes = data[parsed["consumed"] :], int(length)
     body = FastPathBody(connection.socket, received, size_bytes)
     connection.headers, connection.read_body = headers, body.read
-    connection.has_whole_body = len(received) >= size_bytes
+    connection.has_whole_body, connection.can_chunk = len(received) >= size_bytes, True
     return body
-
-
-def send_answer(connection: Connection, answer: Answer) -> None:
-    """The worker has checked that the headers are fit to send."""
-    status, headers, body = answer
-    if status in _STATUSES_WITHOUT_A_BODY:
-        headers, body = [header for header in headers if header[0] != "Content-Length"], []
-    lines = "".join([f"{name}: {value}\r\n" for name, value in headers])
-    if connection.must_close:
-        lines += "Connection: close\r\n"
-    head = f"HTTP/1.1 {status_line(status)}\r\nDate: {_date(int(time.time()))}\r\n{lines}"
-    if not isinstance(body, list):
-        connection.send(f"{head}Transfer-Encoding: chunked\r\n\r\n".encode("latin-1"))
-        for piece in filter(None, body):
-            connection.send(b"%X\r\n%b\r\n" % (len(piece), piece))
-        connection.send(b"0\r\n\r\n")
-    elif len(body) == 1 and len(body[0]) <= SMALL_BYTES:
-        connection.send(f"{head}\r\n".encode("latin-1") + body[0])
-    else:
-        for piece in (f"{head}\r\n".encode("latin-1"), *body):
-            connection.send(piece)
-            give_way()
-
-
-@lru_cache(maxsize=1)
-def _date(seconds: int) -> str:
-    return formatdate(seconds, usegmt=True)

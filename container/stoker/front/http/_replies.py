@@ -1,18 +1,23 @@
-"""Small pieces of HTTP that every route shares. No I/O."""
+"""Answers, and the one way in which they become bytes."""
 
-import re
 import secrets
-from collections.abc import Iterable
-from functools import cache
+import time
+from collections.abc import Iterable, Iterator
+from email.utils import formatdate
+from functools import cache, lru_cache
 from http import HTTPStatus
 from itertools import count
 from typing import NamedTuple
 
-from stoker._errors import Failure
+import msgspec
 
-_PHRASES = {status.value: f"{status.value} {status.phrase}" for status in HTTPStatus}
-_DEADLINE_MS = re.compile(r"(?:^|[;,])\s*deadline_ms\s*=([^;,]*)")
+from stoker._errors import Failure
+from stoker.ipc import _wire as wire
+
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+_STATUSES_WITHOUT_A_BODY = (204, 304)
 _request_numbers = count(1)
+NO_BODY: list[bytes] = []  # For a HEAD request, whose headers describe a body that is not sent.
 
 
 class Answer(NamedTuple):
@@ -31,38 +36,38 @@ def _front_token() -> str:
     return secrets.token_hex(6)
 
 
-def status_line(status: int) -> str:
-    return _PHRASES.get(status) or f"{status} Unknown"
+def json_answer(status: int, value: object) -> Answer:
+    return Answer(status, [("Content-Type", "application/json")], [msgspec.json.encode(value)])
 
 
 def error_answer(failure: Failure, request_id: str) -> Answer:
-    body = failure.body(request_id)
-    headers = [
-        ("Content-Type", "application/json"),
-        ("Content-Length", str(len(body))),
-        ("X-Request-Id", request_id),
-    ]
-    return Answer(failure.status, headers, [body])
+    headers = [("Content-Type", "application/json"), ("X-Request-Id", request_id)]
+    return Answer(failure.status, headers, [failure.body(request_id)])
 
 
-def last_reply(status: int, body: bytes) -> bytes:
-    """A whole JSON reply, for a connection that will then be closed."""
-    head = (
-        f"HTTP/1.1 {status_line(status)}\r\nContent-Type: application/json\r\n"
-        f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
-    )
-    return head.encode() + body
+def encode_reply(answer: Answer, *, must_close: bool, can_chunk: bool = True) -> Iterator[bytes]:
+    """The pieces to send. Its headers must be fit to send, and say nothing of the body's length."""
+    status, headers, body = answer
+    phrase, date = _PHRASES.get(status, "Unknown"), _date(int(time.time()))
+    head = f"HTTP/1.1 {status} {phrase}\r\nDate: {date}\r\n"
+    head += "".join([f"{name}: {value}\r\n" for name, value in headers])
+    if must_close or not can_chunk:  # HTTP/1.0 closes unless it is told otherwise.
+        head += f"Connection: {'close' if must_close else 'keep-alive'}\r\n"
+    if body is NO_BODY or status in _STATUSES_WITHOUT_A_BODY:
+        yield f"{head}\r\n".encode("latin-1")
+    elif isinstance(body, list):
+        size_bytes = sum(map(len, body))
+        start = f"{head}Content-Length: {size_bytes}\r\n\r\n".encode("latin-1")
+        yield from [b"".join([start, *body])] if size_bytes <= wire.SMALL_BYTES else [start, *body]
+    elif can_chunk:
+        yield f"{head}Transfer-Encoding: chunked\r\n\r\n".encode("latin-1")
+        yield from (b"%X\r\n%b\r\n" % (len(piece), piece) for piece in body if piece)
+        yield b"0\r\n\r\n"
+    else:
+        yield f"{head}\r\n".encode("latin-1")
+        yield from body
 
 
-def deadline_s(custom_attributes: str, longest_s: float) -> float:
-    """A caller may shorten its deadline, but not lengthen it."""
-    match = _DEADLINE_MS.search(custom_attributes)
-    if not match:
-        return longest_s
-    try:
-        asked_s = float(match[1]) / 1000
-    except ValueError:
-        asked_s = 0
-    if not asked_s > 0:
-        raise Failure("bad_input", "deadline_ms, in the custom attributes, must be above 0.")
-    return min(asked_s, longest_s)
+@lru_cache(maxsize=1)
+def _date(seconds: int) -> str:
+    return formatdate(seconds, usegmt=True)

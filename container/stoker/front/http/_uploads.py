@@ -4,19 +4,18 @@ import time
 from math import inf
 
 import gevent
-from gunicorn.http.errors import ParseException
 
 from stoker._errors import Failure
-from stoker._settings import Settings
+from stoker._settings import ServerSettings
 from stoker._units import MB
-from stoker.front.http._connection import Connection
-from stoker.ipc._wire import PIECE_BYTES
+from stoker.front.http._connection import Connection, MalformedRequest
+from stoker.ipc import _wire as wire
 from stoker.ipc.parent._turns import give_way
 from stoker.pool.io._invocation import Invocation
 
 
 class Uploads:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
         self._payload_limit_bytes = settings.max_payload_mb * MB or inf
         self._held_bytes = 0
@@ -25,7 +24,7 @@ class Uploads:
         """Fill the invocation's body, or raise a Failure. Either way, call `release` afterwards."""
         read = connection.read_body
         if connection.has_whole_body:
-            if body := read(PIECE_BYTES):
+            if body := read(wire.PIECE_BYTES):
                 self._hold(invocation, body)
             return
         length = connection.headers.get("CONTENT-LENGTH")
@@ -34,9 +33,9 @@ class Uploads:
         deadline = gevent.Timeout(max(0.0, invocation.request.deadline_at - time.monotonic()))
         try:
             with deadline:
-                while invocation.body_bytes != declared_bytes and (piece := read(PIECE_BYTES)):
+                while invocation.body_bytes != declared_bytes and (piece := read(wire.PIECE_BYTES)):
                     self._hold(invocation, piece)
-                    if invocation.body_bytes > PIECE_BYTES:
+                    if invocation.body_bytes > wire.PIECE_BYTES:
                         give_way()
         except gevent.Timeout:
             message = f"The deadline passed {_before(declared_bytes)} had arrived."
@@ -44,8 +43,9 @@ class Uploads:
         except TimeoutError:
             message = f"The upload stalled for {self._settings.stall_s:g} s; see stall_s."
             raise _broken(connection, "request_timeout", message) from None
-        except (OSError, ParseException) as error:
-            message = f"The body is cut short or wrongly chunked ({type(error).__name__})."
+        except (OSError, MalformedRequest) as error:
+            kind = error if isinstance(error, MalformedRequest) else type(error).__name__
+            message = f"The body is cut short or wrongly chunked ({kind})."
             raise _broken(connection, "bad_input", message) from None
         if declared_bytes and invocation.body_bytes < declared_bytes:
             message = f"The body ended {_before(declared_bytes)} had arrived."

@@ -1,1 +1,5 @@
 """The routes, with one file for each protocol. None loads code or changes a setting."""
+
+from stoker.front.routes._app import create_app
+from stoker.front.routes._invoker import Invoker
+from stoker.front.routes._monitoring import Metrics

@@ -1,72 +1,57 @@
-"""The routes. None of them loads code or changes a setting."""
+"""Finding a request's route with Flask, and answering for those that have none."""
 
-import os
 import traceback
+from collections.abc import Callable, Iterable
+from typing import cast
 
 from flask import Flask, Response, request
 from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
 
-import stoker
 from stoker._errors import Failure
 from stoker._logs import Log
-from stoker.front._invoker import Invoker
-from stoker.front.http._replies import error_answer, new_request_id
-from stoker.front.routes._execution_parameters import execution_parameters
-from stoker.front.routes._metrics import Metrics
-from stoker.front.routes._responses import json_response, to_response
-from stoker.front.routes._runtime_api import runtime_api
+from stoker._settings import Settings
+from stoker.front.http._connection import Connection
+from stoker.front.http._connections import Environ
+from stoker.front.http._replies import NO_BODY, Answer, error_answer, new_request_id
+from stoker.front.routes._invoker import Invoker
+from stoker.front.routes._monitoring import Metrics, monitoring_routes
+from stoker.front.routes._responses import to_response
+from stoker.front.routes._runtime_api import runtime_api_routes
+from stoker.front.routes._sagemaker import sagemaker_routes
 from stoker.front.routes._torchserve import torchserve_routes
 from stoker.pool._pool import Pool
 
 
-def create_app(pool: Pool, invoker: Invoker, metrics: Metrics, log: Log) -> Flask:
+def create_app(
+    pool: Pool, invoker: Invoker, metrics: Metrics, settings: Settings, log: Log
+) -> Callable[[Connection, Environ], Answer]:
     flask = Flask("stoker", static_folder=None)
-
-    @flask.route("/ping", methods=["GET", "POST"])
-    def ping() -> Response:
-        health = pool.scheduler.health
-        body = {
-            "status": "Healthy" if health.is_ok else "Unhealthy",  # As TorchServe says it.
-            "state": health.state,
-            "reason": health.reason,
-        }
-        return json_response(body, 200 if health.is_ok else 503)
-
-    @flask.get("/status")
-    def status() -> Response:
-        return json_response({"version": stoker.__version__, "pid": os.getpid(), **pool.status()})
-
-    @flask.post("/invocations")
-    def invocations() -> Response:
-        return to_response(invoker.invoke(request.environ))
-
-    @flask.get("/execution-parameters")
-    def parameters() -> Response:
-        workers = pool.scheduler.fleet.capacity
-        return json_response(execution_parameters(workers, pool.settings, os.environ))
-
-    flask.register_blueprint(runtime_api(invoker))
+    flask.register_blueprint(sagemaker_routes(pool, invoker, settings))
+    flask.register_blueprint(runtime_api_routes(invoker))
     flask.register_blueprint(torchserve_routes(pool, invoker))
-    flask.register_blueprint(metrics.blueprint())
+    flask.register_blueprint(monitoring_routes(pool, metrics))
 
     @flask.errorhandler(Exception)
     def explain(error: Exception) -> Response:
         failure, request_id = _as_failure(error), new_request_id()
-        log.emit(
-            "error" if failure.status >= 500 else "warning",
-            "request_failed",
-            code=failure.code,
-            message=failure.message,
-            request_id=request_id,
-            status=failure.status,
-            **failure.details,
-        )
+        log.emit_failure(failure, request_id=request_id)
         response = to_response(error_answer(failure, request_id))
         if isinstance(error, MethodNotAllowed):
             response.allow.update(error.valid_methods or ())
         return response
 
-    return flask
+    def answer(connection: Connection, environ: Environ) -> Answer:
+        environ["stoker.connection"] = connection
+        with flask.request_context(environ):
+            response = flask.full_dispatch_request()
+        if environ["REQUEST_METHOD"] == "HEAD":
+            response.close()
+            return Answer(response.status_code, list(response.get_wsgi_headers(environ)), NO_BODY)
+        del response.headers["Content-Length"]
+        body = cast(Iterable[bytes], response.response)
+        return Answer(response.status_code, list(response.headers), body)
+
+    return answer
 
 
 def _as_failure(error: Exception) -> Failure:

@@ -1,16 +1,19 @@
-"""Flask responses, for the routes that go through Flask."""
+"""Between Flask and the front's own connections and answers."""
 
-from typing import Any
+from flask import Response, request
 
-import msgspec
-from flask import Response
-
-from stoker.front.http._replies import Answer
+from stoker.front.http._connection import Connection
+from stoker.front.http._replies import Answer, json_answer
 
 
 def to_response(answer: Answer) -> Response:
-    return Response(answer.body, answer.status, answer.headers, direct_passthrough=True)
+    return Response(answer.body, answer.status, answer.headers)
 
 
-def json_response(body: Any, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(body), status, content_type="application/json")
+def json_response(value: object, status: int = 200) -> Response:
+    return to_response(json_answer(status, value))
+
+
+def flask_connection() -> Connection:
+    connection: Connection = request.environ["stoker.connection"]
+    return connection

@@ -13,10 +13,10 @@ from werkzeug.wsgi import ClosingIterator
 
 from stoker._errors import Failure
 from stoker._units import MB
-from stoker.front._invoker import Invoker, StreamBroken
 from stoker.front.http._replies import Answer
 from stoker.front.routes import _event_stream
-from stoker.front.routes._responses import json_response
+from stoker.front.routes._invoker import Invoker, StreamBroken
+from stoker.front.routes._responses import flask_connection, json_response
 from stoker_handler._protocol import CUSTOM_ATTRIBUTES
 
 # The API has no field for any other header, so a caller must not come to rely on one.
@@ -30,24 +30,24 @@ _MOST_MESSAGE_CHARACTERS = 2048
 _MOST_GATHERED_BYTES = 100 * MB
 
 
-def runtime_api(invoker: Invoker) -> Blueprint:
+def runtime_api_routes(invoker: Invoker) -> Blueprint:
     routes = Blueprint("runtime_api", __name__, url_prefix="/endpoints/<name>")
 
     @routes.post("/invocations")
     def invoke_endpoint(name: str) -> Response:
-        return _whole_reply(invoker, invoker.invoke(request.environ))
+        return _whole_reply(invoker, invoker.invoke_from_flask())
 
     @routes.post("/invocations-response-stream")
     def invoke_endpoint_with_response_stream(name: str) -> Response:
-        accept = request.headers.get("X-Amzn-SageMaker-Accept", "*/*")
-        answer = invoker.invoke(request.environ, {"ACCEPT": accept})
+        # The host passes this one on as the Accept header.
+        flask_connection().headers["ACCEPT"] = request.headers.get("X-Amzn-SageMaker-Accept", "*/*")
+        answer = invoker.invoke_from_flask()
         if answer.status >= 400:
             return _whole_reply(invoker, answer)
         return Response(
             ClosingIterator(_events(answer), ClosingIterator(answer.body).close),
             headers=_relayed_headers(answer, "X-Amzn-SageMaker-Content-Type"),
             content_type=_event_stream.CONTENT_TYPE,
-            direct_passthrough=True,
         )
 
     return routes
@@ -61,7 +61,7 @@ def _whole_reply(invoker: Invoker, answer: Answer) -> Response:
         return _model_error(broken.failure.status, broken.failure.body(request_id), request_id)
     if answer.status >= 400:
         return _model_error(answer.status, b"".join(pieces), request_id)
-    invoker.held_replies.hold(request.environ["stoker.connection"], sum(map(len, pieces)))
+    invoker.held_replies.hold(flask_connection(), sum(map(len, pieces)))
     return Response(pieces, headers=_relayed_headers(answer, "Content-Type"))
 
 

@@ -9,8 +9,9 @@ import psutil
 from flask import Blueprint, Response, request
 
 from stoker._errors import Failure
+from stoker._status import Status, WorkerStatus
 from stoker._units import MB
-from stoker.front._invoker import Invoker
+from stoker.front.routes._invoker import Invoker
 from stoker.front.routes._responses import json_response, to_response
 from stoker.pool._pool import Pool
 
@@ -33,7 +34,9 @@ def torchserve_routes(pool: Pool, invoker: Invoker) -> Blueprint:
     @routes.route("/<any(predictions, explanations):kind>/<name>/<version>", methods=_METHODS)
     def predict(kind: str, name: str, version: str | None = None) -> Response:
         require(name, version)
-        return to_response(invoker.invoke(request.environ, {"EXPLAIN": str(kind != "predictions")}))
+        return to_response(
+            invoker.invoke_from_flask("predict" if kind == "predictions" else "explain")
+        )
 
     @routes.get("/models/<name>")
     @routes.get("/models/<name>/<version>")
@@ -42,8 +45,8 @@ def torchserve_routes(pool: Pool, invoker: Invoker) -> Blueprint:
         status = pool.status()
         description = _description(pool, status)
         is_customized = request.args.get("customized", "").lower() == "true"
-        if is_customized and status["model"]["dialect"] == "torchserve":
-            reply = to_response(invoker.invoke(request.environ, {"DESCRIBE": "True"}))
+        if is_customized and status.model.dialect == "torchserve":
+            reply = to_response(invoker.invoke_from_flask("describe"))
             if reply.status_code != 200:
                 return reply
             with reply:
@@ -53,10 +56,10 @@ def torchserve_routes(pool: Pool, invoker: Invoker) -> Blueprint:
     return routes
 
 
-def _description(pool: Pool, status: dict[str, Any]) -> dict[str, Any]:
+def _description(pool: Pool, status: Status) -> dict[str, Any]:
     """Each figure is the one in force, wherever it was set."""
-    settings, queue, workers = pool.settings, status["queue"], status["workers"]
-    capacity = pool.scheduler.fleet.capacity
+    settings, queue, workers = pool.settings, status.queue, status.workers
+    capacity = pool.capacity
     return {
         "modelName": pool.model.name,
         "modelVersion": pool.model.version,
@@ -64,35 +67,35 @@ def _description(pool: Pool, status: dict[str, Any]) -> dict[str, Any]:
         "runtime": "python",
         "minWorkers": capacity,
         "maxWorkers": capacity,
-        "batchSize": max((worker["batch_size"] for worker in workers), default=1),
+        "batchSize": max((worker.batch_size for worker in workers), default=1),
         "maxBatchDelay": _whole_if_it_is(settings.max_batch_delay_ms),
         "responseTimeout": _whole_if_it_is(settings.deadline_s),
         "startupTimeout": _whole_if_it_is(settings.load_timeout_s),
         "clientTimeoutInMills": round(settings.deadline_s * 1000),
         "loadedAtStartup": True,
-        "deviceType": "gpu" if any(worker["gpus"] for worker in workers) else "cpu",
+        "deviceType": "gpu" if any(worker.gpus for worker in workers) else "cpu",
         "workers": [_describe_worker(worker) for worker in workers],
         "jobQueueStatus": {
-            "remainingCapacity": max(0, queue["max_length"] - queue["length"]),
-            "pendingRequests": queue["length"],
+            "remainingCapacity": max(0, queue.max_length - queue.length),
+            "pendingRequests": queue.length,
         },
     }
 
 
-def _describe_worker(worker: dict[str, Any]) -> dict[str, Any]:
+def _describe_worker(worker: WorkerStatus) -> dict[str, Any]:
     started_at = None
-    if worker["pid"]:
+    if worker.pid:
         with suppress(psutil.Error):
-            started_at = datetime.fromtimestamp(psutil.Process(worker["pid"]).create_time(), UTC)
+            started_at = datetime.fromtimestamp(psutil.Process(worker.pid).create_time(), UTC)
     return {
-        "id": str(worker["id"]),
+        "id": str(worker.id),
         "startTime": started_at,
         # TorchServe has only these two words. `state` says which kind of unready a worker is.
-        "status": "READY" if worker["state"] in _SERVING_STATES else "UNLOADING",
-        "state": worker["state"],
-        "memoryUsage": round((worker["memory"] or {}).get("host_mb", 0) * MB),
-        "pid": worker["pid"],
-        "gpu": bool(worker["gpus"]),
+        "status": "READY" if worker.state in _SERVING_STATES else "UNLOADING",
+        "state": worker.state,
+        "memoryUsage": round((worker.memory or {}).get("host_mb", 0) * MB),
+        "pid": worker.pid,
+        "gpu": bool(worker.gpus),
     }
 
 

@@ -10,10 +10,13 @@ from gevent.hub import Waiter
 from stoker._errors import Failure
 from stoker._units import MB
 from stoker.pool.policy._state import Request
+from stoker_handler._protocol import Operation
 
 # A stream may get this far ahead of its reader before it is paused.
 _STREAM_BUFFER_BYTES = 1 * MB
 _STREAM_BUFFER_PARTS = 1024
+
+Head = tuple[int, dict[str, str]]  # A reply's status and headers.
 
 
 @dataclass(slots=True)
@@ -23,12 +26,15 @@ class Part:
     pieces: list[bytes]
     size_bytes: int
     is_last: bool
+    head: Head | None = None  # With the first part.
 
 
 @dataclass(slots=True, eq=False)
 class Invocation:
     request: Request
-    headers: dict[str, str]
+    headers: dict[str, str]  # For the handler, with names in upper case.
+    query: str = ""
+    operation: Operation = "invoke"
     body: list[bytes] = field(default_factory=list)
     body_bytes: int = 0
     status: int = 0

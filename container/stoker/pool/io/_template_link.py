@@ -1,17 +1,17 @@
 """The front's end of its conversation with the template."""
 
-from __future__ import annotations
-
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Self
+from weakref import WeakSet
 
 import gevent
 
+from stoker._log_events import LogEvent
 from stoker.ipc import _wire as wire
-from stoker.pool.io._link import Link
-
-if TYPE_CHECKING:
-    from stoker.pool._pool import Pool
+from stoker.ipc.parent._process import Process
+from stoker.pool.io._link import EXIT_STATUS_WAIT_S, Link, LinkContext
+from stoker.pool.policy import _events as events
 
 _TEMPLATE_DEFAULTS = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Or torch.cuda.is_available() would call cuInit.
@@ -22,52 +22,57 @@ _EXIT_WAIT_S = 2.0
 
 
 class TemplateLink(Link):
-    def __init__(self, pool: Pool, stage: wire.PreforkStage, after: TemplateLink | None) -> None:
-        super().__init__(pool, None)
-        environ = {**_TEMPLATE_DEFAULTS, **os.environ, **pool.model.environ}
+    def __init__(
+        self, context: LinkContext, await_order: Callable[[], wire.Load], after: Self | None
+    ) -> None:
+        super().__init__(context, context.reporter.output)
+        environ = {**_TEMPLATE_DEFAULTS, **os.environ, **context.model.environ}
         if "PYTORCH_ALLOC_CONF" not in environ:
             # The older name, because some versions of torch ignore the newer one for this option.
             environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-        self.process.spawn("stoker.template", environ, pool.model.python)
-        self.is_frozen = False  # It has left a fork waiting for too long.
-        self.listener = gevent.spawn(self._listen, stage, after)
+        self.process.spawn("stoker.template", environ, context.model.python)
+        self._forks: WeakSet[Process] = WeakSet()
+        self._is_frozen = False
+        self.listener = gevent.spawn(self._listen, await_order, after)
 
-    def discard(self, overdue: str | None = None) -> None:
-        self.dismiss()
-        self._pool.pending_logs.spawn(self._end, overdue)
+    def fork(self, worker: Process) -> None:
+        self._forks.add(worker)
+        worker.fork_from(self.process)
 
-    def _end(self, overdue: str | None) -> None:
-        if overdue:
-            self._pool.note("error", "start_failed", None, message=overdue, **self._stack_now())
-        else:
-            self.process.hang_up()
-            self.process.await_exit(_EXIT_WAIT_S)
+    def abandon(self, *, is_frozen: bool) -> None:
+        """It has failed to make a fork. Returns once the scheduler knows of its end."""
+        self._is_frozen |= is_frozen
         self.process.kill()
+        self.listener.join(EXIT_STATUS_WAIT_S)
 
-    def _listen(self, stage: wire.PreforkStage, predecessor: TemplateLink | None) -> None:
+    def discard(self, overdue: str | None) -> None:
+        def end() -> None:
+            if overdue:
+                stack = self._stack_now()
+                self._context.reporter.note(LogEvent.START_FAILED, message=overdue, **stack)
+            else:
+                self.process.hang_up()
+                self.process.await_exit(_EXIT_WAIT_S)
+            self.process.kill()
+
+        self.is_dismissed = True
+        self._context.reporter.pending.spawn(end)
+
+    def _listen(self, await_order: Callable[[], wire.Load], predecessor: Self | None) -> None:
         # The template imports torch while the GPUs are counted and its predecessor lets go.
         if predecessor:
             predecessor.listener.join()
-        self.process.send([wire.frame(self._pool.await_load_order(stage))])
-        fleet = self._scheduler.fleet
+        self.process.send([wire.frame(await_order())])
         for message in self.process.messages():
             self.process.collect_output()
-            match message:
-                case wire.Exited(pid, exit_code):
-                    self._pool.note_worker_exit(pid, exit_code)
-                case _ if self._is_dismissed:
-                    pass
-                case wire.Loaded(stage, dialect):
-                    fleet.template_loaded(stage, dialect)
-                case wire.Tainted(safe_stage, reason, is_exclusive):
-                    fleet.template_tainted(safe_stage, reason, is_exclusive)
-                case wire.LoadFailed(text, traceback):
-                    fleet.template_lost(text, {"traceback": traceback})
-            self._pool.step()
+            if isinstance(message, wire.Exited):
+                for fork in (each for each in self._forks if each.pid == message.pid):
+                    fork.note_exit(message.exit_code)
+            elif not self.is_dismissed:
+                self._context.handle(events.TemplateSaid(message))
         text, details = self._explain_end("template process")
-        if self.is_frozen:
+        if self._is_frozen:
             text = f"The template process made no fork in {FORK_WAIT_S:g} s, so it was killed."
-        if not self._is_dismissed:
-            fleet.template_lost(text, details)
-            self._pool.step()
+        if not self.is_dismissed:
+            self._context.handle(events.TemplateEnded(text, details))
         self.process.reap()

@@ -1,29 +1,27 @@
 """The front's end of its conversation with one worker."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from itertools import chain
+from typing import Any
 
 import gevent
 import psutil
 
 from stoker._errors import Failure
+from stoker._log_events import LogEvent
 from stoker._units import to_mb
 from stoker.ipc import _wire as wire
-from stoker.ipc.parent._exit_reason import explain_stack
-from stoker.pool.io._invocation import Invocation, Part
-from stoker.pool.io._link import EXIT_STATUS_WAIT_S, Link
-from stoker.pool.io._reporter import memory_fields
+from stoker.ipc.parent._output import Output
+from stoker.pool.io._invocation import Head, Invocation, Part
+from stoker.pool.io._link import Link, LinkContext
 from stoker.pool.io._template_link import FORK_WAIT_S, TemplateLink
-from stoker.pool.policy._state import Job, Worker, WorkerState
-
-if TYPE_CHECKING:
-    from stoker.pool._pool import Pool
+from stoker.pool.policy import _events as events
+from stoker.pool.policy._state import Worker
 
 _LATE = object()
 _STACK_WAIT_S = 1.0
@@ -34,50 +32,80 @@ _LAST_STOP_WAIT_S = 0.3
 
 
 class WorkerLink(Link):
-    def __init__(self, pool: Pool, worker: Worker, template: TemplateLink) -> None:
-        super().__init__(pool, worker)
-        self._worker = worker
-        self._template = template
-        self._answer_fields: dict[str, Any] | None = None  # Shared by replies that come together.
+    def __init__(
+        self,
+        context: LinkContext,
+        worker: Worker,
+        gpus: tuple[str, ...],
+        template: TemplateLink,
+        on_gone: Callable[[Worker], object],
+    ) -> None:
+        super().__init__(context, self._on_output)
+        self._worker = worker  # Only to name it in events. Its state is the policy's.
+        self._gpus = gpus
+        self._job_id: int | None = None  # Until the worker says that the job has ended.
         self._members: dict[str, Invocation] = {}
-        self.process.fork_from(template.process)
-        self._temporary_folder = str(pool.temporary_folder / str(worker.id))
-        self._job: Job | None = None  # Until the worker says that it is done.
-        trusts_helpers = pool.settings.on_cancel == "keep"
-        gpus = worker.group.placement.gpus
-        start = wire.Start(gpus, self._temporary_folder, os.getpid(), trusts_helpers)
-        self.process.send([wire.frame(start)])
-        self.listener = gevent.spawn(self._listen)
+        self._is_interrupted = False
+        self._memory: wire.Memory | None = None  # Its last report, once it is ready.
+        self._answer_fields: dict[str, Any] | None = None  # Shared by replies that come together.
+        template.fork(self.process)
+        folder = str(next(context.host.temporary_folders))
+        trusts_helpers = context.settings.on_cancel == "keep"
+        self.process.send([wire.frame(wire.Start(gpus, folder, os.getpid(), trusts_helpers))])
+        self.listener = gevent.spawn(self._listen, template, folder, on_gone)
 
     # Actions.
 
-    def run(self, job: Job, invocations: list[Invocation]) -> None:
-        self._job, self._members, self._answer_fields = job, {}, None
-        self.join(job, invocations)
+    def run(self, job_id: int, invocations: list[Invocation]) -> None:
+        self._job_id, self._answer_fields, self._is_interrupted = job_id, None, False
+        self.join(job_id, invocations)
 
-    def join(self, job: Job, invocations: list[Invocation]) -> None:
+    def join(self, job_id: int, invocations: list[Invocation]) -> None:
         self.process.shared.clear_flags(len(self._members), len(invocations))
         parts = []
-        for invocation in invocations:
-            request = invocation.request
-            self._members[request.id] = invocation
-            head = wire.JobMember(
-                request.id, invocation.headers, request.deadline_at, request.deadline_s
-            )
-            parts += [wire.frame(head, invocation.body_bytes), *invocation.body]
-        parts.append(wire.frame(wire.Run(job.id)))
+        for each in invocations:
+            request = each.request
+            self._members[request.id] = each
+            deadline = request.deadline_at, request.deadline_s
+            head = wire.JobMember(request.id, each.headers, *deadline, each.query, each.operation)
+            parts += [wire.frame(head, each.body_bytes), *each.body]
+        parts.append(wire.frame(wire.Run(job_id)))
         self.process.send(parts)
 
-    def interrupt(self, job: Job, insist_at: float) -> None:
-        self.process.shared.ask_to_interrupt(job.id, insist_at)
+    def deliver(self, invocation: Invocation, part: Part | Failure) -> None:
+        if isinstance(part, Failure):
+            invocation.put(part)
+            self._context.reporter.failed(invocation, part, **self._failure_fields())
+            return
+        if part.head:
+            invocation.status, invocation.reply_headers = part.head
+        if part.is_last:
+            if not (self._answer_fields and self._context.handover.is_busy):
+                self._answer_fields = self._progress()
+            invocation.store(part)
+            self._context.handover.add(invocation, self._answer_fields)
+        else:
+            invocation.put(part)
+            if invocation.is_full or invocation.resume:
+                self._pause(invocation, invocation.is_full)
+
+    def interrupt(self, job_id: int, insist_at: float) -> None:
+        def keep_signalling() -> None:
+            while self._job_id == job_id:
+                self.process.signal()
+                gevent.sleep(_SIGNAL_INTERVAL_S)
+
+        self._is_interrupted = True
+        self.process.shared.ask_to_interrupt(job_id, insist_at)
         self.process.signal()
-        gevent.spawn_later(_FIRST_SIGNAL_INTERVAL_S, self._keep_signalling, job)
+        gevent.spawn_later(_FIRST_SIGNAL_INTERVAL_S, keep_signalling)
 
     def retire(self) -> None:
         def see_it_out() -> None:
             self.process.await_exit(wire.EXIT_LIMIT_S)
             self.process.kill()
 
+        self.is_dismissed = True
         self.process.hang_up()
         gevent.spawn(see_it_out)
 
@@ -85,158 +113,121 @@ class WorkerLink(Link):
         """Only a worker that is not stuck in a job or a load is given the time to exit."""
 
         def kill_if_stuck() -> None:
-            if self._job or self._worker.state is WorkerState.LOADING:
+            if self._job_id or not self._memory:
                 self.process.kill()
 
-        super().leave_quietly()
-        if self._job:
-            self.interrupt(self._job, insist_at=0.0)
+        self.retire()
+        if self._job_id:
+            self.interrupt(self._job_id, insist_at=0.0)
         gevent.spawn_later(_LAST_STOP_WAIT_S, kill_if_stuck)
-        gevent.spawn_later(wire.EXIT_LIMIT_S, self.process.kill)
 
-    def kill(self, event: str, message: str, request_id: str | None) -> None:
+    def kill(self, event: LogEvent, fields: dict[str, Any]) -> None:
         def with_stack() -> None:
             stack = self._stack_now()
             self.process.kill()
-            self._pool.reporter.worker_event(
-                "error",
-                event,
-                self._worker,
-                self.process.pid,
-                message=message,
-                request_id=request_id,
-                **stack,
-            )
+            self._context.reporter.note(event, **fields, **stack)
 
-        self._pool.pending_logs.spawn(with_stack)
+        self.is_dismissed, self._job_id = True, None
+        self._context.reporter.pending.spawn(with_stack)
 
     def report_failure(self, invocation: Invocation, failure: Failure) -> None:
         """Log a request that the scheduler ended while it was on this worker."""
         fields = self._failure_fields() | {"ended_at": time.monotonic()}
-        is_interrupted = self._worker.state is WorkerState.INTERRUPTED
-        # Work that goes on for others is disturbed only to explain a deadline.
-        if not (is_interrupted or failure.code == "deadline_exceeded"):
-            self._pool.reporter.failed(invocation, failure, **fields)
-            return
 
         def with_stack() -> None:
-            stack = explain_stack(self.process.await_stack(_STACK_WAIT_S), self._pool.model.folder)
-            fields.update(stack)
-            self._pool.reporter.failed(invocation, failure, **fields)
+            # Work that goes on for others is disturbed only to explain a deadline. An interruption
+            # sends its own signal, and a second could find the handler already gone.
+            if failure.code == "deadline_exceeded" and not self._is_interrupted:
+                self.process.signal()
+            if failure.code == "deadline_exceeded" or self._is_interrupted:
+                fields.update(self._explain_stack(self.process.await_stack(_STACK_WAIT_S)))
+            self._context.reporter.failed(invocation, failure, **fields)
 
-        # An interruption asks for itself. A second signal could find the handler already gone.
-        if not is_interrupted:
-            self.process.signal()
-        self._pool.pending_logs.spawn(with_stack)
+        if failure.code in ("deadline_exceeded", "cancelled"):
+            self._context.reporter.pending.spawn(with_stack)
+        else:
+            self._context.reporter.failed(invocation, failure, **fields)
 
     # Listening.
 
     def report_free_slots(self) -> None:
         if free_slots := self.process.shared.take_free_slots():
-            self._scheduler.has_free_slots(self._worker, free_slots)
+            self._context.handle(events.SlotsOffered(self._worker, free_slots))
 
-    def _listen(self) -> None:
+    def _listen(
+        self, template: TemplateLink, folder: str, on_gone: Callable[[Worker], object]
+    ) -> None:
         messages = self.process.messages()
         first = gevent.with_timeout(FORK_WAIT_S, next, messages, None, timeout_value=_LATE)
         if isinstance(first, wire.Forked):
-            self._worker.is_forked = True
             self.process.identify(first.pid)
             with suppress(wire.ChannelClosed):
-                for message in messages:
+                for message in chain([first], messages):
                     self._receive(message)
-                    self._pool.step()
             self._report_death()
         else:
-            self._template.is_frozen |= first is _LATE
-            self._template.process.kill()
-            self._template.listener.join(EXIT_STATUS_WAIT_S)
+            template.abandon(is_frozen=first is _LATE)
+        self._job_id = None
         self.process.reap()
-        self._pool.forget(self._worker)
+        on_gone(self._worker)
+        self._context.handle(
+            events.WorkerGone(self._worker, self._context.host.cgroup.free_bytes())
+        )
         # In a thread, since removing large files can take long enough to hold up a deadline.
-        gevent.get_hub().threadpool.apply(shutil.rmtree, (self._temporary_folder, True))
+        gevent.get_hub().threadpool.apply(shutil.rmtree, (folder, True))
 
     def _receive(self, message: wire.Message) -> None:
-        worker, scheduler = self._worker, self._scheduler
+        free_bytes = 0
         match message:
             case wire.Reply(request_id, status, headers, is_last):
-                self._relay(request_id, is_last, (status, headers))
-            case wire.Done(memory, fault):
-                self._job = None
+                return self._relay_part(request_id, is_last, (status, headers))
+            case wire.Done(memory):
                 self.process.collect_output()
-                scheduler.done(worker, memory, fault)
+                self._job_id, self._members, self._memory = None, {}, memory
             case wire.HasFreeSlots():
-                self.report_free_slots()
+                return self.report_free_slots()
             case wire.Chunk(request_id, is_last):
-                self._relay(request_id, is_last, None)
+                return self._relay_part(request_id, is_last, None)
             case wire.Failed(request_id, status, code, text, details):
-                self._relay_failure(request_id, Failure(code, text, details, status))
-            case wire.Split(size, text):
-                self._pool.note("warning", "batch_split", worker, batch_size=size, message=text)
-            case wire.RunningOn(reason):
-                scheduler.running_on(worker, reason)
+                self.process.collect_output()
+                return self._relay(request_id, status, True, Failure(code, text, details, status))
             case wire.Stopped():
-                self._job = None
-                scheduler.stopped(worker)
-            case wire.Ready():
+                self._job_id = None
+            case wire.Ready(memory):
                 self.process.collect_output()
-                scheduler.fleet.worker_ready(worker, message, self._pool.cgroup.free_bytes())
-            case wire.LoadFailed(text, traceback):
+                self._memory, free_bytes = memory, self._context.host.cgroup.free_bytes()
+            case wire.LoadFailed():
                 self.process.collect_output()
-                scheduler.fleet.worker_failed_to_load(worker, text, {"traceback": traceback})
+        return self._context.handle(events.WorkerSaid(self._worker, message, free_bytes))
 
-    def _relay(
-        self, request_id: str, is_last: bool, head: tuple[int, dict[str, str]] | None
-    ) -> None:
+    def _relay_part(self, request_id: str, is_last: bool, head: Head | None) -> None:
         pieces = self.process.reader.body_pieces()
-        invocation = self._members.get(request_id)
-        if invocation is None:
-            return
-        status = head[0] if head else invocation.status
-        if self._scheduler.replied(self._worker, invocation.request, status, is_last=is_last):
-            if head:
-                invocation.status, invocation.reply_headers = head
-            part = Part(pieces, sum(map(len, pieces)), is_last)
-            if is_last:
-                if not (self._answer_fields and self._pool.handover.is_busy):
-                    self._answer_fields = self._progress()
-                invocation.store(part)
-                self._pool.handover.add(invocation, self._answer_fields)
-            else:
-                invocation.put(part)
-                if invocation.is_full or invocation.resume:
-                    self._pause(invocation, invocation.is_full)
+        part = Part(pieces, sum(map(len, pieces)), is_last, head)
+        self._relay(request_id, head[0] if head else None, is_last, part)
+
+    def _relay(self, request_id: str, status: int | None, is_last: bool, part: object) -> None:
+        if member := self._members.get(request_id):
+            status = status or member.status
+            self._context.handle(
+                events.Replied(self._worker, member.request, status, is_last, part)
+            )
 
     def _pause(self, invocation: Invocation, is_paused: bool) -> None:
         invocation.resume = partial(self._pause, invocation, False) if is_paused else None
         self.process.shared.flag_paused(list(self._members).index(invocation.request.id), is_paused)
-        self._scheduler.time_stream(invocation.request, is_paused=is_paused)
-
-    def _relay_failure(self, request_id: str, failure: Failure) -> None:
-        invocation = self._members.get(request_id)
-        if invocation is None:
-            return
-        self.process.collect_output()
-        if self._scheduler.replied(self._worker, invocation.request, failure.status, is_last=True):
-            invocation.put(failure)
-            self._pool.reporter.failed(invocation, failure, **self._failure_fields())
-        else:
-            fields = {"request_id": request_id, "message": failure.message, **failure.details}
-            self._pool.note("warning", "late_error", self._worker, **fields)
+        self._context.handle(events.StreamPaused(invocation.request, is_paused))
 
     def _report_death(self) -> None:
-        if self._is_dismissed or self._worker.state is WorkerState.EXITING:
+        if self.is_dismissed:
             self.process.await_exit(wire.EXIT_LIMIT_S)
             return
         message, details = self._explain_end("worker")
-        job = self._worker.job
-        had_started_job = job is not None and self.process.shared.has_started(job.id)
-        self._scheduler.died(self._worker, message, details, had_started_job=had_started_job)
-        self._pool.step()
+        had_started_job = self._job_id is None or self.process.shared.has_started(self._job_id)
+        self._context.handle(events.WorkerDied(self._worker, message, details, had_started_job))
 
-    def _keep_signalling(self, job: Job) -> None:
-        while self._job is job and self._worker.state is not WorkerState.EXITING:
-            self.process.signal()
-            gevent.sleep(_SIGNAL_INTERVAL_S)
+    def _on_output(self, stream: str, output: Output) -> None:
+        request_id = next(iter(self._members), None)
+        self._context.reporter.output(stream, output, request_id=request_id, worker=self._worker.id)
 
     def _progress(self) -> dict[str, Any]:
         return {
@@ -246,13 +237,13 @@ class WorkerLink(Link):
         }
 
     def _failure_fields(self) -> dict[str, Any]:
-        return self._progress() | {"memory": self._memory_now()}
-
-    def _memory_now(self) -> dict[str, float]:
-        """The worker's last report, with what can be read from outside brought up to date."""
-        fields = memory_fields(self._worker.usage.memory)
+        """With the worker's last report of its memory, brought up to date from outside."""
+        memory = (self._memory or wire.Memory()).in_mb()
         with suppress(psutil.Error):
             info = psutil.Process(self.process.pid).memory_info()
-            fields["host_mb"] = to_mb(info.rss - info.shared) or fields["host_mb"]
-            fields["host_peak_mb"] = max(fields["host_mb"], fields["host_peak_mb"])
-        return fields | self._pool.gpu_use(self._worker)
+            memory["host_mb"] = to_mb(info.rss - info.shared) or memory["host_mb"]
+            memory["host_peak_mb"] = max(memory["host_mb"], memory["host_peak_mb"])
+        if gpus := [gpu for gpu in self._context.host.gpus.status() if gpu.uuid in self._gpus]:
+            memory["gpu_used_mb"] = sum(gpu.used_mb or 0 for gpu in gpus)
+            memory["gpu_total_mb"] = sum(gpu.total_mb or 0 for gpu in gpus)
+        return self._progress() | {"memory": memory}

@@ -1,54 +1,49 @@
 """Everything that the scheduler can ask the supervisor to do."""
 
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
+
 from stoker._errors import Failure
-from stoker._logs import Level
+from stoker._log_events import LogEvent
 from stoker.ipc._wire import CheckKind, PreforkStage
 from stoker.pool.policy._state import Job, Request, Worker
 
 
-@dataclass(slots=True)
-class StartTemplate:
+class StartTemplate(Struct):
     stage: PreforkStage
 
 
-@dataclass(slots=True)
-class DiscardTemplate:
+class DiscardTemplate(Struct):
     """Kill it. Nothing more that it says or suffers is reported to the scheduler."""
 
     overdue: str | None = None  # If given, log it as a failed start, with the template's stack.
 
 
-@dataclass(slots=True)
-class Fork:
+class Fork(Struct):
     worker: Worker
+    gpus: tuple[str, ...]
 
 
-@dataclass(slots=True)
-class Run:
+class Run(Struct):
     worker: Worker
     job: Job
 
 
-@dataclass(slots=True)
-class Join:
-    """Answer a worker that has room in its job, even if nobody joins."""
+class Join(Struct):
+    """Answer a worker that has free slots in its job, even if nobody joins."""
 
     worker: Worker
     job: Job
     latecomers: list[Request]
 
 
-@dataclass(slots=True)
-class Check:
+class Check(Struct):
     worker: Worker
     kind: CheckKind
 
 
-@dataclass(slots=True)
-class Flag:
+class Flag(Struct):
     """Make `context.cancelled` true for one member of the worker's job."""
 
     worker: Worker
@@ -56,52 +51,49 @@ class Flag:
     is_requeued: bool = False  # It still has a caller, and will run in another job.
 
 
-@dataclass(slots=True)
-class Interrupt:
+class Interrupt(Struct):
     worker: Worker
     job: Job
     insist_at: float  # Until then the job may run on, if interrupting it would cost the worker.
 
 
-@dataclass(slots=True)
-class Retire:
+class Retire(Struct):
     """Ask a worker that has no job to exit, and see that it does."""
 
     worker: Worker
 
 
-@dataclass(slots=True)
-class Kill:
+class Kill(Struct):
     """Log where the worker is and why it must go, and kill its process tree."""
 
     worker: Worker
-    event: str
-    message: str
-    request_id: str | None = None
+    event: LogEvent
+    fields: dict[str, Any]
 
 
-@dataclass(slots=True)
-class Fail:
+class Deliver(Struct):
+    worker: Worker
+    request: Request
+    part: Any  # As it came in Replied.
+
+
+class Fail(Struct):
     """End a request with an error. Only a worker can end one any other way."""
 
     request: Request
     failure: Failure
 
 
-@dataclass(slots=True)
-class Note:
-    level: Level
-    event: str
-    worker: Worker | None
+class Note(Struct):
+    event: LogEvent
     fields: dict[str, Any]
 
 
-@dataclass(slots=True)
-class Stop:
+class Stop(Struct):
     exit_status: int
 
 
 Action = (
     StartTemplate | DiscardTemplate | Fork | Run | Join | Check | Flag | Interrupt | Retire | Kill
-    | Fail | Note | Stop
+    | Deliver | Fail | Note | Stop
 )  # fmt: skip

@@ -1,13 +1,13 @@
 """Refusing a request that could not be answered by its deadline. No I/O."""
 
 from stoker._errors import Failure
-from stoker._settings import Settings
+from stoker._settings import ModelSettings
 from stoker.pool.policy._fleet import Fleet
 from stoker.pool.policy._state import ABLE_TO_SERVE, Request, WorkerState
 
 
 def refusal_on_arrival(
-    request: Request, queue_length: int, fleet: Fleet, settings: Settings, now: float
+    request: Request, queue_length: int, fleet: Fleet, settings: ModelSettings, now: float
 ) -> Failure | None:
     """Also notes on the request whether it may be refused later."""
     capacity, latency = max(1, fleet.capacity), fleet.latency

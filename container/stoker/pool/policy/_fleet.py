@@ -8,10 +8,11 @@ from itertools import count
 from math import inf
 from typing import Any
 
-from stoker._logs import Level
-from stoker._settings import Settings
+from stoker._log_events import LogEvent
+from stoker._settings import ModelSettings
 from stoker._units import to_ms
-from stoker.ipc._wire import CheckKind, Fault, PreforkStage, Ready
+from stoker.ipc import _wire as wire
+from stoker.ipc._wire import PreforkStage
 from stoker.pool.policy import _actions as act
 from stoker.pool.policy import _memory_budget, _recycling
 from stoker.pool.policy._failing import FAILURES_THAT_RAISE_DOUBT, FailureWatch
@@ -19,13 +20,14 @@ from stoker.pool.policy._latency_estimate import LatencyEstimate
 from stoker.pool.policy._placement import Placement
 from stoker.pool.policy._state import (
     ABLE_TO_SERVE,
+    TRANSITIONS,
     DeviceGroup,
     FailedStarts,
     Job,
     Worker,
     WorkerState,
 )
-from stoker.pool.policy._template import TemplatePolicy
+from stoker.pool.policy._template import Limit, TemplatePolicy
 
 _LEAST_OVERDUE_S = 60.0
 _STUCK_AFTER_S = 60.0
@@ -40,7 +42,7 @@ _LEAST_IDLE_MOMENT_S = 2.0
 class Fleet:
     def __init__(
         self,
-        settings: Settings,
+        settings: ModelSettings,
         clock: Callable[[], float],
         actions: list[act.Action],
         was_ready: bool,
@@ -64,7 +66,7 @@ class Fleet:
         self.has_given_up = False
         self.has_changed = True
 
-    # What the supervisor reports.
+    # Events that concern no request.
 
     def place(self, placements: Sequence[Placement]) -> None:
         self.groups = [DeviceGroup(placement) for placement in placements]
@@ -77,32 +79,34 @@ class Fleet:
             if uuid in group.placement.gpus and not group.lost:
                 group.lost, self.has_changed = f"GPU {uuid} is lost ({reason}).", True
                 self.capacity -= group.placement.workers
-                self._note("error", "gpu_lost", None, gpu=uuid, message=group.lost)
+                self.note(LogEvent.GPU_LOST, gpu=uuid, message=group.lost)
                 return [each for each in group.workers if each.state is not WorkerState.EXITING]
         return []
 
-    def template_loaded(self, stage: PreforkStage, dialect: str | None) -> None:
-        self.template.loaded(stage, dialect, any(group.placement.gpus for group in self.groups))
-        if any(worker.is_loaded for worker in self.workers):
-            self.template.failed_starts.clear()
+    def template_said(self, message: wire.Message) -> None:
         self.has_changed = True
-
-    def template_tainted(self, safe_stage: PreforkStage, reason: str, is_exclusive: bool) -> None:
-        self._may_overlap &= not is_exclusive
-        self.template.fall_back(safe_stage, reason)
-        self.has_changed = True
+        match message:
+            case wire.Loaded(stage, dialect):
+                self.template.loaded(stage, dialect, any(g.placement.gpus for g in self.groups))
+                if any(worker.is_loaded for worker in self.workers):
+                    self.template.failed_starts.clear()
+            case wire.Tainted(safe_stage, reason, cause, is_exclusive):
+                self._may_overlap &= not is_exclusive
+                self.template.fall_back(safe_stage, Limit(cause, reason))
+            case wire.LoadFailed(text, details):
+                self.template_lost(text, details)
 
     def template_lost(self, message: str, details: dict[str, Any]) -> None:
-        owed_forks = any(w.state is WorkerState.LOADING and not w.is_forked for w in self.workers)
+        owed_forks = any(w.state is WorkerState.LOADING and not w.pid for w in self.workers)
         if self.template.is_ready and not owed_forks:
-            self._note("error", "template_died", None, message=message, **details)
+            self.note(LogEvent.TEMPLATE_DIED, message=message, **details)
         else:
-            self._note("error", "start_failed", None, message=message, **details)
+            self.note(LogEvent.START_FAILED, message=message, **details)
             self._count_failure(self.template.failed_starts, message)
         self.template.discard()
         self.has_changed = True
 
-    def worker_ready(self, worker: Worker, ready: Ready, host_free_bytes: int) -> None:
+    def worker_ready(self, worker: Worker, ready: wire.Ready, host_free_bytes: int) -> None:
         if worker.state is not WorkerState.LOADING:
             return
         now, group = self._clock(), worker.group
@@ -123,16 +127,15 @@ class Fleet:
         worker.usage.gpu.copy_bytes = _memory_budget.gpu_copy_bytes(group, ready.memory)
         _memory_budget.account_for_gpu(worker, ready.memory, now)
         _memory_budget.share_host_memory(self.workers, host_free_bytes)
-        self._note("info", "worker_ready", worker, start_ms=to_ms(worker.start_s))
+        self.note(LogEvent.WORKER_READY, worker, start_ms=to_ms(worker.start_s))
 
     def worker_failed_to_load(self, worker: Worker, message: str, details: dict[str, Any]) -> None:
         if worker.state is WorkerState.LOADING:
-            self._note("error", "start_failed", worker, message=message, **details)
+            self.note(LogEvent.START_FAILED, worker, message=message, **details)
             self._start_failed(worker, message)
             self._dismiss(worker, act.Retire(worker))
 
     def worker_gone(self, worker: Worker, host_free_bytes: int) -> None:
-        """Its whole process tree has exited, or it was never forked."""
         self.workers.remove(worker)
         worker.group.workers.remove(worker)
         worker.group.forget_gpu_readings()
@@ -142,6 +145,7 @@ class Fleet:
     # What the scheduler reports.
 
     def enter(self, worker: Worker, state: WorkerState, limit_s: float = inf) -> None:
+        assert state in TRANSITIONS[worker.state] or state is WorkerState.EXITING, worker
         self.has_changed |= state not in ABLE_TO_SERVE or worker.state not in ABLE_TO_SERVE
         worker.state, worker.since = state, self._clock()
         worker.limit_at = worker.since + limit_s
@@ -149,7 +153,7 @@ class Fleet:
     def begin_check(self, worker: Worker) -> None:
         self.enter(worker, WorkerState.CHECKING, self.check_limit_s(worker))
 
-    def order_check(self, worker: Worker, kind: CheckKind) -> None:
+    def order_check(self, worker: Worker, kind: wire.CheckKind) -> None:
         worker.is_replaying = kind == "sample"
         self.begin_check(worker)
         self._actions.append(act.Check(worker, kind))
@@ -172,7 +176,7 @@ class Fleet:
         if worker.state is WorkerState.LOADING:
             self.worker_failed_to_load(worker, message, details)
             return
-        self._note("error", "worker_died", worker, message=message, **details)
+        self.note(LogEvent.WORKER_DIED, worker, message=message, **details)
         is_early_death = (
             self._clock() - worker.ready_at < _EARLY_DEATH_S and not worker.usage.requests
         )
@@ -185,10 +189,12 @@ class Fleet:
             self._lose(worker, message, is_own_fault=not job and not worker.is_replaying)
             if not job or self._had_a_fair_chance(job):
                 self.template.fork_lost(worker.stage, had_job=job is not None)
-        request_id = job.members[0].id if job else None
-        self._dismiss(worker, act.Kill(worker, "worker_killed", message, request_id))
+        fields = {"message": message, "request_id": job and job.members[0].id}
+        self._dismiss(
+            worker, act.Kill(worker, LogEvent.WORKER_KILLED, worker.log_fields() | fields)
+        )
 
-    def worker_faulted(self, worker: Worker, fault: Fault, *, had_job: bool) -> None:
+    def worker_faulted(self, worker: Worker, fault: wire.Fault, *, had_job: bool) -> None:
         if not had_job and not worker.is_replaying:
             self._lose(worker, fault.message, is_own_fault=True)
             self.template.fork_lost(worker.stage, had_job=False)
@@ -217,10 +223,10 @@ class Fleet:
     def recycle(
         self, worker: Worker, reason: str, message: str, traceback: str | None = None
     ) -> None:
-        self._note(
-            "info" if reason in ("max_requests", "recycle_peak_mb", "on_cancel") else "warning",
-            "worker_recycled",
+        self.note(
+            LogEvent.WORKER_RECYCLED,
             worker,
+            level="info" if reason in ("max_requests", "recycle_peak_mb", "on_cancel") else None,
             reason=reason,
             message=message,
             traceback=traceback,
@@ -287,7 +293,7 @@ class Fleet:
             self._failures.has_warned = True
             message = "Every request is failing, on fresh workers too."
             hint = "Put a sample in warmup/. Without one, /ping cannot tell this from bad requests."
-            self._note("error", "requests_failing", None, message=message, hint=hint)
+            self.note(LogEvent.REQUESTS_FAILING, message=message, hint=hint)
         worker.is_condemned = self.template.renew("Requests keep failing on fresh workers.")
         self.has_changed = True
 
@@ -299,12 +305,13 @@ class Fleet:
     def _end_overdue_starts(self) -> None:
         now = self._clock()
         message = f"The start is overdue after {self._start_limit_s():g} s; see load_timeout_s."
-        if now >= self.template.limit_at:
+        if now >= self.template.overdue_at:
             self.template.discard(overdue=message)
             self._count_failure(self.template.failed_starts, message, is_overdue=True)
         for worker in self.workers:
             if worker.state is WorkerState.LOADING and now >= worker.limit_at:
-                self._dismiss(worker, act.Kill(worker, "start_failed", message))
+                fields = worker.log_fields() | {"message": message}
+                self._dismiss(worker, act.Kill(worker, LogEvent.START_FAILED, fields))
                 self._start_failed(worker, message, is_overdue=True)
 
     def _replace_workers_near_a_limit(self, is_queue_empty: bool) -> None:
@@ -341,7 +348,7 @@ class Fleet:
             self.workers.append(worker)
             group.workers.append(worker)
             group.forget_gpu_readings()
-            self._actions.append(act.Fork(worker))
+            self._actions.append(act.Fork(worker, group.placement.gpus))
 
     def _start_limit_s(self) -> float:
         usual_s = max(_LEAST_OVERDUE_S, 3 * self._slowest_start_s) if self._slowest_start_s else inf
@@ -360,9 +367,8 @@ class Fleet:
             self._count_failure(worker.group.failed_starts, message)
         elif worker.stage == self.template.stage:
             # Before giving up, find out whether the fork is to blame.
-            self.template.fall_back(
-                PreforkStage.TORCH, f"a fork of the {worker.stage} stage did not start"
-            )
+            reason = f"a fork of the {worker.stage} stage did not start"
+            self.template.fall_back(PreforkStage.TORCH, Limit("forks_failed", reason))
 
     def _lose(self, worker: Worker, message: str, *, is_own_fault: bool) -> None:
         """A loaded worker is lost. What a request did to it never counts against the instance."""
@@ -390,5 +396,5 @@ class Fleet:
             self._overlapped = None
         self._actions.append(action)
 
-    def _note(self, level: Level, event: str, worker: Worker | None, **fields: Any) -> None:
-        self._actions.append(act.Note(level, event, worker, fields))
+    def note(self, event: LogEvent, worker: Worker | None = None, **fields: Any) -> None:
+        self._actions.append(act.Note(event, (worker.log_fields() if worker else {}) | fields))

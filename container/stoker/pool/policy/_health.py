@@ -3,6 +3,7 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+from stoker._errors import Failure
 from stoker.pool.policy._fleet import Fleet
 from stoker.pool.policy._state import ABLE_TO_SERVE, WorkerState
 
@@ -23,6 +24,9 @@ class Health(NamedTuple):
     def is_ok(self) -> bool:
         """Whether the server can serve, or is about to."""
         return self.state in (HealthState.SERVING, HealthState.RECOVERING)
+
+    def refusal(self) -> Failure | None:
+        return None if self.is_ok else Failure("unavailable", self.reason)
 
 
 STARTING = Health(HealthState.STARTING, "The model is loading.")

@@ -1,14 +1,10 @@
-"""Which GPUs may be used, and which of them each worker gets. No I/O."""
+"""Which GPUs each worker gets. No I/O."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stoker._errors import StartError
-from stoker._settings import Settings
-
-# NVIDIA's Xid catalogue asks for a GPU reset or a reboot after these (48 and 74 by the cautious
-# reading). The rest, such as 13, 31, 43 and the 45 that our SIGKILL causes, concern one process.
-FATAL_XIDS = frozenset({46, 48, 62, 64, 74, 79, 95, 109, 119, 120, 140})
+from stoker._settings import ModelSettings
 
 
 @dataclass(frozen=True)
@@ -20,29 +16,7 @@ class Placement:
     spares: int
 
 
-def visible_gpus(inventory: Sequence[str], cuda_visible_devices: str | None) -> list[str]:
-    """The GPUs that the user's CUDA_VISIBLE_DEVICES leaves, read as CUDA reads it."""
-    if cuda_visible_devices is None:
-        return list(inventory)
-    visible: list[str] = []
-    for entry in (entry.strip() for entry in cuda_visible_devices.split(",")):
-        if entry.isdecimal():
-            matches = list(inventory[int(entry) : int(entry) + 1])
-        elif entry.startswith("GPU-"):
-            matches = [uuid for uuid in inventory if uuid.startswith(entry)]
-            if inventory and not inventory[0].startswith("GPU-"):
-                matches = [entry]  # Without NVML we know of no UUIDs, so the user's word stands.
-        else:
-            matches = [entry] if inventory and entry.startswith("MIG-") else []
-        if len(matches) != 1:
-            break  # An invalid entry ends the list.
-        if matches[0] in visible:
-            return []
-        visible += matches
-    return visible
-
-
-def place_workers(settings: Settings, gpus: Sequence[str]) -> list[Placement]:
+def place_workers(settings: ModelSettings, gpus: Sequence[str]) -> list[Placement]:
     if settings.device == "cuda" and not gpus:
         raise StartError(
             "device is cuda, but no usable GPU is visible. Start the container with `--gpus all`, "

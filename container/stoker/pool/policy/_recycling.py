@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any, NamedTuple
 
-from stoker._settings import Settings
+from stoker._settings import ModelSettings
 from stoker._units import MB, to_mb
 from stoker.ipc._wire import Memory, Resource
 
@@ -128,7 +128,7 @@ class MemoryUsage:
         self.gpu.rebase()
         self.requests_at_baseline = self.requests
 
-    def reading(self, settings: Settings) -> Reading:
+    def reading(self, settings: ModelSettings) -> Reading:
         if settings.recycle_peak_mb and self.peak_bytes >= settings.recycle_peak_mb * MB:
             return Reading(inf, "recycle_peak_mb")
         if settings.max_requests and self.requests >= settings.max_requests:
@@ -155,10 +155,10 @@ class MemoryUsage:
         if not self.is_overlapped:
             gauge.ceiling_bytes, self._growth = ceiling_bytes, None
 
-    def fits_a_copy(self, settings: Settings) -> bool:
+    def fits_a_copy(self, settings: ModelSettings) -> bool:
         return all(gauge.fits_a_copy(settings.max_growth_mb) for gauge in (self.host, self.gpu))
 
-    def explain(self, reason: str, settings: Settings) -> dict[str, Any]:
+    def explain(self, reason: str, settings: ModelSettings) -> dict[str, Any]:
         """The fields of a `worker_recycled` event."""
         gauge = {"host_growth": self.host, "gpu_growth": self.gpu}.get(reason)
         growth_bytes = (

@@ -1,10 +1,9 @@
 """The scheduler: which request runs where, and when work must stop. No I/O.
 
-Call the method for an event, then `step`, and carry out the actions that it returns. Call `step`
-again no later than `wake_at`. These hold after every step:
+Give `handle` each event, and carry out the actions that it returns. Give it a plain `Event` no
+later than `wake_at`. These always hold:
 
-- A submitted request ends exactly once, by its deadline: with a Fail, or with a `replied` that
-  returned True for its last part.
+- A submitted request ends exactly once, by its deadline: with a Fail, or its last Deliver.
 - A worker has at most one job.
 - A job is interrupted only when no caller waits for it.
 - Health is good only while some worker can serve or is on its way.
@@ -14,13 +13,15 @@ from collections import deque
 from collections.abc import Callable
 from itertools import count
 from math import ceil, inf
-from typing import Any
 
 from stoker._errors import Failure
-from stoker._settings import Settings
-from stoker.ipc._wire import Fault, Memory
+from stoker._log_events import LogEvent
+from stoker._settings import ModelSettings
+from stoker._status import TemplateStatus, WorkerStatus
+from stoker.ipc import _wire as wire
 from stoker.pool.policy import _actions as act
 from stoker.pool.policy import _admission, _health, _memory_budget
+from stoker.pool.policy import _events as events
 from stoker.pool.policy._fleet import Fleet
 from stoker.pool.policy._health import HealthState
 from stoker.pool.policy._isolation import Isolation
@@ -35,7 +36,7 @@ _LOCK_WAIT_S = 0.01  # With on_cancel=keep, for a short call that holds a lock.
 
 class Scheduler:
     def __init__(
-        self, settings: Settings, clock: Callable[[], float], was_ready: bool = False
+        self, settings: ModelSettings, clock: Callable[[], float], was_ready: bool = False
     ) -> None:
         self._settings = settings
         self._clock = clock
@@ -43,20 +44,80 @@ class Scheduler:
         self._job_ids = count(1)
         self._dead_since = self._drain_until = inf
         self._has_stopped = False
-        self.fleet = Fleet(settings, clock, self._actions, was_ready)
-        self._latency = self.fleet.latency
+        self._fleet = Fleet(settings, clock, self._actions, was_ready)
+        self._latency = self._fleet.latency
         self._isolation = Isolation(self._latency)
-        self.is_paused = False  # No job starts while the front has no room for its reply.
+        self._is_paused = False  # No job starts while the front has no room for its reply.
         self.queue: deque[Request] = deque()
-        self.health = _health.assess(self.fleet, _health.STARTING)
+        self.health = _health.assess(self._fleet, _health.STARTING)
         self.wake_at = clock()
+
+    def handle(self, event: events.Event) -> list[act.Action]:
+        match event:
+            case events.Submitted(request):
+                self._submit(request)
+            case events.Replied():
+                self._replied(event)
+            case events.WorkerSaid(worker, message, host_free_bytes):
+                self._worker_said(worker, message, host_free_bytes)
+            case events.SlotsOffered(worker, free_slots):
+                self._fill_slots(worker, free_slots)
+            case events.Abandoned(request, failure):
+                self._abandon(request, failure)
+            case events.StreamPaused(request, is_paused):
+                self._time_stream(request, is_paused=is_paused)
+            case events.Paused(is_paused):
+                self._is_paused = is_paused
+            case events.WorkerDied():
+                self._died(event)
+            case events.WorkerGone(worker, host_free_bytes):
+                self._fleet.worker_gone(worker, host_free_bytes)
+            case events.TemplateSaid(message):
+                self._fleet.template_said(message)
+            case events.TemplateEnded(message, details):
+                self._fleet.template_lost(message, details)
+            case events.Placed(placements):
+                self._fleet.place(placements)
+            case events.CannotStart(message):
+                self._fleet.note(LogEvent.START_FAILED, message=message)
+                self._fleet.has_given_up = True
+            case events.GpuLost(uuid, reason):
+                for worker in self._fleet.lose_gpu(uuid, reason):
+                    self._kill(worker, Failure("gpu_error", str(worker.group.lost)))
+            case events.Draining(limit_s):
+                self._drain_until = min(self._drain_until, self._clock() + limit_s)
+                self.wake_at = min(self.wake_at, self._drain_until)
+                self._set_health(_health.DRAINING)
+        return self._step()
+
+    # What may be asked.
+
+    @property
+    def capacity(self) -> int:
+        return self._fleet.capacity
+
+    @property
+    def dialect(self) -> str | None:
+        return self._fleet.template.dialect
+
+    @property
+    def needs_fingerprints(self) -> bool:
+        return self._fleet.template.is_on_trial
+
+    def template_status(self, pid: int | None) -> TemplateStatus:
+        template = self._fleet.template
+        stage = str(template.stage) if template.is_ready else None
+        return TemplateStatus(pid, stage, template.limit.reason)
+
+    def worker_statuses(self) -> tuple[WorkerStatus, ...]:
+        return tuple(worker.status(self._clock()) for worker in self._fleet.workers)
 
     # Events from callers.
 
-    def submit(self, request: Request) -> None:
+    def _submit(self, request: Request) -> None:
         now, queued = self._clock(), len(self.queue)
-        if failure := self.refusal() or _admission.refusal_on_arrival(
-            request, queued, self.fleet, self._settings, now
+        if failure := self.health.refusal() or _admission.refusal_on_arrival(
+            request, queued, self._fleet, self._settings, now
         ):
             self._actions.append(act.Fail(request, failure))
         elif now >= request.deadline_at:
@@ -65,12 +126,7 @@ class Scheduler:
             self.queue.append(request)
             self.wake_at = min(self.wake_at, request.deadline_at)
 
-    def refusal(self) -> Failure | None:
-        """Why no request at all is being taken."""
-        return None if self.health.is_ok else Failure("unavailable", self.health.reason)
-
-    def abandon(self, request: Request, failure: Failure) -> None:
-        """The caller has gone. Abandoning a request that has ended does nothing."""
+    def _abandon(self, request: Request, failure: Failure) -> None:
         if request.worker and request.worker.job and request in request.worker.job.awaited:
             may_finish = self._settings.on_cancel == "finish" and not request.is_streaming
             self._cancel(request, failure, request.deadline_at if may_finish else -inf)
@@ -78,38 +134,56 @@ class Scheduler:
             self.queue.remove(request)
             self._actions.append(act.Fail(request, failure))
 
-    def drain(self, limit_s: float) -> None:
-        self._drain_until = min(self._drain_until, self._clock() + limit_s)
-        self.wake_at = min(self.wake_at, self._drain_until)
-        self._set_health(_health.DRAINING)
-
     # Events from workers.
 
-    def has_free_slots(self, worker: Worker, free_slots: int) -> None:
-        """The worker has read its batch, and waits for up to `free_slots` latecomers to it."""
+    def _worker_said(self, worker: Worker, message: wire.Message, host_free_bytes: int) -> None:
+        job = worker.job if worker.state is WorkerState.INTERRUPTED else None
+        match message:
+            case wire.Done(memory, fault):
+                self._done(worker, memory, fault)
+            case wire.RunningOn(reason) if job:  # If the job does not end, it needs time to unwind.
+                job.runs_on_because = reason
+                worker.limit_at += _LEAST_GRACE_S
+            case wire.Stopped() if job:  # What is left is the worker's check of itself.
+                job.was_stopped = True
+                self._fleet.enter(worker, worker.state, self._fleet.check_limit_s(worker))
+            case wire.Split(size, text):
+                self._note_split(worker, size, text)
+            case wire.Forked(pid):
+                worker.pid = pid
+            case wire.Ready():
+                self._fleet.worker_ready(worker, message, host_free_bytes)
+            case wire.LoadFailed(text, details):
+                self._fleet.worker_failed_to_load(worker, text, details)
+
+    def _fill_slots(self, worker: Worker, free_slots: int) -> None:
         if job := worker.job:
             now, free_slots = self._clock(), min(free_slots, worker.batch_size - len(job.members))
             is_open = worker.state is WorkerState.BUSY and not job.members[0].lost_jobs
-            is_open &= not self.is_paused and not self._do_suspects_wait()
+            is_open &= not self._is_paused and not self._do_suspects_wait()
             latecomers = self._take(free_slots, now) if is_open else []
             job.add(latecomers, worker, now)
             self._actions.append(act.Join(worker, job, latecomers))
 
-    def replied(self, worker: Worker, request: Request, status: int, *, is_last: bool) -> bool:
-        """Part of a reply has come. True if the caller is to have it."""
-        job = worker.job
+    def _replied(self, reply: events.Replied) -> None:
+        worker, request, status, job = reply.worker, reply.request, reply.status, reply.worker.job
+        if job and request in job.awaited:
+            self._actions.append(act.Deliver(worker, request, reply.part))
+        elif isinstance(error := reply.part, Failure):
+            fields = {"request_id": request.id, "message": error.message} | error.details
+            self._fleet.note(LogEvent.LATE_ERROR, worker, **fields)
         if not job or request not in job.unfinished:
-            return False
+            return
         now, is_awaited, has_succeeded = self._clock(), request in job.awaited, status < 400
         if has_succeeded:
             if job.first_answer_at is None:
                 job.first_answer_at = now
-            self.fleet.template.fork_answered(worker.stage, request)
-        if not is_last:
+            self._fleet.template.fork_answered(worker.stage, request)
+        if not reply.is_last:
             if is_awaited:
                 request.is_streaming = job.has_streamed = True
-                self.time_stream(request, is_paused=False)
-            return is_awaited
+                self._time_stream(request, is_paused=False)
+            return
         job.unfinished.remove(request)
         job.awaited.discard(request)
         job.has_failed |= status >= 500
@@ -120,10 +194,9 @@ class Scheduler:
         if job.unfinished:
             self._interrupt_if_unwanted(worker, job)
         elif worker.state is WorkerState.BUSY:
-            self.fleet.begin_check(worker)
-        return is_awaited
+            self._fleet.begin_check(worker)
 
-    def time_stream(self, request: Request, *, is_paused: bool) -> None:
+    def _time_stream(self, request: Request, *, is_paused: bool) -> None:
         """Start the wait for a stream's next chunk. Waiting for its reader does not count."""
         if request.worker and request.worker.job:
             request.worker.job.progressed_at = inf if is_paused else self._clock()
@@ -131,19 +204,7 @@ class Scheduler:
         request.deadline_at = min(inf if is_paused else self._clock() + request.deadline_s, ends_at)
         self.wake_at = min(self.wake_at, request.deadline_at)
 
-    def running_on(self, worker: Worker, reason: str) -> None:
-        """An interrupted job is being left to finish. If it does not, it needs time to unwind."""
-        if worker.state is WorkerState.INTERRUPTED and worker.job:
-            worker.job.runs_on_because = reason
-            worker.limit_at += _LEAST_GRACE_S
-
-    def stopped(self, worker: Worker) -> None:
-        """An interrupted job has really ended. What is left is the worker's check of itself."""
-        if worker.state is WorkerState.INTERRUPTED and worker.job:
-            worker.job.was_stopped = True
-            self.fleet.enter(worker, WorkerState.INTERRUPTED, self.fleet.check_limit_s(worker))
-
-    def done(self, worker: Worker, memory: Memory, fault: Fault | None) -> None:
+    def _done(self, worker: Worker, memory: wire.Memory, fault: wire.Fault | None) -> None:
         if not worker.is_loaded or worker.state is WorkerState.IDLE:
             return
         job = self._take_job(worker, Failure("handler_error", "The handler gave no reply."))
@@ -152,19 +213,18 @@ class Scheduler:
         if job:
             worker.worked_at = self._clock()
         if fault:
-            self.fleet.worker_faulted(worker, fault, had_job=job is not None)
+            self._fleet.worker_faulted(worker, fault, had_job=job is not None)
         elif job and job.was_stopped and self._settings.on_cancel == "replace":
-            self.fleet.recycle(worker, "on_cancel", "on_cancel is replace.")
+            self._fleet.recycle(worker, "on_cancel", "on_cancel is replace.")
         else:
-            self.fleet.worker_rested(worker)
+            self._fleet.worker_rested(worker)
 
-    def died(
-        self, worker: Worker, message: str, details: dict[str, Any], *, had_started_job: bool
-    ) -> None:
+    def _died(self, death: events.WorkerDied) -> None:
+        worker, message, details = death.worker, death.message, death.details
         if worker.state is WorkerState.EXITING:
             return
         job = worker.job
-        if job and not had_started_job:
+        if job and not death.had_started_job:
             self._requeue(job)
         elif job:
             details = details | {"request_id": job.members[0].id}
@@ -172,24 +232,18 @@ class Scheduler:
             if len(job.unfinished) > 1:
                 self._run_again_alone(worker, job, message, after_s=worker.start_s)
         self._take_job(worker, Failure("worker_died", message, details))
-        self.fleet.worker_died(worker, message, details, had_job=job is not None)
-
-    def gpu_lost(self, uuid: str, reason: str) -> None:
-        for worker in self.fleet.lose_gpu(uuid, reason):
-            message = str(worker.group.lost)
-            self._take_job(worker, Failure("gpu_error", message))
-            self.fleet.kill(worker, message)
+        self._fleet.worker_died(worker, message, details, had_job=job is not None)
 
     # Acting on them.
 
-    def step(self) -> list[act.Action]:
+    def _step(self) -> list[act.Action]:
         if not self._has_stopped:
             now = self._clock()
             if now >= self.wake_at:
                 self._keep_time(now)
-            if self.fleet.has_changed:
-                self.fleet.reconcile(is_queue_empty=not self.queue)
-                self.fleet.has_changed = False
+            if self._fleet.has_changed:
+                self._fleet.reconcile(is_queue_empty=not self.queue)
+                self._fleet.has_changed = False
                 self._watch_health(now)
             self._dispatch(now)
             self._stop_if_due(now)
@@ -204,7 +258,7 @@ class Scheduler:
             else:
                 self.queue.remove(request)
                 self._actions.append(act.Fail(request, _deadline_exceeded(request)))
-        for worker in self.fleet.workers:
+        for worker in self._fleet.workers:
             if worker.job:
                 self._isolate_if_hung(worker, worker.job, now)
                 self._interrupt_if_unwanted(worker, worker.job)
@@ -212,20 +266,20 @@ class Scheduler:
                 self._kill_unresponsive(worker)
         deadlines = (request.deadline_at for request in self._awaited())
         self.wake_at = min(now + TICK_S, self._drain_until, *deadlines)
-        self.fleet.has_changed = True
+        self._fleet.has_changed = True
 
     def _dispatch(self, now: float) -> None:
-        idle = [worker for worker in self.fleet.workers if worker.state is WorkerState.IDLE]
+        idle = [worker for worker in self._fleet.workers if worker.state is WorkerState.IDLE]
         if not idle:
             return
         free = len([worker for worker in idle if not worker.is_spare])
         for worker in idle:
-            has_work = bool(self.queue) and not worker.is_spare and not self.is_paused
+            has_work = bool(self.queue) and not worker.is_spare and not self._is_paused
             # Requests come first, unless they are all that keeps a failing worker from its check.
             if now >= worker.check_at and not (has_work and worker.has_succeeded_since_check):
                 worker.check_at = now + self._settings.health_interval_s
                 worker.has_succeeded_since_check = False
-                self.fleet.order_check(worker, "health")
+                self._fleet.order_check(worker, "health")
             elif has_work and (members := self._take_members(worker.batch_size, free, now)):
                 self._run(worker, members, now)
                 free -= 1
@@ -248,7 +302,7 @@ class Scheduler:
             if now >= request.deadline_at:
                 self._actions.append(act.Fail(request, _deadline_exceeded(request)))
             elif failure := _admission.refusal_at_its_turn(
-                request, self.fleet, now, do_others_wait=bool(self.queue)
+                request, self._fleet, now, do_others_wait=bool(self.queue)
             ):
                 self._actions.append(act.Fail(request, failure))
             else:
@@ -258,7 +312,7 @@ class Scheduler:
     def _run(self, worker: Worker, members: list[Request], now: float) -> None:
         worker.job = Job(next(self._job_ids), now)
         worker.job.add(members, worker, now)
-        self.fleet.enter(worker, WorkerState.BUSY)
+        self._fleet.enter(worker, WorkerState.BUSY)
         self._actions.append(act.Run(worker, worker.job))
 
     def _do_suspects_wait(self) -> bool:
@@ -282,7 +336,7 @@ class Scheduler:
         if worker.state is WorkerState.BUSY and not job.awaited and self._clock() >= job.finish_by:
             # Waiting longer than a replacement takes would gain nothing.
             grace_s = min(max(worker.start_s, _LEAST_GRACE_S), _MOST_GRACE_S)
-            self.fleet.enter(worker, WorkerState.INTERRUPTED, grace_s)
+            self._fleet.enter(worker, WorkerState.INTERRUPTED, grace_s)
             waits_s = {"replace": 0.0, "keep": _LOCK_WAIT_S}.get(self._settings.on_cancel, grace_s)
             self._actions.append(act.Interrupt(worker, job, worker.since + waits_s))
 
@@ -312,8 +366,10 @@ class Scheduler:
                 self._actions.append(act.Flag(worker, index, is_requeued=True))
                 requeued += 1
         if requeued:
-            fields = {"batch_size": len(job.members), "message": message}
-            self._actions.append(act.Note("warning", "batch_split", worker, fields))
+            self._note_split(worker, len(job.members), message)
+
+    def _note_split(self, worker: Worker, size: int, message: str) -> None:
+        self._fleet.note(LogEvent.BATCH_SPLIT, worker, batch_size=size, message=message)
 
     def _kill_unresponsive(self, worker: Worker) -> None:
         job, limit_s = worker.job, worker.limit_at - worker.since
@@ -326,8 +382,11 @@ class Scheduler:
                 message += f" It was first left to run on, because {job.runs_on_because}."
         else:
             message = f"A check or cleanup took over {limit_s:.1f} s; see health_timeout_s."
-        self._take_job(worker, Failure("worker_died", message))
-        self.fleet.kill(worker, message, job)
+        self._kill(worker, Failure("worker_died", message), job)
+
+    def _kill(self, worker: Worker, failure: Failure, guilty_job: Job | None = None) -> None:
+        self._take_job(worker, failure)
+        self._fleet.kill(worker, failure.message, guilty_job)
 
     def _take_job(self, worker: Worker, failure: Failure) -> Job | None:
         """End the worker's job, failing whoever still waits for it."""
@@ -339,7 +398,7 @@ class Scheduler:
                     act.Fail(each, failure) for each in job.members if each in job.awaited
                 ]
             self._learn_from(job)
-            self.fleet.job_ended(worker, job)
+            self._fleet.job_ended(worker, job)
         return job
 
     def _learn_from(self, job: Job) -> None:
@@ -363,13 +422,13 @@ class Scheduler:
                 self.queue.appendleft(request)
 
     def _awaited(self) -> list[Request]:
-        jobs = (worker.job for worker in self.fleet.workers if worker.job)
+        jobs = (worker.job for worker in self._fleet.workers if worker.job)
         return [*(r for job in jobs for r in job.members if r in job.awaited), *self.queue]
 
     # Health, and the end.
 
     def _watch_health(self, now: float) -> None:
-        self._set_health(_health.assess(self.fleet, self.health))
+        self._set_health(_health.assess(self._fleet, self.health))
         if self.health.state is HealthState.DEAD:
             self._dead_since = min(self._dead_since, now)
             while self.queue:
@@ -381,22 +440,22 @@ class Scheduler:
     def _set_health(self, health: _health.Health) -> None:
         previous, self.health = self.health, health
         if health.state is not previous.state and not (health.is_ok and previous.is_ok):
+            level = "error" if health.state is HealthState.DEAD else None
             fields = {"state": health.state, "previous": previous.state, "message": health.reason}
-            level: Any = "error" if health.state is HealthState.DEAD else "info"
-            self._actions.append(act.Note(level, "health_changed", None, fields))
+            self._actions.append(act.Note(LogEvent.HEALTH_CHANGED, {"level": level, **fields}))
 
     def _stop_if_due(self, now: float) -> None:
         if self.health.state is HealthState.DRAINING:
             if now >= self._drain_until or not self._awaited():
                 self._stop(exit_status=0)
-        elif self.fleet.has_given_up or now - self._dead_since >= self._settings.exit_after_s:
+        elif self._fleet.has_given_up or now - self._dead_since >= self._settings.exit_after_s:
             self._stop(exit_status=1)
 
     def _stop(self, exit_status: int) -> None:
         failure = Failure("unavailable", "The server shut down before the request had finished.")
         self._actions += [act.Fail(request, failure) for request in self._awaited()]
         self.queue.clear()
-        for worker in self.fleet.workers:
+        for worker in self._fleet.workers:
             worker.job = None
         self.health, self.wake_at, self._has_stopped = _health.DRAINING, inf, True
         self._actions.append(act.Stop(exit_status))

@@ -6,7 +6,10 @@ from collections import deque
 from dataclasses import dataclass, field
 from enum import StrEnum
 from math import inf
+from typing import Any
 
+from stoker._status import WorkerStatus
+from stoker._units import to_mb
 from stoker.ipc._wire import PreforkStage
 from stoker.pool.policy._placement import Placement
 from stoker.pool.policy._recycling import MemoryUsage
@@ -21,7 +24,17 @@ class WorkerState(StrEnum):
     EXITING = "exiting"  # Until its whole process tree has gone: only then is its memory free.
 
 
-ABLE_TO_SERVE = frozenset((WorkerState.IDLE, WorkerState.BUSY, WorkerState.CHECKING))
+_LOADING, _IDLE, _BUSY, _CHECKING, _INTERRUPTED, _EXITING = WorkerState
+# Every change of state that a worker may make, besides the one to EXITING, which any may.
+TRANSITIONS = {
+    _LOADING: {_IDLE},
+    _IDLE: {_BUSY, _CHECKING},
+    _BUSY: {_CHECKING, _INTERRUPTED, _IDLE},  # The last if the handler gave no reply.
+    _CHECKING: {_IDLE, _CHECKING},  # A check may show that a cleanup is due.
+    _INTERRUPTED: {_INTERRUPTED, _CHECKING, _IDLE},  # The first when its job has stopped.
+    _EXITING: set(),
+}
+ABLE_TO_SERVE = frozenset((_IDLE, _BUSY, _CHECKING))
 
 
 @dataclass(slots=True, eq=False)
@@ -101,7 +114,7 @@ class Worker:
     since: float
     limit_at: float  # When it has been in its state for too long.
     state: WorkerState = WorkerState.LOADING
-    is_forked: bool = False
+    pid: int | None = None  # Once it has been forked.
     is_spare: bool = True  # Until it is given a place.
     job: Job | None = None
     batch_size: int = 1
@@ -123,6 +136,31 @@ class Worker:
     @property
     def is_loaded(self) -> bool:
         return self.state not in (WorkerState.LOADING, WorkerState.EXITING)
+
+    def log_fields(self) -> dict[str, Any]:
+        memory = self.usage.memory
+        return {
+            "worker": self.id,
+            "pid": self.pid,
+            "memory": memory.in_mb() if memory.host_bytes else None,
+        }
+
+    def status(self, now: float) -> WorkerStatus:
+        usage, gpus = self.usage, self.group.placement.gpus
+        memory = usage.memory.in_mb()
+        memory["host_growth_mb"] = to_mb(usage.host.growth_bytes)
+        memory["gpu_growth_mb"] = to_mb(usage.gpu.growth_bytes)
+        return WorkerStatus(
+            id=self.id,
+            pid=self.pid,
+            state="spare" if self.is_spare and self.is_loaded else self.state,
+            state_s=round(now - self.since, 3),
+            device="cuda" if gpus else "cpu",
+            gpus=gpus,
+            requests=usage.requests,
+            batch_size=self.batch_size,
+            memory=None if self.state is WorkerState.LOADING else memory,
+        )
 
 
 @dataclass(slots=True)

@@ -3,7 +3,9 @@
 from collections import deque
 from collections.abc import Callable
 from math import inf
+from typing import NamedTuple
 
+from stoker._log_events import LogEvent
 from stoker._units import to_ms
 from stoker.ipc._wire import PreforkStage
 from stoker.pool.policy import _actions as act
@@ -19,23 +21,30 @@ _LOST_FORKS_THAT_CONDEMN = 2
 _HOUR_S = 3600.0
 
 
+class Limit(NamedTuple):
+    """Why the template loads no deeper: in a word for programs, and in words for people."""
+
+    cause: str | None = None
+    reason: str | None = None
+
+
 class TemplatePolicy:
     def __init__(self, preload: str, clock: Callable[[], float], actions: list[act.Action]) -> None:
         self._clock = clock
         self._actions = actions
         self.stage = _STAGE_BY_SETTING[preload]
-        self.reason = None if preload == "auto" else f"preload is {preload}"
+        self.limit = Limit() if preload == "auto" else Limit("setting", f"preload is {preload}")
         self.dialect: str | None = None
         self.is_running = self.is_ready = False
         self.failed_starts = FailedStarts()
         self.load_s = 0.0
-        self.limit_at = inf
+        self.overdue_at = inf
         self.started_at = 0.0
         self._has_answered = False
         self._lost_forks = 0
         self._renewals = Backoff(60.0, _HOUR_S)
         # A stage and its reason, given up because of requests that may have been bad themselves.
-        self._given_up: tuple[PreforkStage, str | None] | None = None
+        self._given_up: tuple[PreforkStage, Limit] | None = None
         self._retry_at = -inf
         self._retries = Backoff(60.0, 24 * _HOUR_S)
         self._failed_fingerprints: deque[int | None] = deque(maxlen=64)
@@ -48,25 +57,22 @@ class TemplatePolicy:
     def start_if_due(self, limit_s: float) -> None:
         now = self._clock()
         if not self.is_running and now >= self.failed_starts.retry_at:
-            self.is_running, self.started_at, self.limit_at = True, now, now + limit_s
+            self.is_running, self.started_at, self.overdue_at = True, now, now + limit_s
             self._actions.append(act.StartTemplate(self.stage))
 
     def loaded(self, stage: PreforkStage, dialect: str | None, is_on_gpu: bool) -> None:
-        if is_on_gpu and not self.reason:
-            self.reason = "model_fn runs in each worker, since CUDA does not survive a fork"
-        self.stage, self.dialect, self.is_ready, self.limit_at = stage, dialect, True, inf
+        if is_on_gpu and not self.limit.cause:
+            reason = "model_fn runs in each worker, since CUDA does not survive a fork"
+            self.limit = Limit("gpu", reason)
+        self.stage, self.dialect, self.is_ready, self.overdue_at = stage, dialect, True, inf
         load_s = self._clock() - self.started_at
         self.load_s = max(self.load_s, load_s)
-        fields = {
-            "stage": str(stage),
-            "reason": self.reason,
-            "dialect": dialect,
-            "load_ms": to_ms(load_s),
-        }
-        self._actions.append(act.Note("info", "preloaded", None, fields))
+        fields = {"stage": str(stage), "dialect": dialect, "load_ms": to_ms(load_s)}
+        fields |= self.limit._asdict()
+        self._actions.append(act.Note(LogEvent.PRELOADED, fields))
 
-    def fall_back(self, stage: PreforkStage, reason: str | None) -> None:
-        self.stage, self.reason = stage, reason
+    def fall_back(self, stage: PreforkStage, limit: Limit) -> None:
+        self.stage, self.limit = stage, limit
         self._has_answered, self._lost_forks = False, 0
         self.discard()
 
@@ -74,14 +80,14 @@ class TemplatePolicy:
         if self.is_running:
             self._actions.append(act.DiscardTemplate(overdue))
         self.is_running = self.is_ready = False
-        self.limit_at = inf
+        self.overdue_at = inf
 
     def renew(self, message: str) -> bool:
         """Fresh workers fail alike, so load again what they inherit. False if that is not done."""
         has_user_code = self.is_ready and self.stage is not PreforkStage.TORCH
         if not (has_user_code and self._renewals.take(self._clock())):
             return False
-        self._actions.append(act.Note("warning", "template_recycled", None, {"message": message}))
+        self._actions.append(act.Note(LogEvent.TEMPLATE_RECYCLED, {"message": message}))
         if self._has_answered:
             self.discard()
         else:
@@ -117,5 +123,5 @@ class TemplatePolicy:
             self._failed_fingerprints.clear()
 
     def _drop_a_stage(self, reason: str, *, is_certain: bool) -> None:
-        self._given_up = None if is_certain else self._given_up or (self.stage, self.reason)
-        self.fall_back(PreforkStage(self.stage - 1), reason)
+        self._given_up = None if is_certain else self._given_up or (self.stage, self.limit)
+        self.fall_back(PreforkStage(self.stage - 1), Limit("forks_failed", reason))

@@ -86,9 +86,9 @@ def pre_fork(record: Record, terms: Terms) -> Iterator[Finding]:
         return
     if record.false_starts and record.calls and record.calls[-1].error == "worker_died":
         del events[1:]  # No stage did better, so the fork is not to blame.
-    stage, reason = events[-1]["stage"], events[-1].get("reason")
+    stage, reason, cause = (events[-1].get(name, "") for name in ("stage", "reason", "cause"))
     summary = f"Stage `{stage}`, because {reason}." if reason else f"Stage `{stage}`, the deepest."
-    figures = {"stage": stage, "reason": reason}
+    figures = {"stage": stage, "reason": reason or None}
     # Going straight to the stage that works saves a load at each start.
     settings = {"torch": {"preload": "off"}, "imports": {"preload": "imports"}}.get(stage, {})
     remedy = "Create threads, connections and processes on first use, not while loading."
@@ -105,10 +105,10 @@ def pre_fork(record: Record, terms: Terms) -> Iterator[Finding]:
         )
         remedy = "Set preload, or the first callers after every start will fail."
         yield Finding(Verdict.PROBLEM, summary, remedy, settings or {"preload": "imports"}, figures)
-    elif not reason or reason.startswith("preload is"):
+    elif cause in ("", "setting"):
         yield Finding(Verdict.OK, summary, figures=figures)
-    elif not reason.startswith("model_fn runs in each worker"):
-        if "CUDA" in reason:
+    elif cause != "gpu":
+        if cause == "cuda_initialised":
             remedy = "Touch the GPU only in model_fn and later."
         summary += " Each new worker must load the rest."
         yield Finding(Verdict.WARNING, summary, remedy, settings, figures)
@@ -123,8 +123,8 @@ def pre_fork(record: Record, terms: Terms) -> Iterator[Finding]:
 
 
 def _lost_handler(record: Record) -> str | None:
-    messages = (event["message"] for event in record.logged("start_failed"))
-    return next((message for message in messages if message.startswith("Sought ")), None)
+    failures = record.logged("start_failed", cause="handler_not_found")
+    return failures[0]["message"] if failures else None
 
 
 def _failed_start(record: Record) -> Finding:

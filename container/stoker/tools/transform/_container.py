@@ -12,7 +12,8 @@ from urllib3.exceptions import HTTPError, NewConnectionError, ReadTimeoutError
 from stoker._units import MB
 from stoker.tools._client import describe_error
 from stoker.tools.transform._errors import JobFailed
-from stoker.tools.transform._job import DEFAULT_PAYLOAD_MB, Job
+from stoker.tools.transform._job import Job
+from stoker_handler._protocol import DEFAULT_PAYLOAD_MB
 
 _START_LIMIT_S = 900
 _PING_INTERVAL_S = 0.1

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from stoker.tools.transform._json_path import JsonPath
 from stoker_handler._media_types import JSON, bare_type
+from stoker_handler._protocol import MOST_PAYLOAD_MB
 
 CSV = "text/csv"
 JSON_LINES = "application/jsonlines"
@@ -15,9 +16,6 @@ ASSEMBLY_TYPES = ("None", "Line")
 COMPRESSION_TYPES = ("None", "Gzip")
 JOIN_SOURCES = ("None", "Input")
 
-DEFAULT_PAYLOAD_MB = 6
-# The host's limit on one payload, and on all those in flight together.
-MOST_PAYLOAD_MB = 100
 _MOST_FILTER_CHARACTERS = 63
 
 

@@ -6,10 +6,12 @@ from functools import partial
 import gevent
 
 from stoker._errors import Failure
+from stoker._log_events import LogEvent
 from stoker._logs import Log
-from stoker._units import MB, to_mb
+from stoker._units import to_mb
 from stoker.front.http._connection import Connection
-from stoker.ipc._wire import SMALL_BYTES
+from stoker.host._host import Host
+from stoker.ipc import _wire as wire
 from stoker.pool._pool import Pool
 
 _SHARE_OF_FREE_MEMORY = 0.25
@@ -19,12 +21,14 @@ _LOOK_INTERVAL_S = 0.25
 class HeldReplies:
     """While the budget is spent no job starts, so that no worker is killed for their memory."""
 
-    def __init__(self, pool: Pool, log: Log) -> None:
+    def __init__(self, pool: Pool, host: Host, most_bytes: float, log: Log) -> None:
         self._pool = pool
+        self._cgroup = host.cgroup
         self._log = log
         self._held: dict[Connection, tuple[int, float]] = {}  # Size and start, oldest first.
         self._held_bytes = 0
-        self._limit_bytes = pool.settings.max_queue_mb * MB
+        self._limit_bytes = self._most_bytes = most_bytes
+        self._is_full = False
         self._limit_due_at = 0.0
         self._watch: gevent.Greenlet | None = None
 
@@ -32,14 +36,14 @@ class HeldReplies:
         """Count this much, in place of any earlier part of the reply, until the reply has gone."""
         if connection.on_replied:
             self._release(connection)
-        if size_bytes > SMALL_BYTES:  # A smaller one goes straight into the socket.
+        if size_bytes > wire.SMALL_BYTES:  # A smaller one goes straight into the socket.
             self._held[connection] = size_bytes, time.monotonic()
             self._held_bytes += size_bytes
             connection.on_replied = partial(self._release, connection)
             self._update()
 
     def refusal(self) -> Failure | None:
-        if not self._pool.scheduler.is_paused or self._pool.settings.overload != "refuse":
+        if not self._is_full or self._pool.settings.overload != "refuse":
             return None
         return Failure(
             "overloaded",
@@ -55,7 +59,8 @@ class HeldReplies:
     def _update(self) -> None:
         # One reply is always let through, however large.
         is_full = len(self._held) > 1 and self._held_bytes >= self._limit()
-        if is_full != self._pool.scheduler.is_paused:
+        if is_full != self._is_full:
+            self._is_full = is_full
             self._pool.set_paused(is_full)
             if is_full and not self._watch:
                 self._watch = gevent.spawn(self._drop_overdue_readers)
@@ -63,20 +68,18 @@ class HeldReplies:
     def _limit(self) -> float:
         if (now := time.monotonic()) >= self._limit_due_at:
             self._limit_due_at = now + _LOOK_INTERVAL_S
-            share_bytes = (
-                self._pool.cgroup.free_bytes() + self._held_bytes
-            ) * _SHARE_OF_FREE_MEMORY
-            self._limit_bytes = min(self._pool.settings.max_queue_mb * MB, share_bytes)
+            share_bytes = (self._cgroup.free_bytes() + self._held_bytes) * _SHARE_OF_FREE_MEMORY
+            self._limit_bytes = min(self._most_bytes, share_bytes)
         return self._limit_bytes
 
     def _drop_overdue_readers(self) -> None:
         """Or a few callers could keep everybody else out for as long as they liked."""
         deadline_s = self._pool.settings.deadline_s
-        while self._pool.scheduler.is_paused:
+        while self._is_full:
             connection, (_, since) = next(iter(self._held.items()))
             if time.monotonic() - since >= deadline_s:
                 message = f"The budget for replies was full, and this one was {deadline_s:g} s old."
-                self._log.emit("warning", "connection_dropped", message=message)
+                self._log.emit(LogEvent.CONNECTION_DROPPED, message=message)
                 connection.evict()
                 self._release(connection)
             else:

@@ -1,9 +1,35 @@
-"""What /execution-parameters tells a batch transform job. No I/O."""
+"""What SageMaker asks of a container: /ping, /invocations and /execution-parameters."""
 
+import os
 from collections.abc import Mapping
 
+from flask import Blueprint, Response
+
 from stoker._settings import DECLARATIONS, Settings, is_batch_transform, variable_of
-from stoker.tools.transform._job import DEFAULT_PAYLOAD_MB, MOST_PAYLOAD_MB
+from stoker._status import ping_reply
+from stoker.front.http._replies import json_answer
+from stoker.front.routes._invoker import Invoker
+from stoker.front.routes._responses import json_response, to_response
+from stoker.pool._pool import Pool
+from stoker_handler._protocol import DEFAULT_PAYLOAD_MB, MOST_PAYLOAD_MB
+
+
+def sagemaker_routes(pool: Pool, invoker: Invoker, settings: Settings) -> Blueprint:
+    routes = Blueprint("sagemaker", __name__)
+
+    @routes.route("/ping", methods=["GET", "POST"])
+    def ping() -> Response:
+        return to_response(json_answer(*ping_reply(*pool.health)))
+
+    @routes.post("/invocations")
+    def invocations() -> Response:
+        return to_response(invoker.invoke_from_flask())
+
+    @routes.get("/execution-parameters")
+    def parameters() -> Response:
+        return json_response(execution_parameters(pool.capacity, settings, os.environ))
+
+    return routes
 
 
 def execution_parameters(

@@ -1,19 +1,27 @@
-"""One invocation, from the caller's body to the answer."""
+"""The one path that carries every route's invocation to the pool, and its answer back."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator
+
+import flask
 
 from stoker._errors import Failure
 from stoker._logs import Log
-from stoker.front._held_replies import HeldReplies
+from stoker._settings import ServerSettings
+from stoker._units import MB
 from stoker.front.http._connection import Connection
-from stoker.front.http._connections import AbortReply, Environ
-from stoker.front.http._replies import Answer, deadline_s, error_answer, new_request_id
+from stoker.front.http._connections import AbortReply
+from stoker.front.http._replies import Answer, error_answer, new_request_id
 from stoker.front.http._uploads import Uploads
+from stoker.front.routes._held_replies import HeldReplies
+from stoker.front.routes._responses import flask_connection
+from stoker.host._host import Host
 from stoker.pool._pool import Pool
 from stoker.pool.io._invocation import Invocation, Part
 from stoker.pool.policy._state import Request
-from stoker_handler._protocol import QUERY
+from stoker_handler._protocol import Operation
 
+_DEADLINE_MS = re.compile(r"(?:^|[;,])\s*deadline_ms\s*=([^;,]*)")
 # These are the server's to send, not the handler's.
 _OWN_HEADERS = frozenset(
     ("content-length", "transfer-encoding", "connection", "upgrade", "date", "x-request-id")
@@ -27,22 +35,19 @@ class StreamBroken(AbortReply):
 
 
 class Invoker:
-    def __init__(self, pool: Pool, log: Log) -> None:
+    def __init__(self, pool: Pool, host: Host, settings: ServerSettings, log: Log) -> None:
         self._pool = pool
-        self._uploads = Uploads(pool.settings)
-        self.held_replies = HeldReplies(pool, log)
+        self._uploads = Uploads(settings)
+        self.held_replies = HeldReplies(pool, host, settings.max_queue_mb * MB, log)
 
-    def invoke(self, environ: Environ, extra_headers: Mapping[str, str] | None = None) -> Answer:
-        """`extra_headers`, named in upper case, reach the handler in place of the caller's."""
-        connection: Connection = environ["stoker.connection"]
-        connection.headers.update(extra_headers or {})
-        if query := environ.get("QUERY_STRING"):
-            connection.headers[QUERY] = query
-        return self.answer(connection)
+    def invoke_from_flask(self, operation: Operation = "invoke") -> Answer:
+        return self.invoke(flask_connection(), operation, flask.request.environ["QUERY_STRING"])
 
-    def answer(self, connection: Connection) -> Answer:
+    def invoke(
+        self, connection: Connection, operation: Operation = "invoke", query: str = ""
+    ) -> Answer:
         request = Request(new_request_id(), connection.arrived_at, self._pool.settings.deadline_s)
-        invocation = Invocation(request, connection.headers)
+        invocation = Invocation(request, connection.headers, query, operation)
         try:
             part = self._first_part(connection, invocation)
         except BaseException:
@@ -66,22 +71,21 @@ class Invoker:
                 invocation.status, reply_headers, _Stream(self, connection, invocation, part)
             )
         self.held_replies.hold(connection, part.size_bytes)
-        reply_headers.append(("Content-Length", str(part.size_bytes)))
         return Answer(invocation.status, reply_headers, part.pieces)
 
     def _first_part(self, connection: Connection, invocation: Invocation) -> Part | Failure:
         pool, request = self._pool, invocation.request
         try:
-            if refusal := pool.scheduler.refusal() or self.held_replies.refusal():
+            if refusal := pool.health.refusal() or self.held_replies.refusal():
                 raise refusal
             if attributes := connection.headers.get("X-AMZN-SAGEMAKER-CUSTOM-ATTRIBUTES"):
-                request.set_deadline(deadline_s(attributes, request.deadline_s))
+                request.set_deadline(asked_deadline_s(attributes, request.deadline_s))
             self._uploads.read(connection, invocation)
         except Failure as failure:
             pool.reporter.failed(invocation, failure)
             return failure.with_traceback(None)
         connection.prevent_eviction()
-        connection.on_hang_up(lambda: pool.abandon(invocation, "The caller disconnected."))
+        connection.on_hang_up(lambda: pool.cancel(invocation, "The caller disconnected."))
         pool.submit(invocation)
         return invocation.take()
 
@@ -115,3 +119,17 @@ class _Stream:
 
     def close(self) -> None:
         self._invoker._finish(self._connection, self._invocation)
+
+
+def asked_deadline_s(custom_attributes: str, longest_s: float) -> float:
+    """A caller may shorten its deadline, but not lengthen it."""
+    match = _DEADLINE_MS.search(custom_attributes)
+    if not match:
+        return longest_s
+    try:
+        asked_s = float(match[1]) / 1000
+    except ValueError:
+        asked_s = 0
+    if not asked_s > 0:
+        raise Failure("bad_input", "deadline_ms, in the custom attributes, must be above 0.")
+    return min(asked_s, longest_s)

@@ -1,0 +1,68 @@
+"""What GET /status gives. The defaults describe a server that has no front yet."""
+
+from typing import Any
+
+from msgspec import Struct
+
+import stoker
+
+
+class ModelStatus(Struct, frozen=True):
+    name: str | None = None
+    folder: str | None = None
+    dialect: str | None = None
+
+
+class TemplateStatus(Struct, frozen=True):
+    pid: int | None = None
+    stage: str | None = None
+    reason: str | None = None
+
+
+class WorkerStatus(Struct, frozen=True):
+    id: int
+    pid: int | None
+    state: str
+    state_s: float
+    device: str
+    gpus: tuple[str, ...]
+    requests: int
+    batch_size: int
+    memory: dict[str, float] | None
+
+
+class QueueStatus(Struct, frozen=True):
+    length: int = 0
+    size_mb: float = 0
+    max_length: int = 0
+
+
+class GpuStatus(Struct, frozen=True):
+    uuid: str
+    name: str
+    driver: str | None
+    total_mb: float | None
+    used_mb: float | None
+    utilization_percent: int | None
+    lost: str | None
+    age_s: float
+
+
+class Status(Struct, frozen=True):
+    version: str = stoker.__version__
+    pid: int | None = None
+    state: str = "starting"
+    reason: str = "The model and its requirements are being fetched."
+    model: ModelStatus = ModelStatus()
+    template: TemplateStatus = TemplateStatus()
+    workers: tuple[WorkerStatus, ...] = ()
+    queue: QueueStatus = QueueStatus()
+    gpus: tuple[GpuStatus, ...] = ()
+    events: tuple[dict[str, Any], ...] = ()
+
+
+def ping_reply(state: str, reason: str) -> tuple[int, dict[str, str]]:
+    """The status and body of /ping. The body's `status` is worded as TorchServe's is."""
+    is_ok = state in ("serving", "recovering")
+    body = {"status": "Healthy" if is_ok else "Unhealthy", "state": state, "reason": reason}
+    return 200 if is_ok else 503, body

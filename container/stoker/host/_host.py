@@ -1,0 +1,59 @@
+"""The machine, as pools see it."""
+
+import os
+from collections.abc import Iterator, Sequence
+from itertools import count
+from pathlib import Path
+
+from stoker._errors import StartError
+from stoker._logs import Log
+from stoker._restart_state import RestartState
+from stoker.host._gpu_watch import GpuWatch
+from stoker.system._cgroup import Cgroup
+
+
+class Host:
+    def __init__(self, log: Log, restart_state: RestartState, temporary_folder: Path) -> None:
+        self.cgroup = Cgroup()
+        self.gpus = GpuWatch(log, restart_state)
+        # One for each worker, whichever pool it is in.
+        self.temporary_folders: Iterator[Path] = (temporary_folder / str(n) for n in count(1))
+        self._oom_kills_claimed = 0
+
+    def usable_gpus(self) -> list[str]:
+        """Waits for NVML. Raises StartError if there were GPUs and all are lost."""
+        gpus = visible_gpus(self.gpus.inventory(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+        usable = [gpu for gpu in gpus if gpu not in self.gpus.lost]
+        if gpus and not usable:
+            raise StartError(f"Every GPU is lost: {'; '.join(self.gpus.lost.values())}.")
+        return usable
+
+    def claim_oom_kill(self, count_at_start: int) -> bool:
+        """Whether the kernel has made a kill, in a process's lifetime, that no other explains."""
+        explained = max(self._oom_kills_claimed, count_at_start)
+        if self.cgroup.oom_kills() <= explained:
+            return False
+        self._oom_kills_claimed = explained + 1
+        return True
+
+
+def visible_gpus(inventory: Sequence[str], cuda_visible_devices: str | None) -> list[str]:
+    """The GPUs that the user's CUDA_VISIBLE_DEVICES leaves, read as CUDA reads it."""
+    if cuda_visible_devices is None:
+        return list(inventory)
+    visible: list[str] = []
+    for entry in (entry.strip() for entry in cuda_visible_devices.split(",")):
+        if entry.isdecimal():
+            matches = list(inventory[int(entry) : int(entry) + 1])
+        elif entry.startswith("GPU-"):
+            matches = [uuid for uuid in inventory if uuid.startswith(entry)]
+            if inventory and not inventory[0].startswith("GPU-"):
+                matches = [entry]  # Without NVML we know of no UUIDs, so the user's word stands.
+        else:
+            matches = [entry] if inventory and entry.startswith("MIG-") else []
+        if len(matches) != 1:
+            break  # An invalid entry ends the list.
+        if matches[0] in visible:
+            return []
+        visible += matches
+    return visible
