@@ -4,6 +4,7 @@ import functools
 import json
 import random
 from collections import deque
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from PIL import Image
 
 from stoker._units import MB
+from stoker.cli._aws import configure
 from stoker.tools.check._answers import AnswerReader, difference, has_values, in_common
 from stoker.tools.check._findings import Terms
 from stoker.tools.check._growth import find_growth
@@ -19,6 +21,8 @@ from stoker.tools.check._heap_walk import walk_heap
 from stoker.tools.check._judge import judge, recommended_settings
 from stoker.tools.check._judge_start import clears_the_handler
 from stoker.tools.check._record import Call, Cancellation, Holder, Kill, Reading, Record
+from stoker_aws._deployment import LIMITS, Deployment
+from stoker_aws._hosting import Hosting
 
 
 def readings(levels_mb, worker=1):
@@ -179,6 +183,13 @@ def test_a_failed_start_points_at_the_users_line_and_not_at_a_librarys():
 )
 def test_the_fork_is_blamed_only_if_the_call_goes_well_without_it(first, is_forks_fault):
     assert clears_the_handler(Record(calls=first), Terms.of("realtime", {})) is is_forks_fault
+
+
+@pytest.mark.parametrize("mode", LIMITS)
+def test_check_uses_the_settings_that_deploy_would(mode):
+    hosting = Hosting(configure, "123456789012.dkr.ecr.us-east-1.amazonaws.com/stoker")
+    deployed, checked = Deployment("unnamed", mode, hosting).settings, Terms.of(mode, {}).settings
+    assert replace(checked, device=deployed.device) == deployed
 
 
 def test_a_long_reply_is_compared_to_its_end():

@@ -114,7 +114,9 @@ def test_the_last_interval_is_published_when_the_server_stops(serve):
 
 
 def test_buckets_are_cumulative_and_in_seconds():
-    found = samples(_prometheus.render(tally_of(*map(request, (2.5, 3, 900, 1e9))).read()))
+    found = samples(
+        _prometheus.render_prometheus(tally_of(*map(request, (2.5, 3, 900, 1e9))).read())
+    )
     buckets = {
         key[1]: n for key, n in found.items() if key[0].endswith("handler_time_seconds_bucket")
     }
@@ -139,7 +141,7 @@ def test_cloudwatch_gets_the_percentiles_of_the_latest_interval_alone():
 
 
 def test_a_bad_status_from_the_handler_is_an_error():
-    found = samples(_prometheus.render(tally_of(request(1, status=404)).read()))
+    found = samples(_prometheus.render_prometheus(tally_of(request(1, status=404)).read()))
     assert found["stoker_errors_total", "handler_status"] == 1
 
 
@@ -155,7 +157,7 @@ def test_gauges_follow_the_worst_worker_and_the_fullest_gpu():
         queue=QueueStatus(length=7),
         gpus=tuple(GpuStatus("", "", None, total, used, 0, None, 0) for total, used in sizes),
     )
-    found = samples(_prometheus.render(tally_of(status=status).read()))
+    found = samples(_prometheus.render_prometheus(tally_of(status=status).read()))
     assert (found["stoker_ready_workers",], found["stoker_queue_length",]) == (2, 7)
     assert found["stoker_growth_per_request_bytes",] == 3 * MB
     assert found["stoker_gpu_memory_used_bytes",] == 90 * MB
@@ -169,7 +171,7 @@ def test_a_handlers_metrics_cannot_break_either_format():
     warnings = []
     values = tally_of(*events, request(1), on_full=warnings.append).read()
 
-    found = samples(_prometheus.render(values))
+    found = samples(_prometheus.render_prometheus(values))
     assert sum(key[0].startswith("stoker_custom") for key in found) == MAX_HANDLER_METRICS
     assert (found["stoker_custom_time",], found["stoker_custom_a_b",]) == (1, 1)
     assert len(warnings) == 1

@@ -190,3 +190,18 @@ def taints(tmp_path_factory):
 def test_the_inspection_finds_what_a_fork_would_break_and_nothing_else(taints, name):
     expected = STAGES[name][1]
     assert taints[name] is None if expected is None else expected in taints[name]
+
+
+HIDE_PRIVATE_NAMES = """
+import sys, numpy.random, torch
+del numpy.random.bit_generator, torch.utils._pytree
+sys.modules["torch.utils._pytree"] = sys.modules["torch._inductor"] = None
+"""
+
+
+def test_a_worker_starts_though_private_names_of_numpy_and_torch_have_moved(serve, tmp_path):
+    script = "import sys\nif 'stoker.template' in sys.orig_argv:\n    exec(%r)"
+    (tmp_path / "sitecustomize.py").write_text(script % HIDE_PRIVATE_NAMES)
+    server = serve(environ={"PYTHONPATH": str(tmp_path)})
+    hidden = "__import__('sys').modules['torch.utils._pytree']"
+    assert server.invoke("evaluate", expression=hidden).json["value"] is None

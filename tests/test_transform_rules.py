@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from stoker._settings import resolve
 from stoker.front.routes._sagemaker import execution_parameters
 from stoker.tools.transform._errors import FileFailed
-from stoker.tools.transform._job import InvalidJob, Job
-from stoker.tools.transform._json_path import JsonPath, NoMatch
 from stoker.tools.transform._processing import Processing
 from stoker.tools.transform._records import batches
+from stoker_aws._job import InvalidJob, Job
+from stoker_aws._json_path import JsonPath, NoMatch
 
 LINES = {"split_type": "Line", "assemble_with": "Line"}
 CSV = LINES | {"content_type": "text/csv", "accept": "text/csv"}

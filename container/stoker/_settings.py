@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from stoker._errors import StartError
-from stoker.ipc._shared_state import MAX_BATCH_SIZE
 
 _T = TypeVar("_T")
 _PREFIX = "STOKER_"
 _HOST_LIMIT_S = 60
+MAX_BATCH_SIZE = 1024
 
 
 @dataclass(frozen=True)
@@ -302,6 +302,15 @@ def resolve(
                 values[name] = declaration.in_batch
     _refuse_misspelt(environ)
     return Settings(**values)
+
+
+def variables_for(settings: Mapping[str, object], environ: Mapping[str, str]) -> dict[str, str]:
+    """Variables that give these settings, except where `environ` already has its own say."""
+    return {
+        variable_of(name): str(value)
+        for name, value in settings.items()
+        if not any(map(environ.get, (variable_of(name), *DECLARATIONS[name].inherits)))
+    }
 
 
 def warnings_about(settings: Settings, environ: Mapping[str, str]) -> list[str]:

@@ -1,8 +1,8 @@
 """The context that handler functions may take: TorchServe's members, and Stoker's own."""
 
 import time
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from math import inf
 from typing import TYPE_CHECKING, Any
 
@@ -29,8 +29,8 @@ class Context:
             "server_version": "0.12.0",
             "limit_max_image_pixels": True,
         }
-        self.metrics = Metrics(self)
-        self.cl_socket = ChunkSocket(self)
+        self.metrics = Metrics(lambda *metric: self._runtime.record_metric(*metric))
+        self.cl_socket = ChunkSocket(self._send_chunk)
         self.stopping_criteria = None
         self.header_key_sequence_id = "ts_request_sequence_id"
         self.header_key_sequence_start = "ts_request_sequence_start"
@@ -79,6 +79,20 @@ class Context:
     def shield(self) -> AbstractContextManager[None]:
         """Put off cancellation until a `with` block ends. A worker can still be killed in one."""
         return self._runtime.shield()
+
+    @contextmanager
+    def _viewing(self, requests: Sequence[HandlerRequest]) -> Iterator[None]:
+        """Within the block, the request members describe these."""
+        earlier, self._requests = self._requests, requests
+        try:
+            yield
+        finally:
+            self._requests = earlier
+
+    def _send_chunk(self, request_id: str, chunk: bytes) -> None:
+        for request in self._requests:
+            if request.id == request_id:
+                self._runtime.send_chunk(request, chunk)
 
     # TorchServe's members keep TorchServe's names and argument order.
 

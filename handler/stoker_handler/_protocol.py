@@ -1,15 +1,10 @@
-"""The contract between the server's request loop and a dialect. Not for handler authors."""
-
-from __future__ import annotations
+"""What passes between the server and a handler's context. Not for handler authors."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from math import inf
-from typing import TYPE_CHECKING, Literal, Protocol
-
-if TYPE_CHECKING:
-    from stoker_handler._context import Context
+from typing import Literal
 
 CUSTOM_ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
 # A batch transform's default payload, and its limit on all the payloads in flight together.
@@ -32,6 +27,7 @@ class HandlerRequest:
     deadline_s: float = inf  # What a stream gets afresh after each chunk.
     query: str = ""
     operation: Operation = "invoke"
+    slot: int | None = None  # Its place in its job, where the front flags it as cancelled.
     status: int = 200
     phrase: str = ""
     reply_headers: dict[str, str] = field(default_factory=dict)
@@ -56,34 +52,6 @@ class HandlerRequest:
             if existing.lower() == name.lower():
                 name = existing
         self.reply_headers[name] = value
-
-
-class Handler(Protocol):
-    """A user's model, whatever its dialect. Creating one imports the user's code, and no more."""
-
-    dialect: str
-
-    @property
-    def can_preload(self) -> bool:
-        """Whether `preload` has anything to do."""
-
-    def batch_size(self, requested: int | None) -> int:
-        """The most requests that `handle` may be given, for this `max_batch_size` setting."""
-
-    def preload(self, context: Context) -> None:
-        """Read weights into host memory. Must not touch the GPU, as a fork may follow."""
-
-    def load(self, context: Context) -> None:
-        """Make the model ready on `context.device`."""
-
-    def handle(self, requests: Sequence[HandlerRequest], context: Context) -> Sequence[Result]:
-        """One result for each request, then for each latecomer that was admitted.
-
-        If this raises, a batch is split and tried again.
-        """
-
-    def check_health(self, context: Context) -> None:
-        """Raise if the model can no longer serve."""
 
 
 class Runtime:

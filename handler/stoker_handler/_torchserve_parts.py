@@ -1,16 +1,13 @@
 """The objects that hang off TorchServe's context. Names and argument order are TorchServe's."""
 
-from __future__ import annotations
-
 import io
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stoker_handler._protocol import HandlerRequest
 
-if TYPE_CHECKING:
-    from stoker_handler._context import Context
-
+_Record = Callable[[str, float, str, bool], None]
 # TorchServe tells a handler which route was called through headers of its own.
 _HEADERS_BY_OPERATION = {
     "predict": {"EXPLAIN": "False"},
@@ -82,8 +79,8 @@ class RequestProcessor:
 class ChunkSocket:
     """Takes the frames that `send_intermediate_predict_response` writes for TorchServe's front."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, send_chunk: Callable[[str, bytes], None]) -> None:
+        self._send_chunk = send_chunk
 
     def sendall(self, frame: bytes | bytearray) -> None:
         stream = io.BytesIO(frame)
@@ -97,27 +94,24 @@ class ChunkSocket:
         status, message = number(), sized()
         if status >= 400:
             raise RuntimeError(f"An intermediate response failed: {message.decode()}")
-        requests = {request.id: request for request in self._context._requests}
         while (id_bytes := number()) > 0:
-            request = requests.get(stream.read(id_bytes).decode())
+            request_id = stream.read(id_bytes).decode()
             # The type, status, phrase and headers were copied from the request: it has them.
             sized(), number(), sized()
             for _ in range(2 * number()):
                 sized()
-            chunk = sized()
-            if request:
-                self._context._runtime.send_chunk(request, chunk)
+            self._send_chunk(request_id, sized())
 
 
 @dataclass
 class Metric:
-    _context: Context
+    _record: _Record
     metric_name: str
     unit: str
     is_counter: bool
 
     def add_or_update(self, value: float, dimension_values: Any = (), request_id: str = "") -> None:
-        self._context._runtime.record_metric(self.metric_name, value, self.unit, self.is_counter)
+        self._record(self.metric_name, value, self.unit, self.is_counter)
 
     def update(self, value: float, request_id: str = "", dimensions: Any = ()) -> None:
         self.add_or_update(value)
@@ -126,8 +120,8 @@ class Metric:
 class Metrics:
     """`context.metrics`. Dimensions are accepted and dropped."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, record: _Record) -> None:
+        self._record = record
         self._cached: dict[str, Metric] = {}
 
     def add_metric(
@@ -182,7 +176,7 @@ class Metrics:
     def add_metric_to_cache(
         self, metric_name: str, unit: str, dimension_names: Any = (), metric_type: Any = "counter"
     ) -> Metric:
-        metric = Metric(self._context, metric_name, unit, _is_counter(metric_type))
+        metric = Metric(self._record, metric_name, unit, _is_counter(metric_type))
         self._cached[metric_name] = metric
         return metric
 

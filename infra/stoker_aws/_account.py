@@ -5,17 +5,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
-_T = TypeVar("_T")
-
-_THROTTLED = ("Throttling", "ThrottlingException", "TooManyRequestsException", "SlowDown")
 _DENIED = ("AccessDenied", "AccessDeniedException", "UnauthorizedOperation", "403")
 _BAD_CREDENTIALS = re.compile(
     "ExpiredToken|InvalidClientTokenId|InvalidAccessKeyId|InvalidSignature|InvalidToken"
     "|SignatureDoesNotMatch|UnrecognizedClient"
 )
-_BACKOFFS_S = (1, 2, 4, 8, 16, 30, 30, 30)
+# Polled and paged reads can be throttled for minutes. A dead network need not be tried so long.
+_ATTEMPTS, _ATTEMPTS_IF_UNREACHABLE = 12, 3
 
 
 class AwsError(Exception):
@@ -53,20 +51,20 @@ class Account:
         from botocore.config import Config
 
         if service not in self._clients:
-            config = Config(retries={"mode": "standard"}, connect_timeout=10)
+            config = Config(
+                retries={"mode": "standard", "total_max_attempts": _ATTEMPTS}, connect_timeout=10
+            )
             if service == "sagemaker-runtime":
                 # Outlast the host's 60 s, and never have the model do the same work twice.
                 config = config.merge(Config(retries={"total_max_attempts": 1}, read_timeout=70))
             self._clients[service] = self.session.client(service, self.region, config=config)
+            self._clients[service].meta.events.register("needs-retry", _give_up_if_unreachable)
         return self._clients[service]
 
-    def patiently(self, call: Callable[..., _T], **request: Any) -> _T:
-        """For reads that are polled or paged: throttling outlasts botocore's few quick retries."""
-        for backoff_s in _BACKOFFS_S:
-            with ignoring_errors(*_THROTTLED):
-                return call(**request)
-            self.sleep(backoff_s)
-        return call(**request)
+
+def _give_up_if_unreachable(attempts: int, caught_exception: Exception | None, **_: Any) -> None:
+    if caught_exception and attempts >= _ATTEMPTS_IF_UNREACHABLE:
+        raise caught_exception
 
 
 def code_of(error: BaseException) -> str | None:

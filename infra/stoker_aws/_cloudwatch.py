@@ -52,8 +52,7 @@ def now_ms() -> int:
 
 
 def has_group(account: Account, group: str) -> bool:
-    describe = account.client("logs").describe_log_groups
-    found = account.patiently(describe, logGroupNamePrefix=group)["logGroups"]
+    found = account.client("logs").describe_log_groups(logGroupNamePrefix=group)["logGroups"]
     return any(each["logGroupName"] == group for each in found)
 
 
@@ -64,11 +63,10 @@ def last_lines(account: Account, source: Source, since_ms: int) -> list[Line]:
     choice = {"logStreamNamePrefix": source.stream_prefix} if source.stream_prefix else order
     # A failure must be told even if its log cannot be read.
     with ignoring_denial(), ignoring_errors("ResourceNotFoundException"):
-        found = account.patiently(logs.describe_log_streams, logGroupName=source.group, **choice)
+        found = logs.describe_log_streams(logGroupName=source.group, **choice)
         new = [s for s in found["logStreams"] if s["creationTime"] >= since_ms - _CLOCK_SKEW_MS]
         for stream in new[:_LAST_STREAMS]:
-            tail = account.patiently(
-                logs.get_log_events,
+            tail = logs.get_log_events(
                 logGroupName=source.group,
                 logStreamName=stream["logStreamName"],
                 limit=_LAST_LINES,
@@ -112,10 +110,5 @@ def _events(account: Account, source: Source, since_ms: int, pattern: str | None
         startTime=since_ms,
         filterPattern=pattern,
     )
-    while True:
-        page = account.patiently(account.client("logs").filter_log_events, **request)
+    for page in account.client("logs").get_paginator("filter_log_events").paginate(**request):
         yield from page["events"]
-        # A page may be empty and still not be the last.
-        if not page.get("nextToken"):
-            return
-        request["nextToken"] = page["nextToken"]

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from stoker._settings import Settings
 from stoker_aws._account import AwsError
-from stoker_aws._hosting import Hosting, check_name, require, settings_from
+from stoker_aws._hosting import Hosting, check_name, require
 from stoker_aws._instances import DEFAULT_INSTANCE_TYPE, Instance
 
 REALTIME, SCALE_TO_ZERO, ASYNC, SERVERLESS = "realtime", "scale-to-zero", "async", "serverless"
@@ -14,23 +13,30 @@ REALTIME, SCALE_TO_ZERO, ASYNC, SERVERLESS = "realtime", "scale-to-zero", "async
 
 class Limits(NamedTuple):
     call_s: int  # The longest that the host can be made to wait.
-    deadline_s: int  # Just short of what it waits unasked, so that the caller gets our error.
+    start_s: int  # How long it waits for /ping, unless it is told otherwise.
     payload_mb: int
-    overload: str
+    settings: dict[str, object]  # The server's, for `deploy` and `check` alike.
 
 
+def _limits(call_s: int, start_s: int, payload_mb: int, **settings: object) -> Limits:
+    return Limits(call_s, start_s, payload_mb, {"max_payload_mb": payload_mb, **settings})
+
+
+# Each deadline is just short of what the host waits unasked, so that the caller gets our error.
+_REALTIME_LIMITS = _limits(60, 480, 25, deadline_s=58, overload="refuse")
 LIMITS = {
-    REALTIME: Limits(60, 58, 25, "refuse"),
-    SCALE_TO_ZERO: Limits(60, 58, 25, "refuse"),
-    ASYNC: Limits(3600, 890, 1024, "queue"),
-    SERVERLESS: Limits(60, 58, 4, "refuse"),
+    REALTIME: _REALTIME_LIMITS,
+    SCALE_TO_ZERO: _REALTIME_LIMITS,
+    ASYNC: _limits(3600, 480, 1024, deadline_s=890, overload="queue"),
+    SERVERLESS: _limits(
+        60, 180, 4, deadline_s=58, overload="refuse", device="cpu", load_timeout_s=170
+    ),
 }
 RETENTIONS_DAYS = (
     1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731, 1096, 1827, 2192, 2557, 2922,
     3288, 3653,
 )  # fmt: skip
 _SERVERLESS_MEMORY_MB = range(1024, 6145, 1024)
-_SERVERLESS_LOAD_S = 170  # The host allows 3 minutes.
 _SERVERLESS_CONCURRENCY = 5
 # Only for placing a copy. The host offers far less than an instance has: on ml.g5.xlarge, with
 # 16 GB, it is reported to refuse 4096 MB, and to let a copy that reserved 1024 MB use much more.
@@ -110,22 +116,15 @@ class Deployment:
     def startup_timeout_s(self) -> int:
         return min(int(self.settings.load_timeout_s) + _START_MARGIN_S, 3600)
 
-    @cached_property
+    @property
     def environment(self) -> dict[str, str]:
-        limits = LIMITS[self.mode]
-        return self.hosting.environment(
-            endpoint_name=self.name,
-            deadline_s=limits.deadline_s,
-            max_payload_mb=limits.payload_mb,
-            overload=limits.overload,
-            # Not `auto`: a GPU that cannot be used should fail the start, not slow every call.
-            device="cuda" if self.gpus else "cpu",
-            load_timeout_s=_SERVERLESS_LOAD_S if self.mode == SERVERLESS else None,
-        )
+        # Not `auto`: a GPU that cannot be used should fail the start, not slow every call.
+        ours = {"endpoint_name": self.name, "device": "cuda" if self.gpus else "cpu"}
+        return self.hosting.configure(ours | LIMITS[self.mode].settings, self.hosting.env)[0]
 
     @cached_property
-    def settings(self) -> Settings:
-        return settings_from(self.environment)
+    def settings(self) -> Any:
+        return self.hosting.configure({}, self.environment)[1]
 
     def _check_serverless(self) -> None:
         hosting = self.hosting

@@ -6,23 +6,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stoker._errors import STATUS_BY_CODE
-from stoker._units import MB
 from stoker_aws._account import Account, AwsError, ignoring_denial, ignoring_errors
 from stoker_aws._deployment import ASYNC, LIMITS, REALTIME, SCALE_TO_ZERO, SERVERLESS
 from stoker_aws._model_data import encryption, parse_s3
-from stoker_aws._resources import Json, Place, given
+from stoker_aws._resources import MB, Json, Place, given
 
 _LONGEST_POLL_S = 10
 _OUR_ERROR = re.compile(rb'\{"error":\s*\{"code":\s*"(\w+)".*"request_id":\s*"[^"]*"\}\}')
 
 
 class ModelError(Exception):
-    """The container answered with an error."""
+    """The container answered with an error. An asynchronous call has only a `code`."""
 
-    def __init__(self, status: int, body: bytes) -> None:
-        self.status = status
-        self.body = body
+    def __init__(self, status: int, body: bytes, code: str = "") -> None:
+        self.status, self.body, self.code = status, body, code
 
 
 class Reply(NamedTuple):
@@ -165,5 +162,5 @@ def _place(url: str) -> Place:
 def _async_failure(text: bytes) -> Exception:
     """The host may wrap the container's reply in words of its own, and keeps no status."""
     if match := _OUR_ERROR.search(text):
-        return ModelError(STATUS_BY_CODE.get(match[1].decode(), 500), match[0])
+        return ModelError(0, match[0], match[1].decode())
     return AwsError(f"The call failed: {' '.join(text[:2048].decode(errors='replace').split())}")

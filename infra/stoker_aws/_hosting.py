@@ -1,15 +1,13 @@
 """How a container is hosted, on an endpoint or in a transform job: checked options. No I/O."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from stoker._errors import StartError
-from stoker._settings import DECLARATIONS, Settings, resolve, variable_of
 from stoker_aws._account import AwsError
 
-# Room is left for what is added to it, within SageMaker's 63 characters.
+# Space is left for what is added to it, within SageMaker's 63 characters.
 _NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,48}[A-Za-z0-9])?")
 _IMAGE = re.compile(
     r"((\d{12})\.dkr\.ecr(?:-fips)?\.([a-z0-9-]+)\.[a-z.]+)/([a-z0-9._/-]+)"
@@ -37,8 +35,14 @@ class Image(NamedTuple):
         return Image(*match.groups())
 
 
+# From the settings that we want and the user's variables: the container's variables, and the
+# settings that it will make of them. It raises AwsError if the container would refuse them.
+Configure = Callable[[Mapping[str, object], Mapping[str, str]], tuple[dict[str, str], Any]]
+
+
 @dataclass(frozen=True)
 class Hosting:
+    configure: Configure
     image: str
     instance_type: str | None = None
     ami: str | None = None
@@ -82,24 +86,7 @@ class Hosting:
                 )
             if len(value.encode(errors="replace")) > _MAX_VARIABLE_BYTES:
                 raise AwsError(f"--env {name} is over SageMaker's {_MAX_VARIABLE_BYTES} bytes.")
-        settings_from(self.env)
-
-    def environment(self, **settings: object) -> dict[str, str]:
-        """The container's variables: these settings, except where the user's say otherwise."""
-        ours = {
-            variable_of(name): str(value)
-            for name, value in settings.items()
-            if value is not None and not self.env.keys() & DECLARATIONS[name].inherits.keys()
-        }
-        return ours | dict(self.env)
-
-
-def settings_from(environment: Mapping[str, str]) -> Settings:
-    """What the container will make of its variables. A mistake is better found before it starts."""
-    try:
-        return resolve({}, environment)
-    except StartError as error:
-        raise AwsError(str(error)) from None
+        self.configure({}, self.env)
 
 
 def check_name(name: str) -> None:

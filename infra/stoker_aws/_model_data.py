@@ -10,10 +10,9 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from stoker._units import MB
 from stoker_aws import _names as names
 from stoker_aws._account import Account, AwsError, ignoring_errors
-from stoker_aws._resources import Place, Text, given, is_archive
+from stoker_aws._resources import MB, Place, Text, given, is_archive, split_s3
 
 _LEFT_OUT = frozenset((".git", ".venv", "__pycache__", ".ipynb_checkpoints", ".DS_Store"))
 _CLAIM_NAME = "bucket-in-use"
@@ -23,10 +22,11 @@ _PROGRESS_STEP_BYTES = 256 * MB
 
 
 def parse_s3(address: str) -> Place | None:
-    match = re.fullmatch(r"s3://([a-z0-9][a-z0-9.-]+)(?:/(.*))?", address)
-    if address.startswith("s3://") and (not match or "{{resolve:" in address):
+    """As `split_s3`, for an address that will go into a template or to SageMaker."""
+    parts = split_s3(address)
+    if parts and (not re.fullmatch("[a-z0-9][a-z0-9.-]+", parts[0]) or "{{resolve:" in address):
         raise AwsError(f"{address!r} is not an address like s3://bucket/key.")
-    return match and Place(match[1], match[2] or "")
+    return parts and Place(*parts)
 
 
 class ModelData:

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from itertools import chain
 from typing import NamedTuple
 
-from stoker.metrics import _tally as metrics
-from stoker.metrics._embedded import DIMENSION, NAMESPACE
 from stoker_aws import _names as names
 from stoker_aws._deployment import ASYNC, SCALE_TO_ZERO, Deployment
 from stoker_aws._resources import Json, Text, resource
 
 _Line = list[Json | str]
 
+_NAMESPACE, _DIMENSION = "Stoker", "endpoint"  # Of the metrics that the server logs.
 _NEAR_DEADLINE = 0.8
 _OLD_BACKLOG_S = 3600
 _RECYCLES_IN_FIVE_MINUTES = 10
@@ -70,7 +69,7 @@ def alarms(deployment: Deployment) -> dict[str, Json]:
         ),
         "RecyclesAlarm": warn(
             "workers keep being replaced",
-            _our_series(deployment, metrics.RECYCLES, "Sum"),
+            _our_series(deployment, "recycles", "Sum"),
             _RECYCLES_IN_FIVE_MINUTES,
         ),
     }
@@ -81,31 +80,33 @@ def alarms(deployment: Deployment) -> dict[str, Json]:
 
 
 def dashboard(deployment: Deployment) -> Json:
-    def ours(metric: metrics.Metric, *statistics: str) -> list[_Line]:
+    def ours(metric: str, *statistics: str) -> list[_Line]:
         return [_line(_our_series(deployment, metric, each)) for each in statistics]
 
     def hosts(name: str, *statistics: str) -> list[_Line]:
         return [_line(sagemaker_series(deployment, name, each)) for each in statistics]
 
-    def by_label(metric: metrics.Metric) -> list[_Line]:
-        schema = f"{{{NAMESPACE},{metric.label},{DIMENSION}}}"
-        terms = f'MetricName="{metric.name}" {DIMENSION}="{deployment.name}"'
-        return [[{"expression": f"SEARCH('{schema} {terms}', 'Sum', 60)", "id": metric.name}]]
+    def by_label(metric: str, label: str) -> list[_Line]:
+        schema = f"{{{_NAMESPACE},{label},{_DIMENSION}}}"
+        terms = f'MetricName="{metric}" {_DIMENSION}="{deployment.name}"'
+        return [[{"expression": f"SEARCH('{schema} {terms}', 'Sum', 60)", "id": metric}]]
 
     charts = {
-        "Requests": ours(metrics.REQUESTS, "Sum") + ours(metrics.CANCELLATIONS, "Sum"),
-        "Errors by code": by_label(metrics.ERRORS),
+        "Requests": ours("requests", "Sum") + ours("cancellations", "Sum"),
+        "Errors by code": by_label("errors", "code"),
         "Errors, as SageMaker saw them": hosts("Invocation4XXErrors", "Sum")
         + hosts("Invocation5XXErrors", "Sum"),
-        "Handler time": ours(metrics.HANDLER_TIME, "p50", "p99"),
-        "Queue time": ours(metrics.QUEUE_TIME, "p50", "p99"),
+        "Handler time": ours("handler_time", "p50", "p99"),
+        "Queue time": ours("queue_time", "p50", "p99"),
         "Latency, as SageMaker saw it": hosts("ModelLatency", "Average", "Maximum"),
-        "Ready workers on an instance": ours(metrics.READY_WORKERS, "Minimum"),
-        "Recycles by reason": by_label(metrics.RECYCLES),
-        "Memory growth per request": ours(metrics.GROWTH, "Maximum"),
+        "Ready workers on an instance": ours("ready_workers", "Minimum"),
+        "Recycles by reason": by_label("recycles", "reason"),
+        "Memory growth per request": ours("growth_per_request", "Maximum"),
     }
     if deployment.gpus:
-        charts["GPU memory"] = ours(metrics.GPU_USED, "Maximum") + ours(metrics.GPU_FREE, "Minimum")
+        charts["GPU memory"] = ours("gpu_memory_used", "Maximum") + ours(
+            "gpu_memory_free", "Minimum"
+        )
     if deployment.mode == ASYNC:
         charts["Backlog"] = [_line(_backlog_series(deployment, "ApproximateBacklogSize"))]
     widgets = [
@@ -130,8 +131,8 @@ def dashboard(deployment: Deployment) -> Json:
     )
 
 
-def _our_series(deployment: Deployment, metric: metrics.Metric, statistic: str) -> Series:
-    return Series(NAMESPACE, metric.name, {DIMENSION: deployment.name}, statistic)
+def _our_series(deployment: Deployment, metric: str, statistic: str) -> Series:
+    return Series(_NAMESPACE, metric, {_DIMENSION: deployment.name}, statistic)
 
 
 def _backlog_series(deployment: Deployment, name: str) -> Series:

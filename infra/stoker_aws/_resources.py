@@ -9,6 +9,7 @@ from stoker_aws._hosting import Hosting, Image
 Json = dict[str, Any]
 Text = str | Json  # A string, or a function that CloudFormation turns into one.
 
+MB = 2**20
 PARTITION, REGION = {"Ref": "AWS::Partition"}, {"Ref": "AWS::Region"}
 ACCOUNT = {"Ref": "AWS::AccountId"}
 _NETWORK_ACTIONS = [
@@ -37,6 +38,12 @@ class Place(NamedTuple):
     @property
     def url(self) -> Text:
         return join("s3://", self.bucket, "/", self.key)
+
+
+def split_s3(address: str) -> tuple[str, str] | None:
+    """The bucket and key of an s3:// address, or None for anything else."""
+    bucket, _, key = address.removeprefix("s3://").partition("/")
+    return (bucket, key) if address.startswith("s3://") else None
 
 
 def join(*parts: Text) -> Text:

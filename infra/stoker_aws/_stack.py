@@ -1,8 +1,9 @@
 """One CloudFormation stack: making it match a template, removing it, and following either."""
 
 import json
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from itertools import takewhile
+from typing import NamedTuple
 
 from stoker_aws import _names as names
 from stoker_aws._account import Account, AwsError, ignoring_errors
@@ -74,7 +75,7 @@ class Stack:
         }
 
     def _state(self, name_or_id: str) -> State:
-        reply = self._account.patiently(self._client.describe_stacks, StackName=name_or_id)
+        reply = self._client.describe_stacks(StackName=name_or_id)
         stack = reply["Stacks"][0]
         tags = {tag["Key"]: tag["Value"] for tag in stack.get("Tags", ())}
         return State(stack["StackId"], stack["StackStatus"], tags)
@@ -98,24 +99,20 @@ class Stack:
             raise StackFailed("\n".join([f"The stack {self.name} ended as {status}.", *failures]))
 
     def _skip_past_events(self, state: State) -> None:
-        events = self._events_page(StackName=state.id)["StackEvents"]
-        self._last_event_id = events[0]["EventId"] if events else None
+        self._last_event_id = next((each["EventId"] for each in self._events(state.id)), None)
 
     def _new_events(self, stack_id: str) -> list[Json]:
-        """Oldest first. CloudFormation lists the newest first."""
-        events: list[Json] = []
-        request = {"StackName": stack_id}
-        while True:
-            page = self._events_page(**request)
-            ids = [event["EventId"] for event in page["StackEvents"]]
-            end = ids.index(self._last_event_id) if self._last_event_id in ids else None
-            events += page["StackEvents"][:end]
-            if end is not None or not page.get("NextToken"):
-                break
-            request["NextToken"] = page["NextToken"]
+        """Oldest first."""
+        events = list(
+            takewhile(lambda e: e["EventId"] != self._last_event_id, self._events(stack_id))
+        )
         if events:
             self._last_event_id = events[0]["EventId"]
         return events[::-1]
 
-    def _events_page(self, **request: str) -> Any:
-        return self._account.patiently(self._client.describe_stack_events, **request)
+    def _events(self, stack_id: str) -> Iterator[Json]:
+        """Newest first."""
+        for page in self._client.get_paginator("describe_stack_events").paginate(
+            StackName=stack_id
+        ):
+            yield from page["StackEvents"]

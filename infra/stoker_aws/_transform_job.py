@@ -4,7 +4,6 @@ import secrets
 import time
 from dataclasses import dataclass, replace
 
-from stoker.tools.transform._job import Job
 from stoker_aws import _model_data as model_data
 from stoker_aws import _names as names
 from stoker_aws._account import Account, AwsError, explaining, ignoring_errors
@@ -13,6 +12,7 @@ from stoker_aws._deploy import Removal
 from stoker_aws._hosting import Hosting
 from stoker_aws._images import pin_image
 from stoker_aws._instances import DEFAULT_INSTANCE_TYPE, Instance
+from stoker_aws._job import Job
 from stoker_aws._model_data import ModelData, parse_s3
 from stoker_aws._resources import Json, Place, given, is_archive, model, role, tag_list
 from stoker_aws._stack import BUCKET_TAG, MODE_TAG, Stack, StackFailed
@@ -38,12 +38,12 @@ class TransformJob:
 
     def template(self, name: str, data: Place) -> Json:
         job, hosting = self.job, self.hosting
-        environment = hosting.environment(
-            endpoint_name="transform",  # Each job's own name would be a new set of metrics.
-            # The host does not tell the container of its timeout.
-            deadline_s=f"{job.deadline_s:g}",
-            device="cuda" if self.instance.gpus else "cpu",
-        )
+        settings = {
+            "endpoint_name": "transform",  # Each job's own name would be a new set of metrics.
+            "deadline_s": f"{job.deadline_s:g}",  # The host does not tell the container of it.
+            "device": "cuda" if self.instance.gpus else "cpu",
+        }
+        environment, _ = hosting.configure(settings, hosting.env)
         reads, writes = [data, _in_s3(job.input)], [_in_s3(job.output)]
         return {
             "AWSTemplateFormatVersion": "2010-09-09",
@@ -161,7 +161,7 @@ def _follow(account: Account, name: str) -> Json:
 def _await_end(account: Account, name: str) -> Json:
     describe, status = account.client("sagemaker").describe_transform_job, None
     while True:
-        job: Json = account.patiently(describe, TransformJobName=name)
+        job: Json = describe(TransformJobName=name)
         if status != (status := job["TransformJobStatus"]):
             account.say(f"  {time.strftime('%H:%M:%S', time.gmtime())}  {name} {status}")
         if status not in _RUNNING:

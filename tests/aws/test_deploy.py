@@ -283,7 +283,6 @@ def test_a_failed_deployment_shows_the_reason_and_the_containers_last_events(clo
     begun = ("Endpoint", "CREATE_IN_PROGRESS", "")
     add_state(stub, "CREATE_IN_PROGRESS")
     add_events(stub, begun)
-    stub.add_client_error("describe_stacks", "Throttling")
     add_state(stub, "ROLLBACK_COMPLETE")
     cancelled = ("Dashboard", "CREATE_FAILED", "Resource creation cancelled")
     add_events(stub, ("stoker-seg", "ROLLBACK_COMPLETE", ""), cancelled, more="2")

@@ -7,9 +7,10 @@ import re
 import signal
 import subprocess
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
-from botocore.stub import ANY
+from botocore.awsrequest import AWSResponse
 
 from stoker.tools.log_analysis._events import Selection, format_time, parse_line, parse_since
 from stoker_aws._cloudwatch import now_ms
@@ -179,15 +180,31 @@ def test_a_filter_is_sent_and_applied_again(cloud, option, pattern, expected):
     assert shown(cloud.run("logs", "--component=c", "--since=2026-01-01", option)) == expected
 
 
-def test_every_page_is_read_through_gaps_and_throttling(cloud):
-    stub, request = cloud.stub("logs"), {"logGroupName": ANY, "startTime": ANY}
-    stub.add_response("filter_log_events", page("a", token="2"), request)
-    stub.add_response("filter_log_events", page(token="3"), request | {"nextToken": "2"})
-    for _ in range(2):
-        stub.add_client_error("filter_log_events", "ThrottlingException")
-    stub.add_response("filter_log_events", page("b"), request | {"nextToken": "3"})
+def test_every_page_is_read_through_gaps_and_throttling(cloud, monkeypatch):
+    """Not the Stubber, which would answer before botocore's retries are reached."""
+    throttled = [(400, {"__type": "ThrottlingException"})] * 8
+    replies = [(200, page("a", token="2")), (200, page(token="3")), *throttled, (200, page("b"))]
+    tokens, pauses_s = [], []
+
+    def answer(request, **_):
+        tokens.append(json.loads(request.body).get("nextToken"))
+        status, body = replies.pop(0)
+        raw = SimpleNamespace(stream=lambda: [json.dumps(body).encode()])
+        return AWSResponse(request.url, status, {}, raw)
+
+    monkeypatch.setattr("time.sleep", pauses_s.append)
+    cloud.account.client("logs").meta.events.register("before-send", answer)
     assert shown(cloud.run("logs", "--component=c")) == ["a", "b"]
-    assert cloud.pauses_s == [1, 2]
+    assert tokens == [None, "2", *["3"] * 9]
+    assert len(pauses_s) == 8
+
+
+def test_a_dead_network_is_not_tried_for_as_long_as_throttling(cloud, monkeypatch):
+    pauses_s = []
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
+    monkeypatch.setattr("time.sleep", pauses_s.append)
+    assert "Could not connect" in cloud.refusal("logs", "--component=c")
+    assert len(pauses_s) == 2
 
 
 def test_following_shows_each_event_once_even_if_it_comes_late(cloud, moto):

@@ -9,9 +9,10 @@ import sys
 import pytest
 
 from stoker._settings import resolve, warnings_about
+from stoker.cli._aws import configure
 from stoker.metrics._tally import METRICS
-from stoker.tools.transform._job import Job
 from stoker_aws._hosting import Hosting
+from stoker_aws._job import Job
 from stoker_aws._resources import Place
 from stoker_aws._transform_job import TransformJob
 from tests.aws.conftest import ACCOUNT_ID, IMAGE
@@ -62,7 +63,7 @@ def grants(template):
 
 def test_every_template_passes_cfn_lint(template, tmp_path):
     options = [f"--kms-key={KEY}", "--tag=team=ml", "--env=A=${b}", f"--alarm-topic={TOPIC}"]
-    job = TransformJob(Job("s3://data/in/", "s3://data/out/"), Hosting(IMAGE), 2)
+    job = TransformJob(Job("s3://data/in/", "s3://data/out/"), Hosting(configure, IMAGE), 2)
     templates = [
         *(template(mode) for mode in MODES),
         *(template(mode, *options, *VPC, "--bucket=mine") for mode in MODES[:3]),

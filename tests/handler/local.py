@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from stoker_handler import Context
+from stoker_handler._batching import Batcher
 from stoker_handler._dialects import import_handler
 from stoker_handler._errors import RequestError
 from stoker_handler._protocol import HandlerRequest
@@ -105,14 +106,14 @@ class Local:
         if self.handler.can_preload:
             self.handler.preload(self.context)
         self.handler.load(self.context)
+        self._batcher = Batcher(self.handler, self.context)
 
     def post(self, *arguments, **options):
         return self.batch(request(*arguments, **options))[0]
 
     def batch(self, *requests):
-        self.context._requests = requests
         try:
-            results = self.handler.handle(requests, self.context)
+            results = self._batcher.answer(requests)
         except RequestError as refusal:
             results = [refusal] * len(requests)
         return [Answer(*pair) for pair in zip(requests, results, strict=True)]

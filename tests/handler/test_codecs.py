@@ -17,6 +17,7 @@ from PIL import Image
 from stoker_handler import BadInput, NotAcceptable, UnsupportedMediaType
 from stoker_handler._codecs import arrays, csv_, forms, images, json_
 from stoker_handler._codecs.replies import write_reply
+from stoker_handler._codecs.text import read_text
 from tests.handler.local import CSV, JSON, JSON_LINES, NPY, multipart, npy
 from tests.harness import PHOTO
 
@@ -350,3 +351,19 @@ def test_named_outputs_are_split_into_a_line_for_each_record():
     ]
     assert write_reply(prediction, CSV)[0] == b"label,box\n3,[1]\n4,[2]\n"
     assert write_reply(torch.tensor([1, 2]), CSV, record_count=1)[0] == b"1,2\n"
+
+
+@pytest.mark.parametrize(
+    ("body", "charset", "text"),
+    [
+        (b"a\0bc", "utf-8", "a\0bc"),
+        ("é1".encode("latin-1"), "latin-1", "é1"),
+        ("é1".encode("utf-8-sig"), "utf-8", "é1"),
+        ("é1".encode("utf-16"), "utf-8", "é1"),
+        ("é1".encode("utf-16-be"), "utf-16", "é1"),
+        ("é1".encode("utf-16-le"), None, "é1"),
+        ("é1".encode("utf-32"), None, "é1"),
+    ],
+)
+def test_a_declared_charset_is_believed_unless_a_mark_says_otherwise(body, charset, text):
+    assert read_text(body, f"text/plain; charset={charset}" if charset else None) == text

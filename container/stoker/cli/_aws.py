@@ -1,6 +1,6 @@
 """What the commands that use AWS share: their options, and how they tell of progress and errors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
 from datetime import UTC, datetime
@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 
 import click
 
+from stoker._errors import StartError
 from stoker._logs import Event, as_text, printable
+from stoker._settings import Settings, resolve, variables_for
 from stoker.tools.log_analysis._events import format_time, parse_line
 from stoker_aws._account import Account, AwsError, explaining
 from stoker_aws._cloudwatch import Failed, Line
@@ -39,7 +41,7 @@ account_options = _together(
     click.option("--profile", help="An AWS profile."),
 )
 
-# One for each field of Hosting.
+HOSTING_OPTIONS = [field.name for field in fields(Hosting) if field.name != "configure"]
 hosting_options = _together(
     click.option("--image", metavar="URI", help="The image in ECR, from build_and_push.sh."),
     click.option("--instance-type", help=f"[default: {DEFAULT_INSTANCE_TYPE}]"),
@@ -69,7 +71,18 @@ def take_hosting(options: dict[str, Any]) -> Hosting:
     """Remove the values of `hosting_options` from a command's keyword arguments."""
     if not options["image"]:
         raise click.UsageError("Missing option '--image'. build_and_push.sh prints its address.")
-    return Hosting(**{field.name: options.pop(field.name) for field in fields(Hosting)})
+    return Hosting(configure, **{name: options.pop(name) for name in HOSTING_OPTIONS})
+
+
+def configure(
+    wanted: Mapping[str, object], env: Mapping[str, str]
+) -> tuple[dict[str, str], Settings]:
+    """A mistake in the container's variables is better found before it starts."""
+    variables = {**env, **variables_for(wanted, env)}
+    try:
+        return variables, resolve({}, variables)
+    except StartError as error:
+        raise AwsError(str(error)) from None
 
 
 def say(text: str) -> None:

@@ -1,23 +1,24 @@
 """`stoker invoke`."""
 
-import json
 import sys
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import click
 from click.core import ParameterSource
 
+from stoker._errors import STATUS_BY_CODE
+from stoker._units import MB
 from stoker.cli._aws import account_options, connect
 from stoker.cli._options import url_option
-from stoker.tools._client import call, describe_error
+from stoker.tools._client import CallFailed, Client, describe_error, raise_for_status
 from stoker_aws._endpoint import Endpoint, ModelError
 from stoker_handler._media_types import BINARY, bare_type, type_of_file
 from stoker_handler._protocol import CUSTOM_ATTRIBUTES
 
-_READ_BYTES = 2**20
 _API_FIELDS = {
     "Content-Type": "ContentType",
     "Accept": "Accept",
@@ -87,13 +88,16 @@ def invoke(
                     file.read(), fields, wait_s
                 )
             except ModelError as error:
-                raise click.ClickException(describe_error(error.status, error.body)) from None
+                status = error.status or STATUS_BY_CODE.get(error.code, 500)
+                raise click.ClickException(describe_error(status, error.body)) from None
         deliver([result.body], bare_type(result.content_type), output)
         return
-    _wait_while_starting(url)
-    with call(url, "/invocations", file.read(), headers) as reply:
-        chunks = iter(lambda: reply.read1(_READ_BYTES), b"")
-        deliver(chunks, bare_type(reply.headers["Content-Type"]), output)
+    client = Client(url)
+    _wait_while_starting(client)
+    with client.call("/invocations", file.read(), headers, timeout_s=None) as reply:
+        raise_for_status(reply)
+        chunks = reply.stream(MB, decode_content=False)
+        deliver(chunks, bare_type(reply.headers.get("Content-Type")), output)
 
 
 def deliver(chunks: Iterable[bytes], media_type: str, output: Path | None) -> None:
@@ -116,17 +120,10 @@ def deliver(chunks: Iterable[bytes], media_type: str, output: Path | None) -> No
         click.echo()
 
 
-def _wait_while_starting(url: str) -> None:
+def _wait_while_starting(client: Client) -> None:
     """A first call often follows `stoker serve` closely. The load has a limit of its own."""
-    has_said_so = False
-    while True:
-        try:
-            with call(url, "/status", timeout_s=5) as reply:
-                if json.load(reply)["state"] != "starting":
-                    return
-        except (click.ClickException, LookupError, TypeError):
-            return  # The call itself will say what is wrong.
-        if not has_said_so:
+    with suppress(CallFailed):  # The call itself will say what is wrong.
+        if client.status()["state"] == "starting":
             click.echo("Waiting for the model to load...", err=True)
-            has_said_so = True
-        time.sleep(0.1)
+            while client.status()["state"] == "starting":
+                time.sleep(0.1)

@@ -8,13 +8,19 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from stoker.cli._aws import account_options, connect, hosting_options, take_hosting, telling_errors
-from stoker.tools.transform._job import InvalidJob, Job
+from stoker.cli._aws import (
+    HOSTING_OPTIONS,
+    account_options,
+    connect,
+    hosting_options,
+    take_hosting,
+    telling_errors,
+)
 from stoker_aws import _transform_job
-from stoker_aws._hosting import Hosting
+from stoker_aws._job import InvalidJob, Job
 from stoker_aws._model_data import ModelData
 
-_ONLY_THERE = ("instance_count", "region", "profile", *(field.name for field in fields(Hosting)))
+_ONLY_THERE = ("instance_count", "region", "profile", *HOSTING_OPTIONS)
 _ON_BOTH = ("model", "workers", *(field.name for field in fields(Job)))
 
 

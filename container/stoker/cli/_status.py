@@ -12,7 +12,7 @@ from rich.text import Text
 
 from stoker._logs import printable
 from stoker.cli._options import url_option
-from stoker.tools._client import call
+from stoker.tools._client import Client
 
 _COLOURS = {"serving": "green", "recovering": "yellow", "starting": "yellow"}
 _EVENTS_SHOWN = 8
@@ -23,10 +23,7 @@ _EVENTS_SHOWN = 8
 @url_option
 def status(as_json: bool, url: str) -> None:
     """Show a server's health, workers and GPUs. Exits with 1 if /ping would fail."""
-    with call(url, "/status", timeout_s=10) as reply:
-        report = json.load(reply)
-    if not isinstance(report, dict) or "workers" not in report:
-        raise click.ClickException(f"The server at {url} is not Stoker.")
+    report = Client(url).status()
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:

@@ -12,10 +12,17 @@ import click
 from stoker._logs import Event, as_json, printable
 from stoker.cli._local_server import local_server
 from stoker.cli._on_sagemaker import also_on_sagemaker
-from stoker.tools.transform import _job
 from stoker.tools.transform._errors import JobFailed, counted
-from stoker.tools.transform._job import InvalidJob, Job
 from stoker.tools.transform._plan import Plan, make_plan
+from stoker_aws._job import (
+    ASSEMBLY_TYPES,
+    BATCH_STRATEGIES,
+    COMPRESSION_TYPES,
+    JOIN_SOURCES,
+    SPLIT_TYPES,
+    InvalidJob,
+    Job,
+)
 
 if TYPE_CHECKING:
     from stoker.tools.transform._runner import Runner
@@ -41,14 +48,14 @@ def _choice(flag: str, choices: tuple[str, ...], help: str) -> Callable[[Any], A
 @click.option("--url", help="Use a running server or container instead.")
 @click.option("--content-type", help="The Content-Type of every request.")
 @click.option("--accept", help="The Accept of every request.")
-@_choice("--compression-type", _job.COMPRESSION_TYPES, "How the inputs are compressed.")
-@_choice("--split-type", _job.SPLIT_TYPES, "What a record is. None is a whole file.")
-@_choice("--batch-strategy", _job.BATCH_STRATEGIES, f"Records in a request. {_FROM_CONTAINER}")
-@_choice("--assemble-with", _job.ASSEMBLY_TYPES, "Line ends each reply with a newline.")
+@_choice("--compression-type", COMPRESSION_TYPES, "How the inputs are compressed.")
+@_choice("--split-type", SPLIT_TYPES, "What a record is. None is a whole file.")
+@_choice("--batch-strategy", BATCH_STRATEGIES, f"Records in a request. {_FROM_CONTAINER}")
+@_choice("--assemble-with", ASSEMBLY_TYPES, "Line ends each reply with a newline.")
 @click.option("--max-payload-mb", type=int, help=f"0 means no limit. {_FROM_CONTAINER}")
 @click.option("--max-concurrent", type=int, help=f"Requests in flight. {_FROM_CONTAINER}")
 @click.option("--input-filter", default="$", help="JSONPath: what the model gets of a record.")
-@_choice("--join-source", _job.JOIN_SOURCES, "Input puts each record before its result.")
+@_choice("--join-source", JOIN_SOURCES, "Input puts each record before its result.")
 @click.option("--output-filter", default="$", help="JSONPath: what is kept of a result.")
 @click.option("--max-retries", default=Job.max_retries, show_default=True, help="For a request.")
 @click.option("--timeout-s", default=Job.timeout_s, show_default=True, help="For a request.")

@@ -13,9 +13,9 @@ import tempfile
 from array import array
 from time import monotonic
 
+from stoker._settings import MAX_BATCH_SIZE
 from stoker._units import to_ms
 
-MAX_BATCH_SIZE = 1024
 _MAX_STEPS = 16
 _NAME_BYTES = 32
 # Numbers first, as doubles: single cells, then the seconds spent in each step.

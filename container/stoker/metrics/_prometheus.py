@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from stoker.metrics._tally import BOUNDS_MS, METRICS, Histogram, Metric, Value
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+PROMETHEUS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SUFFIXES = {"Milliseconds": "_seconds", "Bytes": "_bytes"}
 # Each bucket is a series to store, so only 1, 2.5 and 5 of each power of ten are shown.
 _SHOWN_STEPS = (0, 4, 7)
@@ -20,7 +20,7 @@ def name_of(metric: Metric) -> str:
     return f"stoker_{metric.name}{unit}{'_total' if metric.kind == 'counter' else ''}"
 
 
-def render(values: Mapping[Metric, Value]) -> bytes:
+def render_prometheus(values: Mapping[Metric, Value]) -> bytes:
     class Values(Collector):
         def collect(self) -> Iterator[core.Metric]:
             return (_family(metric, value) for metric, value in values.items())

@@ -16,6 +16,7 @@ from urllib.parse import quote
 from stoker._errors import StartError
 from stoker._units import to_mb
 from stoker.model._unpack import ARCHIVE_SUFFIXES, place_in, require_disk_space
+from stoker_aws._resources import split_s3
 from stoker_handler._errors import LoadError
 from stoker_handler._missing_packages import naming_missing_packages
 
@@ -49,7 +50,7 @@ def s3(address: str, destination: str) -> str:
     import boto3
 
     client: Any = boto3.client("s3")
-    bucket, _, key = address.removeprefix("s3://").partition("/")
+    bucket, key = split_s3(address) or ("", "")
     folder = Path(destination)
     folder.mkdir()
     if (size_bytes := _size_of_object(client, bucket, key)) is not None:

@@ -10,6 +10,7 @@ from typing import Any
 from stoker._errors import StartError
 from stoker._units import MB
 from stoker_handler._layout import read_model_config
+from stoker_handler._text import encoding_of
 
 _SETTINGS_BY_MODEL_KEY = {
     "minWorkers": "workers",
@@ -78,7 +79,7 @@ def read_config(
 
 def parse_properties(data: bytes) -> dict[str, str]:
     """Java's format, as far as TorchServe's files use it: continued lines and escaped marks."""
-    text = re.sub(r"\r\n?", "\n", data.decode("utf-8-sig", "replace"))
+    text = re.sub(r"\r\n?", "\n", data.decode(encoding_of(data), "replace"))
     text = re.sub(r"\\\n[ \t]*", "", text)
     return {key: re.sub(r"\\(.)", r"\1", value) for key, value in _PROPERTY.findall(text)}
 

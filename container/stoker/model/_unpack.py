@@ -7,17 +7,22 @@ through a link, and nothing keeps its owner or any special mode.
 import os
 import shutil
 import stat
-import tarfile
+import sys
 import time
 import zipfile
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import TYPE_CHECKING
 
 from stoker._errors import StartError
 from stoker._log_events import LogEvent
 from stoker._logs import Log
 from stoker._units import MB, to_mb, to_ms
 from stoker_handler._layout import find_script, is_clutter, read_manifest
+
+if sys.version_info < (3, 11, 4) and not TYPE_CHECKING:  # As on Debian 12: it has no data filter.
+    from backports import tarfile
+else:
+    import tarfile
 
 ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar", ".mar", ".zip")
 _MODEL_SUFFIXES = (".pt", ".pth", ".pt2")
@@ -56,6 +61,8 @@ def unpack(archive: Path, folder: Path) -> None:
         _make_links(links, folder)
     except StartError:
         raise
+    except tarfile.SpecialFileError as error:
+        raise StartError(f"{error.tarinfo.name!r}, in {archive}, is a device or a pipe.") from None
     except (tarfile.TarError, zipfile.BadZipFile):
         raise StartError(f"{archive} is cut short, or is not a .tar.gz, .mar or .zip.") from None
     except Exception as error:  # Each decompressor, and each odd name, raises its own kind.
@@ -110,16 +117,14 @@ def _untar(archive: Path, folder: Path) -> dict[Path, str]:
     with tarfile.open(archive) as tar:
         for member in tar:
             path = place_in(folder, member.name)
-            if member.isdir():
-                path.mkdir(parents=True, exist_ok=True)
-            elif member.issym():
+            if member.issym():
                 links[path] = member.linkname
             elif member.islnk():
                 links[path] = os.path.relpath(place_in(folder, member.linkname), path.parent)
-            elif member.isfile() and (source := tar.extractfile(member)):
-                _write(source, path, member.size, member.mode)
             else:
-                raise StartError(f"{member.name!r}, in {archive}, is a device or a pipe.")
+                require_disk_space(folder, member.size, path.name)
+                member.name = str(path.relative_to(folder))
+                tar.extract(member, folder, filter="data")
         # gzip's checksum comes after tar's last block, and is checked only if it is read.
         while tar.fileobj.read(MB):
             pass
@@ -138,17 +143,12 @@ def _unzip(archive: Path, folder: Path) -> dict[Path, str]:
                 if stat.S_ISLNK(mode):
                     links[path] = os.fsdecode(source.read(4096))
                 else:
-                    _write(source, path, member.file_size, mode)
+                    require_disk_space(folder, member.file_size, path.name)
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    with path.open("wb") as file:
+                        shutil.copyfileobj(source, file, MB)
+                    path.chmod(0o755 if mode & stat.S_IXUSR else 0o644)
     return links
-
-
-def _write(source: IO[bytes], path: Path, size_bytes: int, mode: int) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    require_disk_space(path.parent, size_bytes, path.name)
-    with path.open("wb") as file:
-        shutil.copyfileobj(source, file, MB)
-    if mode & stat.S_IXUSR:
-        path.chmod(0o755)
 
 
 def _make_links(links: dict[Path, str], folder: Path) -> None:

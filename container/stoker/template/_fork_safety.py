@@ -14,7 +14,6 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +21,7 @@ from typing import NamedTuple
 import psutil
 
 from stoker.system._driver import is_cuda_initialised
+from stoker.worker._helpers import close_hub_connection, open_descriptors, stop_progress_monitors
 
 # Long enough for a pool that was told to shut down, as transformers' loader is, to finish.
 _THREAD_EXIT_WAIT_S = 0.3
@@ -120,11 +120,6 @@ def _stop_what_restarts_itself() -> None:
         os._exit(0)
 
 
-def stop_progress_monitors() -> None:
-    for thread in filter(is_progress_monitor, threading.enumerate()):
-        thread.exit()  # type: ignore[attr-defined]
-
-
 def _localise_progress_lock() -> None:
     """tqdm's lock is shared between processes. Give it one that is only for threads."""
     if module := sys.modules.get("tqdm.std"):
@@ -137,21 +132,11 @@ def _localise_progress_lock() -> None:
                     kind.set_lock(module.TqdmDefaultWriteLock())
 
 
-def close_hub_connection() -> None:
-    if hub := sys.modules.get("huggingface_hub.utils._http"):
-        for name in ("close_session", "reset_sessions"):  # Before and since version 1.0.
-            getattr(hub, name, lambda: None)()
-
-
 def fork() -> int:
     with warnings.catch_warnings():
         # Python 3.12 warns of any other thread. Those that we leave running do no harm.
         warnings.simplefilter("ignore", DeprecationWarning)
         return os.fork()
-
-
-def is_progress_monitor(thread: threading.Thread) -> bool:
-    return type(thread).__module__ == "tqdm._monitor"
 
 
 def _loaded_libraries(*prefixes: str) -> set[str]:
@@ -183,17 +168,6 @@ def _threads() -> dict[int | None, str]:
         with suppress(OSError):
             names[int(task.name)] = "native " + (task / "comm").read_text().strip()
     return names | {thread.native_id: thread.name for thread in threading.enumerate()}
-
-
-def open_descriptors() -> dict[int, os.stat_result]:
-    statuses = {}
-    fds: Iterable[int] = range(1024)
-    with suppress(OSError):
-        fds = [int(path.name) for path in Path("/proc/self/fd").iterdir()]
-    for fd in fds:
-        with suppress(OSError):
-            statuses[fd] = os.fstat(fd)
-    return statuses
 
 
 def _access(fd: int) -> int:

@@ -125,7 +125,9 @@ class _Forker:
             ours = self._fds
             for fd in (ours.channel, ours.stacks, ours.lifeline, ours.shared, *self._wakeups):
                 os.close(fd)
-            run_worker(fds, self._loader, self._after_fork, self._removals)
+            run_worker(
+                fds, self._loader, self._after_fork.heap, self._removals, self._after_fork.claim
+            )
             leave(0)
         except BaseException:
             traceback.print_exc()

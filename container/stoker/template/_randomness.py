@@ -28,25 +28,25 @@ class Randomness:
         self._is_numpy_global_seeded = False
         self._torch_mark = secrets.randbits(63)  # Seeding erases it.
         torch.manual_seed(self._torch_mark)
+        self._libraries_seeds = {_TORCHS_DEFAULT_SEED, *map(_seed_of, _find_generators())}
         self._watch_python()
         self._watch_numpy()
 
     def inspect(self) -> str | None:
         """Call after each stage of loading. Names a generator that a fork could not set right."""
-        generators = find_unfrozen((torch.Generator, np.random.BitGenerator))
-        self._numpy_unseeded = [each for each in generators if self._has_drawn_entropy(each)]
+        generators = _find_generators()
+        drawn = self._numpy_entropy
+        self._numpy_unseeded = [each for each in generators if _seed_of(each) in drawn]
         for bits in self._numpy_unseeded:
             if pickle.dumps(bits.state) != pickle.dumps(type(bits)(_seed_sequence(bits)).state):
                 return "used an unseeded NumPy generator, or gave it a saved state"
         if id(self._python_global) not in self._python_unseeded:
             self._python_global_state = random.getstate()
-        for generator in (torch.default_generator, *generators):
-            if isinstance(generator, torch.Generator):
-                # torch keeps no record of whether a seed was chosen or drawn.
-                seed = generator.initial_seed()
-                is_known = seed in (self._torch_mark, _TORCHS_DEFAULT_SEED)
-                if seed > _LARGEST_LIKELY_CHOICE and not is_known:
-                    return "gave a torch generator a seed that may be random"
+        # Only these are known to be drawn, or known not to be. Any other large seed may be either.
+        known = self._libraries_seeds | drawn
+        for seed in map(_seed_of, generators):
+            if seed > _LARGEST_LIKELY_CHOICE and seed not in known:
+                return "gave a generator a seed that may be random"
         return None
 
     def reseed(self) -> None:
@@ -61,10 +61,6 @@ class Randomness:
             generator.seed()
         if id(self._python_global) not in self._python_unseeded and self._python_global_state:
             random.setstate(self._python_global_state)
-
-    def _has_drawn_entropy(self, generator: Any) -> bool:
-        entropy = getattr(_seed_sequence(generator), "entropy", None)
-        return isinstance(entropy, int) and entropy in self._numpy_entropy
 
     def _watch_python(self) -> None:
         # Python reseeds the global one after a fork, through the method as it was before this.
@@ -98,10 +94,23 @@ class Randomness:
             self._is_numpy_global_seeded = seed is not None
             seed_global(seed)
 
-        vars(np.random.bit_generator)["randbits"] = noting_randbits
+        # A private name. If it moves, unseeded generators cost a stage, and nothing worse.
+        if module := getattr(np.random, "bit_generator", None):
+            module.randbits = noting_randbits
         # So that it can still be pickled, as a pool's initializer.
         noting_seed.__module__, noting_seed.__qualname__ = "numpy.random", "seed"
         np.random.seed = noting_seed
+
+
+def _find_generators() -> list[Any]:
+    return [torch.default_generator, *find_unfrozen((torch.Generator, np.random.BitGenerator))]
+
+
+def _seed_of(generator: Any) -> int:
+    if isinstance(generator, torch.Generator):
+        return generator.initial_seed()
+    entropy = getattr(_seed_sequence(generator), "entropy", 0)
+    return entropy if isinstance(entropy, int) else 0
 
 
 def _seed_sequence(generator: Any) -> Any:

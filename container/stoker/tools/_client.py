@@ -1,43 +1,80 @@
-"""Calling a running server from the command line."""
+"""Calling a running server."""
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead
-from urllib.parse import urlsplit
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import click
+import urllib3
+from urllib3.exceptions import HTTPError, NewConnectionError, ReadTimeoutError
 
 from stoker._logs import printable
 
+MOST_CONNECTIONS = 1000
+NO_REPLY = 0  # The status that SageMaker reports for a timeout or a broken connection.
+_CONTROL_TIMEOUT_S = 30
 
-@contextmanager
-def call(
-    url: str,
-    path: str,
-    body: bytes | None = None,
-    headers: Mapping[str, str] | None = None,
-    timeout_s: float | None = None,
-) -> Iterator[HTTPResponse]:
-    """A reply with a good status. Anything else is raised as one clear line."""
-    try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
-        with closing(kind(parts.netloc, timeout=timeout_s)) as connection:
-            prefix = parts.path.rstrip("/").removesuffix("/invocations")
-            connection.request(
-                "GET" if body is None else "POST", prefix + path, body, headers or {}
-            )
-            reply = connection.getresponse()
-            if reply.status >= 400:
-                raise click.ClickException(describe_error(reply.status, reply.read(4096)))
-            yield reply
-    except ConnectionRefusedError:
-        raise click.ClickException(f"No server is listening at {url}.") from None
-    except IncompleteRead:
-        raise click.ClickException("The reply broke off. The server's log says why.") from None
-    except (OSError, HTTPException, ValueError) as error:
-        raise click.ClickException(f"The call to {url} failed: {error}") from None
+
+class CallFailed(click.ClickException):
+    def __init__(self, status: int, reason: str, *, is_unreachable: bool = False) -> None:
+        super().__init__(reason)
+        self.status = status
+        self.is_unreachable = is_unreachable
+
+
+class Client:
+    """Safe to call from several threads."""
+
+    def __init__(self, url: str) -> None:
+        self.url = (
+            (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/invocations")
+        )
+        self._http = urllib3.PoolManager(maxsize=MOST_CONNECTIONS, retries=False)
+
+    @contextmanager
+    def call(
+        self, path: str, body: Any, headers: Mapping[str, str], timeout_s: float | None
+    ) -> Iterator[Any]:
+        """POST, or GET if there is no body. The reply may have any status, and is not yet read."""
+        # Sending the body counts as connecting.
+        timeout = urllib3.Timeout(connect=timeout_s and max(timeout_s, 1), read=timeout_s)
+        options: dict[str, Any] = {"body": body, "headers": headers, "timeout": timeout}
+        method, reply = "GET" if body is None else "POST", None
+        try:
+            with self._http.request(
+                method, self.url + path, preload_content=False, **options
+            ) as reply:
+                yield reply
+        except NewConnectionError:
+            reason = f"No server is listening at {self.url}."
+            raise CallFailed(NO_REPLY, reason, is_unreachable=True) from None
+        except ReadTimeoutError:
+            raise CallFailed(NO_REPLY, f"No reply came in {timeout_s} s.") from None
+        except (HTTPError, ValueError) as error:
+            broke_off = "The reply broke off. The server's log says why."
+            reason = broke_off if reply else f"The call to {self.url} failed: {error}"
+            raise CallFailed(NO_REPLY, reason) from None
+
+    def get(self, path: str) -> tuple[int, bytes]:
+        with self.call(path, None, {}, _CONTROL_TIMEOUT_S) as reply:
+            return reply.status, reply.data
+
+    def status(self) -> Any:
+        status, body = self.get("/status")
+        with suppress(ValueError):
+            if (
+                status == 200
+                and isinstance(report := json.loads(body), dict)
+                and "workers" in report
+            ):
+                return report
+        raise CallFailed(status, f"The server at {self.url} is not Stoker.")
+
+
+def raise_for_status(reply: Any) -> None:
+    if not 200 <= reply.status < 300:
+        raise CallFailed(reply.status, describe_error(reply.status, reply.read(4096)))
 
 
 def describe_error(status: int, body: bytes) -> str:

@@ -11,14 +11,12 @@ import sys
 import threading
 import weakref
 from _thread import LockType
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from stoker.system._process_tree import is_running, list_process_tree
-from stoker.template._fork_safety import (
-    is_progress_monitor,
-    open_descriptors,
-    stop_progress_monitors,
-)
 from stoker.worker._heap import SHARED_STATE, Heap
 
 _CONNECTIONS = {stat.S_IFSOCK: "socket", stat.S_IFIFO: "pipe"}
@@ -74,6 +72,32 @@ class Helpers:
                 is_queue = isinstance(each, queue.Queue | queue.SimpleQueue)
                 return "a queue with more or fewer items in it" if is_queue else "a lock held"
         return None
+
+
+def stop_progress_monitors() -> None:
+    for thread in filter(is_progress_monitor, threading.enumerate()):
+        thread.exit()  # type: ignore[attr-defined]
+
+
+def close_hub_connection() -> None:
+    if hub := sys.modules.get("huggingface_hub.utils._http"):
+        for name in ("close_session", "reset_sessions"):  # Before and since version 1.0.
+            getattr(hub, name, lambda: None)()
+
+
+def is_progress_monitor(thread: threading.Thread) -> bool:
+    return type(thread).__module__ == "tqdm._monitor"
+
+
+def open_descriptors() -> dict[int, os.stat_result]:
+    statuses = {}
+    fds: Iterable[int] = range(1024)
+    with suppress(OSError):
+        fds = [int(path.name) for path in Path("/proc/self/fd").iterdir()]
+    for fd in fds:
+        with suppress(OSError):
+            statuses[fd] = os.fstat(fd)
+    return statuses
 
 
 def _level(shared: Any) -> int:

@@ -23,9 +23,10 @@ from stoker.worker._memory import Meter
 from stoker.worker._out_of_memory import find_out_of_memory
 from stoker.worker._replies import Replies
 from stoker.worker._stream import Stream
+from stoker_handler._batching import Batcher
 from stoker_handler._context import Context
 from stoker_handler._errors import Cancelled, RequestError
-from stoker_handler._protocol import Handler, HandlerRequest
+from stoker_handler._protocol import HandlerRequest
 
 
 @dataclass(slots=True)
@@ -39,7 +40,7 @@ class Outcome:
 
 @dataclass
 class JobRunner:
-    handler: Handler
+    batcher: Batcher
     context: Context
     device: Device
     shared: SharedState
@@ -72,7 +73,6 @@ class JobRunner:
                     request, 500, "handler_error", "The handler raised Cancelled.", {}
                 )
         self.shared.enter_step(None)
-        self.context._requests = ()
         self.replies.end()
         return self._outcome
 
@@ -92,9 +92,8 @@ class JobRunner:
 
     def _try(self, requests: Sequence[HandlerRequest]) -> tuple[list[HandlerRequest], bool]:
         """Those that may have failed only for being in a batch, and whether memory ran out."""
-        self.context._requests = requests
         try:
-            results = self.interrupter.run(self.handler.handle, requests, self.context)
+            results = self.interrupter.run(self.batcher.answer, requests)
         except Cancelled:
             raise
         except BaseException as error:

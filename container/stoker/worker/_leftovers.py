@@ -11,7 +11,7 @@ from types import FrameType
 import psutil
 import torch
 
-from stoker.template._fork_safety import is_progress_monitor
+from stoker.worker._helpers import is_progress_monitor
 from stoker.worker._modes import Modes
 
 _THREAD_EXIT_WAIT_S = 0.02

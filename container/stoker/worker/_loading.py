@@ -7,8 +7,8 @@ from stoker.ipc._wire import PreforkStage
 from stoker.worker._failures import describe, format_traceback
 from stoker_handler._context import Context
 from stoker_handler._dialects import import_handler
+from stoker_handler._dialects.protocol import Handler
 from stoker_handler._errors import LoadError
-from stoker_handler._protocol import Handler
 
 
 class Loader:

@@ -44,7 +44,12 @@ class Replies(Runtime):
     def begin(self, requests: list[HandlerRequest]) -> None:
         """Latecomers are added to this very list."""
         self._members, self.unanswered = requests, list(requests)
+        self._number_members()
         self.admits_latecomers, self.may_stop_early = True, False
+
+    def _number_members(self) -> None:
+        for slot, request in enumerate(self._members):
+            request.slot = slot
 
     def end(self) -> None:
         with self._lock:
@@ -70,7 +75,7 @@ class Replies(Runtime):
 
     def is_paused(self, request: HandlerRequest) -> bool:
         """Whether the request's reader has fallen behind."""
-        return request in self._members and self._shared.is_paused(self._members.index(request))
+        return request.slot is not None and self._shared.is_paused(request.slot)
 
     def await_reader(self, requests: Sequence[HandlerRequest]) -> None:
         while all(map(self.is_paused, requests)):
@@ -112,6 +117,7 @@ class Replies(Runtime):
                 self._channel.stay_awake()
                 latecomers, _ = read_order(self._channel.reader, is_batching=True)
                 self._members += latecomers
+                self._number_members()
                 self.unanswered += latecomers
             except BaseException:  # A MemoryError, say, or one from the handler's own alarm.
                 # What is left of the front's answer would be taken for the next job.
@@ -123,8 +129,7 @@ class Replies(Runtime):
         self._shared.enter_step(name)
 
     def is_cancelled(self, request: HandlerRequest) -> bool:
-        members = self._members  # A handler's thread may ask just as the job ends.
-        return request in members and self._shared.is_cancelled(members.index(request))
+        return request.slot is not None and self._shared.is_cancelled(request.slot)
 
     def is_thread_cancelled(self) -> bool:
         return bool(self.cancelled_tasks) and (

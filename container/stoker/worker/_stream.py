@@ -43,10 +43,12 @@ class Stream:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         """A `with torch.no_grad():` around a `yield` must neither reach nor be ended by another."""
-        self._context._requests = [self.request]
         workers_modes, shields = Modes(), self._interrupter.shields
         try:
-            with torch.inference_mode(self._modes.is_inference):
+            with (
+                self._context._viewing([self.request]),
+                torch.inference_mode(self._modes.is_inference),
+            ):
                 self._modes.restore()
                 try:
                     yield

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stoker.worker._failures import describe
+from stoker_handler._batching import Batcher
 from stoker_handler._context import Context
 from stoker_handler._errors import LoadError
 from stoker_handler._media_types import type_of_file
-from stoker_handler._protocol import Handler, HandlerRequest
+from stoker_handler._protocol import HandlerRequest
 
 
 class Warmup:
-    def __init__(self, handler: Handler, context: Context) -> None:
-        self._handler = handler
+    def __init__(self, batcher: Batcher, context: Context) -> None:
+        self._batcher = batcher
         self._context = context
         folder = Path(context.system_properties["model_dir"], "warmup")
         self.samples = sorted(
@@ -58,17 +59,21 @@ class Warmup:
             request = HandlerRequest(
                 f"warmup-{sample.name}", bytearray(sample.read_bytes()), headers
             )
-            self._context._requests = [request]
-            (result,) = self._handler.handle([request], self._context)
-            if isinstance(result, Exception):
-                raise result
-            digest = hashlib.sha256()
-            for chunk in result if isinstance(result, Iterator) else [result]:
-                digest.update(chunk)
+            digest = digest_of_answer(self._batcher, self._context, request)
             if request.status >= 400:
                 raise RuntimeError(f"the handler set status {request.status}")
         except Exception as error:
             raise LoadError(f"The sample warmup/{sample.name} failed: {describe(error)}") from error
-        finally:
-            self._context._requests = ()
-        return digest.digest()
+        return digest
+
+
+def digest_of_answer(batcher: Batcher, context: Context, request: HandlerRequest) -> bytes:
+    """Answer a request that has no caller, to the end of its stream. Raises if it fails."""
+    digest = hashlib.sha256()
+    with context._viewing([request]):
+        (result,) = batcher.answer([request])
+        if isinstance(result, Exception):
+            raise result
+        for chunk in result if isinstance(result, Iterator) else [result]:
+            digest.update(chunk)
+    return digest.digest()

@@ -1,6 +1,7 @@
 """A worker's life: finish loading, warm up, then run jobs and checks until the front hangs up."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,13 +11,11 @@ from stoker.ipc._child import Channel, attach, on_interrupt_signal
 from stoker.ipc._records import use_record_mark
 from stoker.ipc._shared_state import SharedState
 from stoker.ipc._wire import Fault, Memory
-from stoker.template._after_fork import AfterFork
-from stoker.template._fork_safety import close_hub_connection
 from stoker.worker._device import open_device
 from stoker.worker._exit import PlannedExit
 from stoker.worker._failures import describe, format_traceback
 from stoker.worker._heap import Heap
-from stoker.worker._helpers import Helpers
+from stoker.worker._helpers import Helpers, close_hub_connection
 from stoker.worker._job import JobRunner, Outcome, device_fault
 from stoker.worker._leftovers import Snapshot
 from stoker.worker._loading import Loader, load_failure
@@ -28,16 +27,21 @@ from stoker.worker._replies import Replies
 from stoker.worker._resources import ResourceGauge
 from stoker.worker._temporary import TemporaryFolder
 from stoker.worker._warmup import Warmup
+from stoker_handler._batching import Batcher
 from stoker_handler._protocol import HandlerRequest
 
 
 def run_worker(
-    fds: wire.Descriptors, loader: Loader, after_fork: AfterFork, removals: DeferredRemovals
+    fds: wire.Descriptors,
+    loader: Loader,
+    heap: Heap,
+    removals: DeferredRemovals,
+    after_fork: Callable[[], None],
 ) -> None:
     channel = attach(fds)
     use_record_mark(fds.shared)
-    after_fork.heap.note_fork()
-    planned_exit = PlannedExit(after_fork.heap, removals)
+    heap.note_fork()
+    planned_exit = PlannedExit(heap, removals)
     with suppress(OSError):  # When memory runs out, the kernel should take us and not the front.
         Path("/proc/self/oom_score_adj").write_text("900")
     worker = None
@@ -47,8 +51,8 @@ def run_worker(
         assert isinstance(start, wire.Start)
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(start.gpus)
         try:
-            after_fork.claim()
-            worker = _Worker(fds, channel, loader, after_fork.heap, start)
+            after_fork()
+            worker = _Worker(fds, channel, loader, heap, start)
         except BaseException as error:
             channel.send(load_failure(error))
         else:
@@ -77,7 +81,8 @@ class _Worker:
         on_interrupt_signal(fds, self._interrupter.on_signal)
 
         self._handler = loader.finish()
-        self._warmup = Warmup(self._handler, self._context)
+        batcher = Batcher(self._handler, self._context)
+        self._warmup = Warmup(batcher, self._context)
         self._warmup.run()
         self._device.probe()
         self._handler.check_health(self._context)
@@ -92,7 +97,7 @@ class _Worker:
         heap.freeze()
         self._helpers.note_rest()
         self._jobs = JobRunner(
-            self._handler,
+            batcher,
             self._context,
             self._device,
             self._shared,
@@ -120,7 +125,8 @@ class _Worker:
     def _run(self, job_id: int, requests: list[HandlerRequest]) -> wire.Done:
         snapshot, before = Snapshot(), self._meter.latest
         self._shared.start(job_id)
-        outcome = self._jobs.run(requests, snapshot)
+        with self._context._viewing(requests):
+            outcome = self._jobs.run(requests, snapshot)
         requests.clear()  # Their bodies would count as growth.
         try:
             if self._shared.should_interrupt():

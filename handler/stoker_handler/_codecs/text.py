@@ -6,25 +6,18 @@ from collections.abc import Iterator
 
 from stoker_handler._errors import BadInput, UnsupportedMediaType
 from stoker_handler._media_types import parameter_of
+from stoker_handler._text import encoding_of
 
 Body = bytes | bytearray
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # Python also knows codecs, such as punycode, that are not character sets.
 _CHARSETS = re.compile(r"utf-(8|16|32)|ascii|iso8859|cp\d|mac-|koi8|shift_jis|euc_|gb|big5")
 _LINE_END = re.compile(r"\r\n|\r|\n")
 
 
 def read_text(body: Body, content_type: str | None = None) -> str:
-    """A byte-order mark decides the encoding, then the type's charset, then UTF-8."""
-    encoding = _encoding_of(body, content_type)
+    charset = parameter_of(content_type, "charset")
+    encoding = encoding_of(body, charset and _look_up(charset))
     try:
         return body.decode(encoding)
     except UnicodeDecodeError as error:
@@ -52,18 +45,6 @@ def cannot_skip(number: int, what: str) -> BadInput:
         f"Line {number} {what}. A batch transform needs one output line for each input line, so "
         "it cannot be skipped: remove it."
     )
-
-
-def _encoding_of(body: Body, content_type: str | None) -> str:
-    if body and not 0 < body[0] < 0xEF:
-        for mark, encoding in _MARKS:
-            if body.startswith(mark):
-                return encoding
-    charset = parameter_of(content_type, "charset")
-    encoding = _look_up(charset) if charset else "utf-8"
-    if encoding in ("utf-8", "utf-16") and len(body) > 1 and not (body[0] and body[1]):
-        return "utf-16-le" if body[0] else "utf-16-be"  # No text opens with a NUL.
-    return encoding
 
 
 def _look_up(charset: str) -> str:

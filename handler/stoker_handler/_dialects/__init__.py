@@ -6,6 +6,7 @@ from pathlib import Path
 
 from stoker_handler._context import Context
 from stoker_handler._dialects.huggingface import HuggingFaceDefaults
+from stoker_handler._dialects.protocol import Handler
 from stoker_handler._dialects.pytorch import PyTorchDefaults
 from stoker_handler._dialects.sagemaker import ScriptHandler
 from stoker_handler._dialects.script import Script, import_script
@@ -13,7 +14,6 @@ from stoker_handler._dialects.torchserve import TorchServeHandler
 from stoker_handler._errors import HandlerNotFound, LoadError
 from stoker_handler._layout import MANIFEST, list_files, read_manifest, read_transformers_config
 from stoker_handler._missing_packages import naming_missing_packages
-from stoker_handler._protocol import Handler
 
 _HUGGING_FACE_SERVER = {"sagemaker_huggingface_inference_toolkit", "mms"}
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from stoker_handler._codecs.arrays import convert
 from stoker_handler._errors import BadInput, HandlerNotFound, LoadError
@@ -64,6 +63,7 @@ class _Exported(ModelFile):
 
     def load(self, device: torch.device) -> Any:
         from torch.export.passes import move_to_device_pass
+        from torch.utils import _pytree as pytree
 
         if self._preloaded is None:
             self.preload()
@@ -106,6 +106,8 @@ class _Compiled(ModelFile):
 
     def call(self, model: Any, data: Any) -> Any:
         """What a package takes can be learnt only from its complaints."""
+        from torch.utils import _pytree as pytree
+
         try:
             return super().call(model, data)
         except RuntimeError as error:

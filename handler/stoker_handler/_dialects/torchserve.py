@@ -6,7 +6,7 @@ import inspect
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -38,7 +38,8 @@ _log = logging.getLogger("stoker")
 
 class TorchServeHandler:
     dialect = "torchserve"
-    can_preload = False
+    can_preload = takes_latecomers = False
+    always_batches = True
 
     def __init__(self, folder: Path, manifest: dict[str, Any], context: Context) -> None:
         context.model_name = manifest["model"].get("modelName") or context.model_name
@@ -76,23 +77,10 @@ class TorchServeHandler:
     def check_health(self, context: Context) -> None:
         """TorchServe's handlers have no health check of their own."""
 
-    def handle(self, requests: Sequence[HandlerRequest], context: Context) -> Sequence[Result]:
-        context._runtime.enter_step("handle")
-        results: dict[HandlerRequest, Result] = {}
-        rows = {}
-        for request in requests:
-            try:
-                rows[request] = self._read(request)
-            except RequestError as refusal:
-                results[request] = refusal
-        if rows:
-            context._requests = list(rows)
-            outputs = self._call(list(rows.values()), context)
-            for request, output in zip(rows, outputs, strict=True):
-                results[request] = _write(output, request)
-        return [results[request] for request in requests]
+    def predict(self, data: Any, context: Context) -> Any:
+        return self.predict_batch([data], context)[0]
 
-    def _call(self, rows: list[dict[str, Any]], context: Context) -> list[Any]:
+    def predict_batch(self, rows: list[Any], context: Context) -> list[Any]:
         count = len(rows)
         try:
             outputs = self._handle(rows, context)
@@ -108,7 +96,8 @@ class TorchServeHandler:
             )
         return outputs
 
-    def _read(self, request: HandlerRequest) -> dict[str, Any]:
+    def decode(self, request: HandlerRequest, context: Context) -> dict[str, Any]:
+        context._runtime.enter_step("handle")
         content_type = request.header("Content-Type") or ""
         fields = read_query(request.query) if request.query else {}
         if bare_type(content_type) in FORM_TYPES:
@@ -117,6 +106,17 @@ class TorchServeHandler:
             fields["body"] = Field(request.body, content_type)
         request.field_types = {name: bare_type(each.content_type) for name, each in fields.items()}
         return {name: self._value_of(field) for name, field in fields.items()}
+
+    def encode(self, output: Any, request: HandlerRequest, context: Context) -> Result:
+        try:
+            body = write_item(output)
+        except (TypeError, ValueError) as error:
+            return RequestError(f"The handler's result cannot be sent: {error}.")
+        if not request.reply_header("Content-Type"):
+            is_binary = body is output or type(output).__module__.startswith("torch")
+            text_type = "text/plain; charset=utf-8" if isinstance(output, str) else JSON
+            request.set_reply_header("Content-Type", BINARY if is_binary else text_type)
+        return body
 
     def _value_of(self, field: Field) -> Any:
         if self._decodes:
@@ -127,18 +127,6 @@ class TorchServeHandler:
                 if media_type.startswith("text"):
                     return read_text(field.value, field.content_type)
         return field.value
-
-
-def _write(output: Any, request: HandlerRequest) -> Result:
-    try:
-        body = write_item(output)
-    except (TypeError, ValueError) as error:
-        return RequestError(f"The handler's result cannot be sent: {error}.")
-    if not request.reply_header("Content-Type"):
-        is_binary = body is output or type(output).__module__.startswith("torch")
-        text_type = "text/plain; charset=utf-8" if isinstance(output, str) else JSON
-        request.set_reply_header("Content-Type", BINARY if is_binary else text_type)
-    return body
 
 
 def _import(name: str, folder: Path) -> ModuleType:

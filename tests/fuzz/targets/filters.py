@@ -5,9 +5,9 @@ from contextlib import suppress
 from io import BytesIO
 
 from stoker.tools.transform._errors import FileFailed
-from stoker.tools.transform._job import CSV, JSON_LINES, InvalidJob, Job
 from stoker.tools.transform._processing import Processing
 from stoker.tools.transform._records import batches
+from stoker_aws._job import CSV, JSON_LINES, InvalidJob, Job
 
 # A byte of options, and then the two filters, the file and the reply, with NULs between them.
 SEEDS = [

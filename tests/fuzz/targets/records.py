@@ -5,8 +5,8 @@ from contextlib import suppress
 from io import BytesIO
 
 from stoker.tools.transform._errors import FileFailed
-from stoker.tools.transform._job import SPLIT_TYPES
 from stoker.tools.transform._records import batches
+from stoker_aws._job import SPLIT_TYPES
 
 
 def _recordio(flag, content):

@@ -10,6 +10,7 @@ from stoker._logs import Log
 from stoker._settings import ServerSettings
 from stoker.front.routes._responses import json_response
 from stoker.metrics._embedded import cloudwatch_documents
+from stoker.metrics._prometheus import PROMETHEUS_TYPE, render_prometheus
 from stoker.metrics._tally import MAX_HANDLER_METRICS, REQUESTS, Metric, Tally, Value
 from stoker.pool._pool import Pool
 
@@ -23,10 +24,7 @@ def monitoring_routes(pool: Pool, metrics: "Metrics") -> Blueprint:
 
     @routes.get("/metrics")
     def prometheus() -> Response:
-        from stoker.metrics import _prometheus  # Not at start-up: it may never be needed.
-
-        text = _prometheus.render(metrics.tally.read())
-        return Response(text, content_type=_prometheus.CONTENT_TYPE)
+        return Response(render_prometheus(metrics.tally.read()), content_type=PROMETHEUS_TYPE)
 
     return routes
 

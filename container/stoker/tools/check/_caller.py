@@ -1,13 +1,12 @@
 """Sending the sample to a server, and timing the reply."""
 
-import json
 import time
-from contextlib import closing
-from http.client import HTTPConnection, HTTPException
+from contextlib import AbstractContextManager, suppress
+from itertools import chain
 from typing import Any
-from urllib.parse import urlsplit
 
 from stoker._units import MB
+from stoker.tools._client import CallFailed, Client
 from stoker.tools.check._answers import Answer, AnswerReader
 from stoker.tools.check._record import Call, Sample
 
@@ -17,28 +16,20 @@ _PATIENCE_S = 30  # On top of the deadline, by which the server always answers.
 class Caller:
     def __init__(self, url: str, sample: Sample, deadline_s: float) -> None:
         self.sent = 0
-        self._address = urlsplit(url).netloc
+        self.client = Client(url)
         self._sample = sample
         self._timeout_s = deadline_s + _PATIENCE_S
-
-    def status(self) -> Any:
-        with closing(HTTPConnection(self._address, timeout=_PATIENCE_S)) as connection:
-            connection.request("GET", "/status")
-            return json.load(connection.getresponse())
 
     def call(self) -> tuple[Call, Answer]:
         reader, longest_wait_s = AnswerReader(), 0.0
         started_at = heard_at = time.monotonic()
         try:
-            with closing(self._send()) as connection:
-                reply = connection.getresponse()
-                while True:
-                    chunk, now = reply.read1(MB), time.monotonic()
+            with self._send(self._timeout_s) as reply:
+                for chunk in chain(reply.stream(MB), [b""]):
+                    now = time.monotonic()
                     longest_wait_s, heard_at = max(longest_wait_s, now - heard_at), now
-                    if not chunk:
-                        break
                     reader.add(chunk)
-        except (OSError, HTTPException):
+        except CallFailed:
             took_s = time.monotonic() - started_at
             return Call(took_s, took_s, error="broken_reply", message="The reply broke off."), {}
         duration_s, answer = heard_at - started_at, reader.answer()
@@ -53,19 +44,12 @@ class Caller:
     def call_and_leave(self, after_s: float) -> None:
         """Disconnect in mid-call. Unlike a short deadline, that cancels a stream too."""
         leave_at = time.monotonic() + after_s
-        with closing(self._send()) as connection:
-            assert connection.sock
-            # Read on meanwhile, or a stream would be paused instead of at work.
-            while (left_s := leave_at - time.monotonic()) > 0:
-                connection.sock.settimeout(left_s)
-                try:
-                    if not connection.sock.recv(MB):
-                        return
-                except TimeoutError:
-                    return
+        with suppress(CallFailed), self._send(max(after_s, 1e-6)) as reply:
+            chunks = reply.stream(MB)  # Read on, or a stream would be paused instead of at work.
+            while reply.connection and (left_s := leave_at - time.monotonic()) > 0:
+                reply.connection.sock.settimeout(left_s)
+                next(chunks, None)
 
-    def _send(self) -> HTTPConnection:
+    def _send(self, timeout_s: float) -> AbstractContextManager[Any]:
         self.sent += 1
-        connection = HTTPConnection(self._address, timeout=self._timeout_s)
-        connection.request("POST", "/invocations", self._sample.body, self._sample.headers)
-        return connection
+        return self.client.call("/invocations", self._sample.body, self._sample.headers, timeout_s)

@@ -9,12 +9,12 @@ import signal
 import time
 from collections.abc import Callable
 from dataclasses import fields
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
 from stoker._logs import Event
 from stoker._settings import Settings
+from stoker.tools._client import CallFailed
 from stoker.tools.check._answers import Answer, difference, has_values, in_common
 from stoker.tools.check._caller import Caller
 from stoker.tools.check._growth import LEAST_READINGS
@@ -68,11 +68,11 @@ class Drill:
             if not record.kill.failure:
                 announce("Cancelling calls")
                 self._cancel_repeatedly()
-        except (_Breakdown, OSError, HTTPException) as error:
+        except (_Breakdown, OSError, CallFailed) as error:
             record.breakdown = str(error)
 
     def _look_around(self) -> None:
-        record, status = self._record, self._caller.status()
+        record, status = self._record, self._caller.client.status()
         record.layout = _describe_layout(
             Path(status["model"]["folder"]), status["model"]["dialect"]
         )
@@ -168,7 +168,7 @@ class Drill:
     def _idle_worker(self, other_than: int | None = None) -> Any:
         started_at = time.monotonic()
         while (waited_s := time.monotonic() - started_at) < self._patience_s:
-            status = self._caller.status()
+            status = self._caller.client.status()
             if status["state"] not in ("serving", "recovering"):
                 raise _Breakdown(status["reason"])
             for worker in status["workers"]:

@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from stoker._settings import DECLARATIONS, Settings, resolve, variable_of
-from stoker_aws._deployment import LIMITS, SERVERLESS, Limits
-
-_START_WINDOW_S, _SERVERLESS_START_WINDOW_S = 480, 180
+from stoker._settings import Settings, resolve, variables_for
+from stoker_aws._deployment import LIMITS, Limits
 
 
 class Verdict(StrEnum):
@@ -37,27 +35,12 @@ class Terms:
     @staticmethod
     def of(mode: str, environ: Mapping[str, str]) -> "Terms":
         """As `stoker deploy` would set it up, except where a variable says otherwise."""
-        limits = LIMITS[mode]
-        usual = {
-            "deadline_s": limits.deadline_s,
-            "max_payload_mb": limits.payload_mb,
-            "overload": limits.overload,
-            **({"device": "cpu"} if mode == SERVERLESS else {}),
-        }
-        added = {
-            variable_of(name): str(value)
-            for name, value in usual.items()
-            if not any(map(environ.get, (variable_of(name), *DECLARATIONS[name].inherits)))
-        }
+        added = variables_for(LIMITS[mode].settings, environ)
         return Terms(mode, added, resolve({}, {**environ, **added}))
 
     @property
     def limits(self) -> Limits:
         return LIMITS[self.mode]
-
-    @property
-    def start_window_s(self) -> int:
-        return _SERVERLESS_START_WINDOW_S if self.mode == SERVERLESS else _START_WINDOW_S
 
 
 def duration(duration_s: float) -> str:

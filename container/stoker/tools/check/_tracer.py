@@ -8,8 +8,6 @@ import gc
 import os
 import re
 import sys
-from collections import deque
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,12 +18,14 @@ import msgspec
 from stoker.ipc._child import leave
 from stoker.system._process_tree import start_process_tree
 from stoker.tools.check._heap_walk import Holding, walk_heap
-from stoker.tools.check._record import Holder, Sample
+from stoker.tools.check._record import Holder
 from stoker.tools.check._tracing import Order
 from stoker.worker._device import open_device
 from stoker.worker._loading import Loader
-from stoker_handler._context import Context
-from stoker_handler._protocol import Handler, HandlerRequest
+from stoker.worker._warmup import digest_of_answer
+from stoker_handler._batching import Batcher
+from stoker_handler._dialects.protocol import Handler
+from stoker_handler._protocol import HandlerRequest
 
 _ADDERS = (
     "append",
@@ -54,10 +54,15 @@ def _trace(order: Order) -> list[Holder]:
     open_device(order.load.device)
     loader, folder = Loader(order.load), order.load.model_dir
     handler = loader.finish()
+    batcher = Batcher(handler, loader.context)
+    headers = {name.upper(): value for name, value in order.sample.headers.items()}
 
     def walk_after(calls: int, first: dict[str, Holding] | None) -> dict[str, Holding]:
         for _ in range(calls):
-            _answer(handler, loader.context, order.sample)
+            request = HandlerRequest(
+                os.urandom(8).hex(), bytearray(order.sample.body), dict(headers)
+            )
+            digest_of_answer(batcher, loader.context, request)
         gc.collect()
         modules = {name: each for name, each in list(sys.modules.items()) if name != "__main__"}
         own = {name: each for name, each in modules.items() if _file_in(each, folder)}
@@ -83,18 +88,6 @@ def _trace(order: Order) -> list[Holder]:
         replace(each, line=_line_that_adds(each.name, files, folder)) if each.is_users else each
         for each in holders
     ]
-
-
-def _answer(handler: Handler, context: Context, sample: Sample) -> None:
-    headers = {name.upper(): value for name, value in sample.headers.items()}
-    request = HandlerRequest(os.urandom(8).hex(), bytearray(sample.body), headers)
-    context._requests = [request]
-    (result,) = handler.handle([request], context)
-    if isinstance(result, Exception):
-        raise result
-    if isinstance(result, Iterator):
-        deque(result, maxlen=0)
-    context._requests = ()
 
 
 def _held_for_the_user(handler: Handler) -> dict[str, object]:

@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from stoker_handler._text import encoding_of
+
 _POLL_S = 0.1
 _READ_BYTES = 2**16
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -26,9 +28,7 @@ def read_lines(file: BinaryIO, follow: bool) -> Iterator[str]:
         if decoder is None:
             if data.startswith(_GZIP_MAGIC):
                 raise Compressed
-            # PowerShell's `>` writes UTF-16.
-            is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            text_decoder = codecs.getincrementaldecoder("utf-16" if is_wide else "utf-8-sig")
+            text_decoder = codecs.getincrementaldecoder(encoding_of(data, "utf-8"))
             decoder = io.IncrementalNewlineDecoder(text_decoder("replace"), translate=True)
         *lines, partial = (partial + decoder.decode(data)).split("\n")
         yield from lines

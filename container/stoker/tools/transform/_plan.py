@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from stoker.tools.transform._errors import JobFailed
-from stoker.tools.transform._job import Job
 from stoker.tools.transform._storage import Place, StoredFile, place_at
+from stoker_aws._job import Job
 
 OUTPUT_SUFFIX = ".out"
 

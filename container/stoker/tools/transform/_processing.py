@@ -2,15 +2,16 @@
 
 import json
 import re
-from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from stoker.tools.transform._errors import FileFailed, counted, record_failed
-from stoker.tools.transform._job import CSV, JSON_LINES, Job
-from stoker.tools.transform._json_path import JsonPath, NoMatch
 from stoker.tools.transform._records import Batch
+from stoker_aws._job import CSV, JSON_LINES, Job
+from stoker_aws._json_path import JsonPath, NoMatch
 from stoker_handler._media_types import JSON, bare_type
+from stoker_handler._text import encoding_of
 
 _CSV_FIELD = re.compile(rb'(?:^|,)( *"(?:[^"]|"")*+"[^,]*|[^,]*)')
 _OPEN_QUOTE = re.compile(rb' *"(?:[^"]|"")*+')
@@ -78,7 +79,7 @@ class Processing:
     def _inputs(self, batch: Batch) -> list[tuple[int, bytes]]:
         data = batch.data
         if batch.numbers.start == 1:
-            if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+            if encoding_of(data, "utf-8") in ("utf-16", "utf-32"):
                 raise FileFailed("It is UTF-16. Save it as UTF-8.")
             data = data.removeprefix(BOM_UTF8)
         if self._job.split_type != "Line":

@@ -15,13 +15,14 @@ from itertools import groupby
 from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import IO, NamedTuple, cast
 
-from stoker.tools.transform._container import CallFailed, Container
+from stoker.tools._client import CallFailed
+from stoker.tools.transform._container import Container
 from stoker.tools.transform._errors import FileFailed
-from stoker.tools.transform._job import Job
 from stoker.tools.transform._plan import OUTPUT_SUFFIX, Plan
 from stoker.tools.transform._processing import Processing
 from stoker.tools.transform._records import Batch, batches
 from stoker.tools.transform._storage import StoredFile
+from stoker_aws._job import Job
 
 # Statuses that one record can cause, and that come back quickly enough to search for it.
 _SEARCHABLE_STATUSES = (400, 422, 500)

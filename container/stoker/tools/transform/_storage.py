@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
 from stoker.tools.transform._errors import FileFailed, JobFailed
+from stoker_aws._resources import split_s3
 
 
 class StoredFile(NamedTuple):
@@ -34,8 +35,8 @@ class Place(Protocol):
 
 
 def place_at(address: str) -> Place:
-    if address.startswith("s3://"):
-        return _Prefix(address)
+    if parts := split_s3(address):
+        return _Prefix(address, *parts)
     if "://" in address:
         raise JobFailed(f"{address} is neither a path nor an s3:// address.")
     return _Folder(Path(address))
@@ -94,11 +95,11 @@ def _stored(path: Path, name: str) -> StoredFile:
 class _Prefix:
     """Objects pass through a temporary file, since S3 drops a connection that waits for a model."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, bucket: str, prefix: str) -> None:
         import boto3
 
         self.address = address.rstrip("/")
-        self._bucket, _, self._prefix = address.removeprefix("s3://").partition("/")
+        self._bucket, self._prefix = bucket, prefix
         self._folder = self._prefix.rstrip("/") and self._prefix.rstrip("/") + "/"
         with _as_os_error():
             self._client = boto3.client("s3")

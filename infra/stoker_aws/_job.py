@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stoker.tools.transform._json_path import JsonPath
+from stoker_aws._json_path import JsonPath
 from stoker_handler._media_types import JSON, bare_type
 from stoker_handler._protocol import MOST_PAYLOAD_MB
 

@@ -1,0 +1,115 @@
+"""Running requests through a handler's decode, predict and encode, alone or as a batch."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from stoker_handler._codecs.json_ import Lines
+from stoker_handler._context import Context
+from stoker_handler._dialects.foreign import as_refusal
+from stoker_handler._dialects.protocol import Handler
+from stoker_handler._errors import BadInput
+from stoker_handler._protocol import HandlerRequest, Result
+
+_Requests = Sequence[HandlerRequest]
+# Latecomers save a prediction, but hold up the batch while they are read. This caps the hold-up.
+_MOST_READING_PER_PREDICTING = 2
+
+
+class Batcher:
+    def __init__(self, handler: Handler, context: Context) -> None:
+        self._handler = handler
+        self._context = context
+        self._last_prediction_s = 0.0
+
+    def answer(self, requests: _Requests) -> list[Result]:
+        """One result for each request, then for each latecomer. If it raises, none has one."""
+        handler, context = self._handler, self._context
+        if handler.always_batches or context.system_properties["batch_size"] > 1:
+            return self._answer_batch(requests)
+        (request,) = requests
+        with context._viewing(requests):
+            data = handler.decode(request, context)
+            predict = self._predict_lines if type(data) is Lines else handler.predict
+            return [handler.encode(predict(data, context), request, context)]
+
+    def _answer_batch(self, requests: _Requests) -> list[Result]:
+        """Only the prediction is shared. Each request is read, written and refused on its own."""
+        handler, context = self._handler, self._context
+        results: dict[HandlerRequest, Result] = {}
+        data: dict[HandlerRequest, Any] = {}
+        for request in self._with_latecomers(requests) if handler.takes_latecomers else requests:
+            results[request] = b""  # Holds its place in the order.
+            try:
+                with context._viewing([request]):
+                    data[request] = handler.decode(request, context)
+            except Exception as error:
+                results[request] = error
+        started_at = time.monotonic()
+        predicted = self._predict_together(data)
+        self._last_prediction_s = time.monotonic() - started_at
+        for request, predictions in predicted.items():
+            try:
+                with context._viewing([request]):
+                    prediction = _gather(data[request], predictions)
+                    results[request] = handler.encode(prediction, request, context)
+            except Exception as error:
+                results[request] = error
+        return list(results.values())
+
+    def _with_latecomers(self, requests: _Requests) -> Iterator[HandlerRequest]:
+        """The batch, and then those that arrive while the caller is reading it."""
+        started_at, count, unread = time.monotonic(), 0, list(requests)
+        on_time, size = len(unread), self._context.system_properties["batch_size"]
+        while unread:
+            yield from unread
+            count += len(unread)
+            reading_s = max(time.monotonic() - started_at, 1e-9) / count
+            affordable = int(_MOST_READING_PER_PREDICTING * self._last_prediction_s / reading_s)
+            free_slots = min(size, on_time + affordable) - count
+            unread = list(
+                self._context._runtime.admit_latecomers(free_slots) if free_slots > 0 else ()
+            )
+
+    def _predict_together(self, data: dict[HandlerRequest, Any]) -> dict[HandlerRequest, list[Any]]:
+        """Each request's predictions: one, or one for each of its lines."""
+        members = [
+            (request, item)
+            for request, value in data.items()
+            for item in (value.records if type(value) is Lines else [value])
+        ]
+        size = max(len(data), self._context.system_properties["batch_size"])
+        gathered: dict[HandlerRequest, list[Any]] = {request: [] for request in data}
+        for start in range(0, len(members), size):
+            requests, items = map(list, zip(*members[start : start + size], strict=True))
+            with self._context._viewing(requests):
+                predictions = self._handler.predict_batch(items, self._context)
+            for request, prediction in zip(requests, predictions, strict=True):
+                gathered[request].append(prediction)
+        return gathered
+
+    def _predict_lines(self, lines: Lines, context: Context) -> list[Any]:
+        predictions = []
+        for record, number in zip(*lines, strict=True):
+            try:
+                predictions.append(self._handler.predict(record, context))
+            except Exception as error:
+                _name_line(error, number)
+                raise
+        return predictions
+
+
+def _gather(data: Any, predictions: list[Any]) -> Any:
+    """One request's prediction, from those of its items."""
+    for index, prediction in enumerate(predictions):
+        if isinstance(prediction, Exception):
+            if type(data) is Lines:
+                _name_line(prediction, data.numbers[index])
+            raise as_refusal(prediction) or prediction
+    return predictions if type(data) is Lines else predictions[0]
+
+
+def _name_line(error: Exception, number: int) -> None:
+    if isinstance(error, BadInput):
+        raise BadInput(f"Line {number}: {error}") from error
+    error.add_note(f"The record was on line {number} of the body.")

@@ -1,0 +1,41 @@
+"""What every dialect offers."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from stoker_handler._context import Context
+from stoker_handler._protocol import HandlerRequest, Result
+
+
+class Handler(Protocol):
+    """A user's model, whatever its dialect. Creating one imports the user's code, and no more."""
+
+    dialect: str
+    always_batches: bool  # Even a lone request goes to `predict_batch`.
+    takes_latecomers: bool
+
+    @property
+    def can_preload(self) -> bool:
+        """Whether `preload` has anything to do."""
+
+    def batch_size(self, requested: int | None) -> int:
+        """The most requests in one batch, for this `max_batch_size` setting."""
+
+    def preload(self, context: Context) -> None:
+        """Read weights into host memory. Must not touch the GPU, as a fork may follow."""
+
+    def load(self, context: Context) -> None:
+        """Make the model ready on `context.device`."""
+
+    def decode(self, request: HandlerRequest, context: Context, /) -> Any:
+        """The data to predict from, or Lines if there is to be a prediction for each line."""
+
+    def predict(self, data: Any, context: Context, /) -> Any: ...
+
+    def predict_batch(self, items: list[Any], context: Context, /) -> Sequence[Any]:
+        """A prediction or an exception for each item."""
+
+    def encode(self, prediction: Any, request: HandlerRequest, context: Context, /) -> Result: ...
+
+    def check_health(self, context: Context) -> None:
+        """Raise if the model can no longer serve."""
