@@ -17,8 +17,8 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.common import heading, machine, model_folder, ms_since, percentile, row, spread
-from stoker._settings import Settings
-from stoker._units import MB
+from stoker.common._settings import Settings
+from stoker.common._units import MB
 from stoker.ipc._wire import Done, frame
 from stoker.pool.policy._recycling import MemoryUsage
 from stoker.worker._device import Device
@@ -180,7 +180,7 @@ def cost_of_measuring():
     folder = tempfile.TemporaryDirectory()
     others = ResourceGauge(Helpers(Heap(), os.getppid()).processes, TemporaryFolder(folder.name))
     meter, usage, settings = (
-        Meter(HostGauge(), others, Device(), 256 * MB),
+        Meter(HostGauge(), others, Device("cpu"), 256 * MB),
         MemoryUsage(),
         Settings(),
     )

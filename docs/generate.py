@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from stoker._log_events import LogEvent
-from stoker._settings import DECLARATIONS, ModelSettings, ServerSettings, describe_default
+from stoker.common._log_events import LogEvent
+from stoker.common._settings import DECLARATIONS, ModelSettings, ServerSettings, describe_default
 
 
 def code(names):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from stoker._log_events import LogEvent
+from stoker.common._log_events import LogEvent
 from tests.harness import STOKER, Server, clean_environ, make_model, memory_cgroup
 
 settings.register_profile(

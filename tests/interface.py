@@ -13,8 +13,8 @@ from pathlib import Path
 import click
 
 import stoker_handler
-from stoker._settings import DECLARATIONS, variable_of
 from stoker.cli._main import main
+from stoker.common._settings import DECLARATIONS, variable_of
 from tests.gpu.stand_in import StandInGpus, build_driver
 from tests.harness import PATIENCE_S, ROOT, STOKER, Call, Server, make_model, wait_for
 

@@ -2,8 +2,8 @@
 
 from itertools import count
 
-from stoker._errors import Failure
-from stoker._settings import Settings
+from stoker.common._errors import Failure
+from stoker.common._settings import Settings
 from stoker.ipc import _wire as wire
 from stoker.ipc._wire import Memory, Ready
 from stoker.pool.policy import _actions as act

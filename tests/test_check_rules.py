@@ -12,8 +12,8 @@ import pytest
 import torch
 from PIL import Image
 
-from stoker._units import MB
 from stoker.cli._aws import configure
+from stoker.common._units import MB
 from stoker.tools.check._answers import AnswerReader, difference, has_values, in_common
 from stoker.tools.check._findings import Terms
 from stoker.tools.check._growth import find_growth

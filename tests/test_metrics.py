@@ -6,9 +6,9 @@ import re
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from stoker._log_events import LogEvent
 from stoker._logs import as_json
-from stoker._status import GpuStatus, QueueStatus, Status, WorkerStatus
+from stoker.common._log_events import LogEvent
+from stoker.common._status import GpuStatus, QueueStatus, Status, WorkerStatus
 from stoker.metrics import _embedded, _prometheus
 from stoker.metrics._tally import MAX_HANDLER_METRICS, METRICS, Tally
 from tests.harness import ROOT, wait_for

@@ -69,7 +69,7 @@ class Machine(RuleBasedStateMachine):
     @when(lambda world: world.template and world.fleet.was_ready)
     @rule()
     def lose_template(self):
-        self.world.tell(events.TemplateEnded("killed", {}))
+        self.world.tell(events.TemplateSaid(wire.LoadFailed("killed", {})))
 
     @when(lambda world: world.loading)
     @rule(index=INDEX, luck=st.integers(0, 2))

@@ -1,8 +1,8 @@
 import pytest
 
 from docs.generate import refreshed
-from stoker._errors import StartError
-from stoker._settings import resolve, warnings_about
+from stoker.common._errors import StartError
+from stoker.common._settings import resolve, warnings_about
 from tests.harness import ROOT
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker._settings import resolve
+from stoker.common._settings import resolve
 from stoker.front.routes._sagemaker import execution_parameters
 from stoker.tools.transform._errors import FileFailed
 from stoker.tools.transform._processing import Processing

@@ -1,3 +1,3 @@
-from stoker.cli._main import main
+from stoker.cli import main
 
 main(prog_name="stoker")

@@ -11,15 +11,12 @@ from collections.abc import Callable
 from functools import lru_cache
 from os import write as blocking_write
 from time import sleep as blocking_sleep
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
-from stoker._errors import Failure, encodable
-from stoker._log_events import LogEvent
-from stoker._units import MB
+from stoker.common import MB, Failure, Level, LogEvent, encodable
 
-Level = Literal["debug", "info", "warning", "error"]
 Event = dict[str, Any]
 
 # Docker splits longer lines, and CloudWatch would then hold broken JSON.

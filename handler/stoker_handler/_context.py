@@ -1,8 +1,8 @@
 """The context that handler functions may take: TorchServe's members, and Stoker's own."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from math import inf
 from typing import TYPE_CHECKING, Any
 
@@ -80,14 +80,9 @@ class Context:
         """Put off cancellation until a `with` block ends. A worker can still be killed in one."""
         return self._runtime.shield()
 
-    @contextmanager
-    def _viewing(self, requests: Sequence[HandlerRequest]) -> Iterator[None]:
-        """Within the block, the request members describe these."""
-        earlier, self._requests = self._requests, requests
-        try:
-            yield
-        finally:
-            self._requests = earlier
+    def _viewing(self, requests: Sequence[HandlerRequest]) -> "_View":
+        """For a `with` block, within which the request members describe these."""
+        return _View(self, requests)
 
     def _send_chunk(self, request_id: str, chunk: bytes) -> None:
         for request in self._requests:
@@ -138,3 +133,15 @@ class Context:
 
     def get_response_status(self, idx: int) -> tuple[int, str]:
         return self._requests[idx].status, self._requests[idx].phrase
+
+
+class _View:
+    """Several times cheaper than a contextmanager, and every request pays for it."""
+
+    def __init__(self, context: Context, requests: Sequence[HandlerRequest]) -> None:
+        self._context, self._earlier, context._requests = context, context._requests, requests
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *exception: object) -> None:
+        self._context._requests = self._earlier

@@ -75,7 +75,7 @@ def last_lines(account: Account, source: Source, since_ms: int) -> list[Line]:
     return sorted(lines, key=lambda line: line.time_ms)[-_LAST_LINES:]
 
 
-def read_lines(
+def read_log_lines(
     account: Account, source: Source, since_ms: int, pattern: str | None, follow: bool
 ) -> Iterator[Line]:
     """`pattern` only saves on the download. More than it asks for may come."""

@@ -24,7 +24,7 @@ def template_without_aws(deployment: Deployment, model: ModelData) -> Json:
     return endpoint_stack_template(deployment, model.place(deployment.name, bucket), bucket)
 
 
-def deploy(account: Account, deployment: Deployment, model: ModelData) -> None:
+def deploy_endpoint(account: Account, deployment: Deployment, model: ModelData) -> None:
     name, hosting = deployment.name, deployment.hosting
     template_without_aws(deployment, model)  # Whatever it refuses is refused before any call.
     hosting = replace(hosting, image=pin_image(account, hosting.image))

@@ -94,7 +94,7 @@ class TransformJob:
         )
 
 
-def run(account: Account, transform: TransformJob, data: ModelData) -> None:
+def run_transform_job(account: Account, transform: TransformJob, data: ModelData) -> None:
     """Submit the job and follow it to its end. An interruption stops it."""
     name = f"transform-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
     if not is_archive(data.place(name, "").key):

@@ -8,7 +8,7 @@ import pytest
 from botocore.response import StreamingBody
 from botocore.stub import ANY
 
-from stoker._errors import Failure
+from stoker.common._errors import Failure
 from tests.aws.conftest import ACCOUNT_ID, keys_in, tell_moto
 
 ERROR_BODY = Failure("deadline_exceeded", 'Too "slow" \x1b[2J').body("abc-01").decode()

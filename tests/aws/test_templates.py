@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from stoker._settings import resolve, warnings_about
 from stoker.cli._aws import configure
+from stoker.common._settings import resolve, warnings_about
 from stoker.metrics._tally import METRICS
 from stoker_aws._hosting import Hosting
 from stoker_aws._job import Job

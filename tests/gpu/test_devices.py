@@ -8,8 +8,8 @@ import psutil
 import pytest
 import torch
 
-from stoker._errors import StartError
-from stoker._settings import Settings
+from stoker.common._errors import StartError
+from stoker.common._settings import Settings
 from stoker.host._host import visible_gpus
 from stoker.pool.policy._placement import place_workers
 from tests.harness import make_model, wait_for

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from stoker._logs import Log
-from stoker._settings import Settings
+from stoker.common._settings import Settings
 from stoker.model._prepare import prepare_model
 
 

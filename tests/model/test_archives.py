@@ -9,8 +9,8 @@ import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
-from stoker._errors import StartError
-from stoker._settings import Settings, resolve
+from stoker.common._errors import StartError
+from stoker.common._settings import Settings, resolve
 from tests.handler.local import torchserve_files, write_files, zip_of
 
 SCRIPT = {"code/inference.py": "def model_fn(model_dir): pass"}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from stoker._errors import StartError
+from stoker.common._errors import StartError
 from tests.handler.local import JSON, torchserve_files, write_files, zip_of
 from tests.harness import STOKER, wait_for
 

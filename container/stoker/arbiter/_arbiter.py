@@ -17,17 +17,15 @@ from gunicorn.arbiter import Arbiter
 from gunicorn.glogging import Logger
 
 import stoker
-from stoker._errors import StartError
-from stoker._log_events import LogEvent
 from stoker._logs import Log
 from stoker._restart_state import RestartState
-from stoker._settings import Settings
 from stoker.arbiter._front_worker import FrontWorker
 from stoker.arbiter._log_bridge import LogBridge
-from stoker.front._front import STOP_SIGNALS, Service
-from stoker.ipc._wire import EXIT_LIMIT_S
-from stoker.model._model import Model
-from stoker.system._process_tree import adopt_orphans, kill_descendants
+from stoker.common import LogEvent, Settings, StartError
+from stoker.front import STOP_SIGNALS, Service
+from stoker.ipc import EXIT_LIMIT_S
+from stoker.model import Model
+from stoker.system import adopt_orphans, kill_descendants
 
 # The front never runs user code, so a silence this long means that it is stuck or stopped.
 _FRONT_TIMEOUT_S = 10
@@ -43,7 +41,7 @@ def open_port(settings: Settings, source: str, log: Log) -> socket.socket:
     return listener
 
 
-def serve(
+def run_arbiter(
     listener: socket.socket, settings: Settings, model: Model, scratch: Path, log: Log
 ) -> int:
     """Run until told to stop, and return the exit status."""

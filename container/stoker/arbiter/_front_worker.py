@@ -14,9 +14,8 @@ from gunicorn.workers.ggevent import GeventWorker
 
 from stoker._logs import Log
 from stoker.arbiter._log_bridge import LogBridge
-from stoker.front._front import Front
-from stoker.front.http._connection import Connection, MalformedRequest
-from stoker.front.http._connections import Environ
+from stoker.front import Front
+from stoker.front.http import Connection, Environ, MalformedRequest
 
 
 class FrontWorker(GeventWorker):  # type: ignore[misc]

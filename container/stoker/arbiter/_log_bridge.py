@@ -3,8 +3,8 @@
 import logging
 import re
 
-from stoker._log_events import LogEvent
-from stoker._logs import Level, Log
+from stoker._logs import Log
+from stoker.common import Level, LogEvent
 
 
 class LogBridge(logging.Handler):

@@ -6,16 +6,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from stoker._errors import Failure
-from stoker._status import Status, ping_reply
-from stoker._units import MB
-from stoker.front.http._replies import (
-    Answer,
-    encode_reply,
-    error_answer,
-    json_answer,
-    new_request_id,
-)
+from stoker.common import MB, Failure, Status, ping_reply
+from stoker.front.http import Answer, encode_reply, error_answer, json_answer, new_request_id
 
 # Most models are ready sooner, and then the front itself answers the first callers.
 _OPENS_AFTER_S = 0.2

@@ -1,1 +1,3 @@
 """The `stoker` command."""
+
+from stoker.cli._main import main

@@ -8,14 +8,10 @@ from typing import Any, TypeVar
 
 import click
 
-from stoker._errors import StartError
 from stoker._logs import Event, as_text, printable
-from stoker._settings import Settings, resolve, variables_for
-from stoker.tools.log_analysis._events import format_time, parse_line
-from stoker_aws._account import Account, AwsError, explaining
-from stoker_aws._cloudwatch import Failed, Line
-from stoker_aws._hosting import Hosting
-from stoker_aws._instances import DEFAULT_INSTANCE_TYPE
+from stoker.common import Settings, StartError, resolve, variables_for
+from stoker.tools.log_analysis import format_time, parse_line
+from stoker_aws import DEFAULT_INSTANCE_TYPE, Account, AwsError, Failed, Hosting, Line, explaining
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 

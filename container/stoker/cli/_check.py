@@ -13,18 +13,26 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from stoker._errors import StartError
 from stoker._logs import Event, printable
-from stoker._settings import variable_of
 from stoker.cli._local_server import local_server
-from stoker.cli._options import EXAMPLE_NAMES, EXAMPLES
-from stoker.tools.check._drill import Drill, is_evidence
-from stoker.tools.check._findings import Finding, Terms, Verdict
-from stoker.tools.check._growth import find_growth
-from stoker.tools.check._judge import judge, recommended_settings
-from stoker.tools.check._judge_start import clears_the_handler, may_be_the_forks_fault
-from stoker.tools.check._record import Record, Sample
-from stoker_aws._deployment import LIMITS, REALTIME
+from stoker.cli._options import EXAMPLE_NAMES, model_source
+from stoker.common import StartError, variable_of
+from stoker.tools.check import (
+    Drill,
+    Finding,
+    Record,
+    Sample,
+    Terms,
+    Verdict,
+    clears_the_handler,
+    find_growth,
+    is_evidence,
+    judge,
+    may_be_the_forks_fault,
+    recommended_settings,
+    trace_leak,
+)
+from stoker_aws import LIMITS, REALTIME
 from stoker_handler._media_types import type_of_file
 from stoker_handler._protocol import CUSTOM_ATTRIBUTES
 
@@ -88,8 +96,7 @@ def check(
 
     The sample is sent up to about 220 times. STOKER_* variables reach the server.
     """
-    if bool(model) == bool(example):
-        raise click.UsageError("Give either MODEL or --example.")
+    source = model_source(model, example)
     try:
         terms = Terms.of(mode, os.environ)
     except StartError as error:
@@ -99,7 +106,6 @@ def check(
         "Accept": accept or "*/*",
         **({CUSTOM_ATTRIBUTES: custom_attributes} if custom_attributes else {}),
     }
-    source = model or str(EXAMPLES / str(example))
     findings = judge(_measure(source, Sample(file.read(), headers), terms, budget_s), terms)
 
     counts = Counter(finding.verdict for _, finding in findings)
@@ -124,8 +130,6 @@ def _measure(source: str, sample: Sample, terms: Terms, budget_s: float) -> Reco
         if clears_the_handler(unforked, terms):
             unforked.call_in_a_fork, record = record.calls[0], unforked
     if (growth := find_growth(record)) and growth.is_leak:
-        from stoker.tools.check._tracing import trace_leak
-
         _announce("Looking for what holds the leak")
         trace_leak(source, sample, terms.settings, budget_s, record)
     return record

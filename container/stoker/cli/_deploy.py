@@ -1,4 +1,4 @@
-"""`stoker deploy`."""
+"""`stoker deploy` and `stoker delete`."""
 
 import json
 from typing import Any
@@ -13,10 +13,8 @@ from stoker.cli._aws import (
     take_hosting,
     telling_errors,
 )
-from stoker.cli._options import EXAMPLE_NAMES, EXAMPLES
-from stoker_aws import _deploy
-from stoker_aws._deployment import LIMITS, Deployment
-from stoker_aws._model_data import ModelData
+from stoker.cli._options import EXAMPLE_NAMES, model_source
+from stoker_aws import LIMITS, Deployment, ModelData, Removal, deploy_endpoint, template_without_aws
 
 
 @click.command()
@@ -55,22 +53,43 @@ def deploy(
     MODEL is a folder, a .tar.gz, a .mar or an s3:// address. Each run states the whole
     deployment: an option that is left out goes back to its default.
     """
-    if bool(model) == bool(example):
-        raise click.UsageError("Give either MODEL or --example.")
+    source = model_source(model, example)
     with telling_errors():
         deployment = Deployment(hosting=take_hosting(options), **options)
-        data = ModelData(model or str(EXAMPLES / str(example)))
+        data = ModelData(source)
         if only_print:
-            click.echo(json.dumps(_deploy.template_without_aws(deployment, data), indent=2))
+            click.echo(json.dumps(template_without_aws(deployment, data), indent=2))
             if data.is_local:
                 say("Nothing was uploaded. To use the template as it is, give an s3:// MODEL.")
             return
     with connect(region, profile) as account:
         try:
-            _deploy.deploy(account, deployment, data)
+            deploy_endpoint(account, deployment, data)
         except KeyboardInterrupt:
             say("\nWhatever CloudFormation has begun goes on. `stoker delete` removes it.")
             raise
         where = f"--endpoint {deployment.name} --region {account.region}"
     click.echo(f"{deployment.name} is deployed.")
     click.echo(f"  stoker invoke FILE {where}\n  stoker logs --follow {where}")
+
+
+@click.command()
+@click.argument("name", required=False)
+@click.option("--name", "named", metavar="NAME", help="The same, as `stoker deploy` spells it.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+@account_options
+def delete(
+    name: str | None, named: str | None, yes: bool, region: str | None, profile: str | None
+) -> None:
+    """Remove what `stoker deploy` made under NAME: its stack, logs and uploaded models."""
+    if bool(name) == bool(named):
+        raise click.UsageError("Give one NAME.")
+    with connect(region, profile) as account:
+        removal = Removal.of(account, str(name or named))
+        say(f"This deletes, in {account.region}:")
+        for thing in removal.describe():
+            say(f"  {thing}")
+        if not yes:
+            click.confirm("Go on?", abort=True, err=True)
+        removal.carry_out()
+    click.echo(f"{name or named} is deleted.")

@@ -10,12 +10,11 @@ from typing import BinaryIO
 import click
 from click.core import ParameterSource
 
-from stoker._errors import STATUS_BY_CODE
-from stoker._units import MB
 from stoker.cli._aws import account_options, connect
 from stoker.cli._options import url_option
-from stoker.tools._client import CallFailed, Client, describe_error, raise_for_status
-from stoker_aws._endpoint import Endpoint, ModelError
+from stoker.common import MB, STATUS_BY_CODE
+from stoker.tools import CallFailed, Client, describe_error, raise_for_status
+from stoker_aws import Endpoint, ModelError
 from stoker_handler._media_types import BINARY, bare_type, type_of_file
 from stoker_handler._protocol import CUSTOM_ATTRIBUTES
 

@@ -9,12 +9,16 @@ import click
 
 from stoker._logs import Event, as_text, printable
 from stoker.cli._aws import account_options, connect, event_of, say
-from stoker.tools.log_analysis import _files
-from stoker.tools.log_analysis._events import Selection, format_time, parse_line, parse_since
-from stoker.tools.log_analysis._summary import Summary
-from stoker_aws import _cloudwatch
-from stoker_aws._cloudwatch import Source
-from stoker_aws._names import component_log_group
+from stoker.tools.log_analysis import (
+    Compressed,
+    Selection,
+    Summary,
+    format_time,
+    parse_line,
+    parse_since,
+    read_lines,
+)
+from stoker_aws import Source, component_log_group, read_log_lines
 
 _EPOCH = "1970-01-01T00:00:00.000Z"
 
@@ -75,19 +79,19 @@ def logs(
             else:
                 source = Source.of_transform_job(str(transform_job))
             since_ms = int(start.timestamp() * 1000)
-            lines = _cloudwatch.read_lines(account, source, since_ms, selection.pattern, follow)
+            lines = read_log_lines(account, source, since_ms, selection.pattern, follow)
             show(filter(selection.takes, map(event_of, lines)), nothing)
 
 
 def _file_events(file: BinaryIO, follow: bool) -> Iterator[Event]:
     time = _EPOCH  # A line with no time of its own came about when the one before did.
     try:
-        for line in _files.read_lines(file, follow):
+        for line in read_lines(file, follow):
             if line.strip():
                 event = parse_line(line, time)
                 time = event["time"]
                 yield event
-    except _files.Compressed:
+    except Compressed:
         raise click.ClickException("It is compressed. Use: zcat FILE | stoker logs -") from None
 
 

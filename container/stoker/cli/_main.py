@@ -6,17 +6,8 @@ import click
 
 import stoker
 
-_MODULES = {
-    "init": "stoker.cli._init",
-    "serve": "stoker.cli._serve",
-    "invoke": "stoker.cli._invoke",
-    "status": "stoker.cli._status",
-    "check": "stoker.cli._check",
-    "transform": "stoker.cli._transform",
-    "deploy": "stoker.cli._deploy",
-    "logs": "stoker.cli._logs",
-    "delete": "stoker.cli._delete",
-}
+_NAMES = ("init", "serve", "invoke", "status", "check", "transform", "deploy", "logs", "delete")
+_MODULES = {name: f"stoker.cli._{name}" for name in _NAMES} | {"delete": "stoker.cli._deploy"}
 
 
 class _Commands(click.Group):

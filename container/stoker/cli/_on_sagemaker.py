@@ -16,9 +16,7 @@ from stoker.cli._aws import (
     take_hosting,
     telling_errors,
 )
-from stoker_aws import _transform_job
-from stoker_aws._job import InvalidJob, Job
-from stoker_aws._model_data import ModelData
+from stoker_aws import InvalidJob, Job, ModelData, TransformJob, run_transform_job
 
 _ONLY_THERE = ("instance_count", "region", "profile", *HOSTING_OPTIONS)
 _ON_BOTH = ("model", "workers", *(field.name for field in fields(Job)))
@@ -65,10 +63,8 @@ def _run_there(options: dict[str, Any]) -> None:
     except InvalidJob as error:
         raise click.UsageError(str(error)) from None
     with telling_errors():
-        transform = _transform_job.TransformJob(
-            job, take_hosting(options), options["instance_count"]
-        )
+        transform = TransformJob(job, take_hosting(options), options["instance_count"])
         data = ModelData(options["model"])
     with connect(options["region"], options["profile"]) as account:
-        _transform_job.run(account, transform, data)
+        run_transform_job(account, transform, data)
     click.echo(f"The results are in {job.output}")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 import stoker_handler
-from stoker._settings import DECLARATIONS, describe_default, flag_of
+from stoker.common import DECLARATIONS, describe_default, flag_of
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -16,6 +16,12 @@ EXAMPLES = Path(stoker_handler.__path__[0], "examples")
 EXAMPLE_NAMES = click.Choice(
     sorted(path.parts[-3] for path in EXAMPLES.glob("*/code/inference.py"))
 )
+
+
+def model_source(model: str | None, example: str | None) -> str:
+    if bool(model) == bool(example):
+        raise click.UsageError("Give either MODEL or --example.")
+    return model or str(EXAMPLES / str(example))
 
 
 def setting_options(command: _Command) -> _Command:

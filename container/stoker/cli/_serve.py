@@ -11,12 +11,11 @@ from typing import NoReturn
 
 import click
 
-from stoker._errors import StartError
-from stoker._log_events import LogEvent
 from stoker._logs import Log
-from stoker._settings import resolve, warnings_about
+from stoker.arbiter import open_port, run_arbiter, startup_responder
 from stoker.cli._options import EXAMPLE_NAMES, EXAMPLES, setting_options
-from stoker.model._prepare import default_source, prepare_model
+from stoker.common import LogEvent, StartError, resolve, warnings_about
+from stoker.model import default_source, prepare_model
 
 
 @click.command()
@@ -44,20 +43,17 @@ def serve(model: str | None, example: str | None, **flags: str) -> NoReturn:
 
 
 def _serve(source: str, flags: dict[str, str], log: Log) -> int:
-    from stoker.arbiter import _arbiter
-    from stoker.arbiter._startup_responder import startup_responder
-
     settings = resolve(flags, os.environ)  # A bad setting should not have to wait for a download.
     with _scratch_folder() as scratch:
         with suppress(OSError):  # systemd's cleaner passes over a folder that is locked.
             fcntl.flock(os.open(scratch, os.O_RDONLY), fcntl.LOCK_SH)
-        listener = _arbiter.open_port(settings, source, log)
+        listener = open_port(settings, source, log)
         with startup_responder(listener):
             model = prepare_model(source, Path(scratch), log, settings)
         settings = resolve(flags, os.environ, model.settings)
         for warning in warnings_about(settings, os.environ):
             log.emit(LogEvent.SETTING_DOUBTFUL, message=warning)
-        return _arbiter.serve(listener, settings, model, Path(scratch), log)
+        return run_arbiter(listener, settings, model, Path(scratch), log)
 
 
 def _scratch_folder() -> tempfile.TemporaryDirectory[str]:

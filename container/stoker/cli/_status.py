@@ -12,7 +12,7 @@ from rich.text import Text
 
 from stoker._logs import printable
 from stoker.cli._options import url_option
-from stoker.tools._client import Client
+from stoker.tools import Client
 
 _COLOURS = {"serving": "green", "recovering": "yellow", "starting": "yellow"}
 _EVENTS_SHOWN = 8

@@ -5,16 +5,16 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import click
 
 from stoker._logs import Event, as_json, printable
+from stoker.cli._aws import say
 from stoker.cli._local_server import local_server
 from stoker.cli._on_sagemaker import also_on_sagemaker
-from stoker.tools.transform._errors import JobFailed, counted
-from stoker.tools.transform._plan import Plan, make_plan
-from stoker_aws._job import (
+from stoker.tools.transform import Container, JobFailed, Plan, Runner, counted, make_plan
+from stoker_aws import (
     ASSEMBLY_TYPES,
     BATCH_STRATEGIES,
     COMPRESSION_TYPES,
@@ -23,9 +23,6 @@ from stoker_aws._job import (
     InvalidJob,
     Job,
 )
-
-if TYPE_CHECKING:
-    from stoker.tools.transform._runner import Runner
 
 _FROM_CONTAINER = "By default, from /execution-parameters."
 
@@ -92,7 +89,9 @@ def transform(
             click.echo(f"Nothing to do: {counted(plan.skipped, 'file')} finished.", err=True)
             return
         with _serve(model, job, workers, server_log) if model else nullcontext(str(url)) as at:
-            has_succeeded = _run(_connect(at, job, plan), plan)
+            container = Container(at, job)
+            container.await_ping(say)
+            has_succeeded = _run(Runner(job, plan, container), plan)
     except InvalidJob as error:
         raise click.UsageError(str(error)) from None
     except JobFailed as error:
@@ -114,16 +113,7 @@ def _serve(model: str, job: Job, workers: int | None, log: BinaryIO | None) -> I
         yield server.url
 
 
-def _connect(url: str, job: Job, plan: Plan) -> "Runner":
-    from stoker.tools.transform._container import Container
-    from stoker.tools.transform._runner import Runner
-
-    container = Container(url, job)
-    container.await_ping(lambda text: click.echo(text, err=True))
-    return Runner(job, plan, container)
-
-
-def _run(runner: "Runner", plan: Plan) -> bool:
+def _run(runner: Runner, plan: Plan) -> bool:
     from rich import progress
     from rich.console import Console
 

@@ -15,15 +15,14 @@ from typing import Any, NamedTuple, NoReturn
 import gevent
 from gevent.server import StreamServer
 
-from stoker._log_events import LogEvent
 from stoker._logs import Log
 from stoker._restart_state import RestartState
-from stoker._settings import Settings
-from stoker.front.http._connections import Connections, HeadParser
-from stoker.host._host import Host
-from stoker.model._model import Model
-from stoker.pool._pool import Pool
-from stoker.system._process_tree import adopt_orphans, kill_descendants
+from stoker.common import LogEvent, Settings
+from stoker.front.http import Connections, HeadParser
+from stoker.host import Host
+from stoker.model import Model
+from stoker.pool import Pool
+from stoker.system import adopt_orphans, kill_descendants
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 _HEARTBEAT_S = 0.5

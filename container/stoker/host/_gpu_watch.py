@@ -7,14 +7,12 @@ from collections.abc import Callable
 import gevent
 from gevent.event import Event
 
-from stoker._log_events import LogEvent
-from stoker._logs import Level, Log
+from stoker._logs import Log
 from stoker._restart_state import RestartState
-from stoker._status import GpuStatus
-from stoker._units import to_mb
-from stoker.ipc import _wire as wire
-from stoker.ipc.parent._process import Process
-from stoker.system._driver import count_device_files
+from stoker.common import GpuStatus, Level, LogEvent, to_mb
+from stoker.ipc import wire
+from stoker.ipc.parent import Process
+from stoker.system import count_device_files
 
 # NVIDIA's Xid catalogue asks for a GPU reset or a reboot after these (48 and 74 by the cautious
 # reading). The rest, such as 13, 31, 43 and the 45 that our SIGKILL causes, concern one process.

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
 
-from stoker._errors import StartError
 from stoker._logs import Log
 from stoker._restart_state import RestartState
+from stoker.common import StartError
 from stoker.host._gpu_watch import GpuWatch
-from stoker.system._cgroup import Cgroup
+from stoker.system import Cgroup
 
 
 class Host:

@@ -15,7 +15,7 @@ from types import FrameType
 from typing import NoReturn
 
 from stoker.ipc import _wire as wire
-from stoker.system._process_tree import start_process_tree
+from stoker.system import start_process_tree
 
 _STAY_AWAKE_S = 0.0005
 

@@ -5,8 +5,7 @@ import os
 
 import msgspec
 
-from stoker._errors import encodable
-from stoker._logs import Level
+from stoker.common import Level, encodable
 from stoker.ipc import _wire as wire
 from stoker.ipc._shared_state import read_record_mark
 

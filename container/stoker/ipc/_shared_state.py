@@ -13,8 +13,7 @@ import tempfile
 from array import array
 from time import monotonic
 
-from stoker._settings import MAX_BATCH_SIZE
-from stoker._units import to_ms
+from stoker.common import MAX_BATCH_SIZE, to_ms
 
 _MAX_STEPS = 16
 _NAME_BYTES = 32

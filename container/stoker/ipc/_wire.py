@@ -12,8 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from stoker._logs import Level
-from stoker._units import MB, to_mb
+from stoker.common import MB, Level, to_mb
 from stoker_handler._protocol import Operation
 
 # Makes a process dump its stack, and a worker look at its shared state. Libraries that want a

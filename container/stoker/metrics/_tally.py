@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from stoker._logs import Event
-from stoker._status import Status
-from stoker._units import MB
+from stoker.common import MB, Status
 
 # CloudWatch bills for each name, and a handler might put a request id in one.
 MAX_HANDLER_METRICS = 50

@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from stoker._errors import StartError
-from stoker._units import to_mb
+from stoker.common import StartError, to_mb
 from stoker.model._unpack import ARCHIVE_SUFFIXES, place_in, require_disk_space
-from stoker_aws._resources import split_s3
+from stoker_aws import split_s3
 from stoker_handler._errors import LoadError
 from stoker_handler._missing_packages import naming_missing_packages
 

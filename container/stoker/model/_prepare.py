@@ -4,10 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-from stoker._errors import StartError
-from stoker._log_events import LogEvent
 from stoker._logs import Log
-from stoker._settings import Settings
+from stoker.common import LogEvent, Settings, StartError
 from stoker.model._model import Model
 from stoker.model._requirements import find_requirements, install_requirements
 from stoker.model._steps import Steps

@@ -13,10 +13,8 @@ import venv
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from stoker._errors import StartError
-from stoker._log_events import LogEvent
 from stoker._logs import Log
-from stoker._units import to_ms
+from stoker.common import LogEvent, StartError, to_ms
 from stoker.model._steps import Steps
 from stoker.model._torchserve_config import Config
 from stoker_handler._layout import find_script, is_clutter

@@ -15,9 +15,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from stoker._errors import StartError
-from stoker._log_events import LogEvent
 from stoker._logs import Log
+from stoker.common import LogEvent, StartError
 
 _LINES_KEPT = 30
 

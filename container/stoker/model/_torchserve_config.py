@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stoker._errors import StartError
-from stoker._units import MB
+from stoker.common import MB, StartError
 from stoker_handler._layout import read_model_config
 from stoker_handler._text import encoding_of
 

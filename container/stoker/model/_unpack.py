@@ -13,10 +13,8 @@ import zipfile
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from stoker._errors import StartError
-from stoker._log_events import LogEvent
 from stoker._logs import Log
-from stoker._units import MB, to_mb, to_ms
+from stoker.common import MB, LogEvent, StartError, to_mb, to_ms
 from stoker_handler._layout import find_script, is_clutter, read_manifest
 
 if sys.version_info < (3, 11, 4) and not TYPE_CHECKING:  # As on Debian 12: it has no data filter.

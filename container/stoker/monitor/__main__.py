@@ -6,8 +6,7 @@ from typing import Any
 
 import pynvml
 
-from stoker.ipc import _wire as wire
-from stoker.ipc._child import Channel, attach, descriptors_from_arguments
+from stoker.ipc import Channel, attach, descriptors_from_arguments, wire
 
 _POLL_INTERVAL_S = 1.0
 _ERRORS_OF_A_LOST_GPU = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)

@@ -11,28 +11,24 @@ from typing import Any, assert_never
 import gevent
 from gevent.event import AsyncResult
 
-from stoker._errors import Failure, StartError
-from stoker._log_events import LogEvent
 from stoker._logs import Log
 from stoker._restart_state import RestartState
-from stoker._settings import ModelSettings
-from stoker._status import ModelStatus, QueueStatus, Status
-from stoker._units import MB, to_mb
-from stoker.host._host import Host
-from stoker.ipc import _wire as wire
-from stoker.model._model import Model
-from stoker.pool.io._handover import Handover
-from stoker.pool.io._invocation import Invocation
-from stoker.pool.io._link import LinkContext
-from stoker.pool.io._reporter import Reporter
-from stoker.pool.io._template_link import TemplateLink
-from stoker.pool.io._worker_link import WorkerLink
-from stoker.pool.policy import _actions as act
-from stoker.pool.policy import _events as events
-from stoker.pool.policy._health import Health
-from stoker.pool.policy._placement import place_workers
-from stoker.pool.policy._scheduler import Scheduler
-from stoker.pool.policy._state import Request, Worker
+from stoker.common import (
+    MB,
+    Failure,
+    LogEvent,
+    ModelSettings,
+    ModelStatus,
+    QueueStatus,
+    StartError,
+    Status,
+    to_mb,
+)
+from stoker.host import Host
+from stoker.ipc import wire
+from stoker.model import Model
+from stoker.pool.io import Handover, Invocation, LinkContext, Reporter, TemplateLink, WorkerLink
+from stoker.pool.policy import Health, Request, Scheduler, Worker, act, events, place_workers
 
 _LAST_EXIT_S = 0.3
 _FINGERPRINT_BYTES = 16 * 1024

@@ -1,1 +1,12 @@
 """Questions and requests that any process may put to the kernel or the NVIDIA driver."""
+
+from stoker.system._cgroup import Cgroup
+from stoker.system._driver import count_device_files, driver_cuda_version, is_cuda_initialised
+from stoker.system._process_tree import (
+    adopt_orphans,
+    is_running,
+    kill_descendants,
+    kill_process_tree,
+    list_process_tree,
+    start_process_tree,
+)

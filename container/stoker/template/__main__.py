@@ -2,8 +2,7 @@
 
 import gc
 
-from stoker.ipc._child import attach, descriptors_from_arguments
-from stoker.ipc._records import capture_logging, use_record_mark
+from stoker.ipc import attach, capture_logging, descriptors_from_arguments, use_record_mark
 
 
 def main() -> None:

@@ -8,8 +8,7 @@ from contextlib import contextmanager, suppress
 import torch
 
 from stoker.template._randomness import Randomness
-from stoker.worker._exit import flush_files
-from stoker.worker._heap import Heap
+from stoker.worker import Heap, flush_files
 
 
 class AfterFork:

@@ -20,8 +20,8 @@ from typing import NamedTuple
 
 import psutil
 
-from stoker.system._driver import is_cuda_initialised
-from stoker.worker._helpers import close_hub_connection, open_descriptors, stop_progress_monitors
+from stoker.system import is_cuda_initialised
+from stoker.worker import close_hub_connection, open_descriptors, stop_progress_monitors
 
 # Long enough for a pool that was told to shut down, as transformers' loader is, to finish.
 _THREAD_EXIT_WAIT_S = 0.3

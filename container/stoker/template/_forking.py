@@ -7,18 +7,14 @@ import signal
 import socket
 import traceback
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NoReturn
 
-from stoker.ipc import _wire as wire
-from stoker.ipc._child import Channel, leave
-from stoker.ipc._wire import PreforkStage
-from stoker.system._process_tree import is_running
+from stoker.ipc import Channel, PreforkStage, leave, wire
+from stoker.system import is_running
 from stoker.template._after_fork import AfterFork
 from stoker.template._fork_safety import ForkInspector, Taint, fork
-from stoker.worker._device import require_cuda_build
-from stoker.worker._loading import Loader, load_failure
-from stoker.worker._removals import DeferredRemovals
-from stoker.worker._worker import run_worker
+from stoker.worker import DeferredRemovals, Loader, load_failure, require_cuda_build, run_worker
 
 
 def load_and_fork(fds: wire.Descriptors, channel: Channel) -> NoReturn:
@@ -73,23 +69,18 @@ _ACTIVITIES = {
 }
 
 
+@dataclass
 class _Forker:
     """Forks a worker whenever the front sends descriptors, and reports how each one ends."""
 
-    def __init__(
-        self,
-        fds: wire.Descriptors,
-        channel: Channel,
-        loader: Loader,
-        after_fork: AfterFork,
-        removals: DeferredRemovals,
-    ) -> None:
-        self._removals = removals
+    _fds: wire.Descriptors
+    _channel: Channel
+    _loader: Loader
+    _after_fork: AfterFork
+    _removals: DeferredRemovals
+
+    def __post_init__(self) -> None:
         self._workers: set[int] = set()
-        self._fds = fds
-        self._channel = channel
-        self._loader = loader
-        self._after_fork = after_fork
         self._wakeups = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._wakeups[1], warn_on_full_buffer=False)
         self._handlers_sigchld = signal.signal(signal.SIGCHLD, lambda signum, frame: None)

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
-from stoker.worker._heap import find_unfrozen
+from stoker.worker import find_unfrozen
 
 _TORCHS_DEFAULT_SEED = torch.Generator().initial_seed()
 _LARGEST_LIKELY_CHOICE = 2**32
@@ -42,11 +42,12 @@ class Randomness:
                 return "used an unseeded NumPy generator, or gave it a saved state"
         if id(self._python_global) not in self._python_unseeded:
             self._python_global_state = random.getstate()
-        # Only these are known to be drawn, or known not to be. Any other large seed may be either.
-        known = self._libraries_seeds | drawn
-        for seed in map(_seed_of, generators):
-            if seed > _LARGEST_LIKELY_CHOICE and seed not in known:
-                return "gave a generator a seed that may be random"
+        # torch keeps no record of whether a seed was chosen or drawn. Of NumPy's, we keep one.
+        for each in generators:
+            library = "torch" if isinstance(each, torch.Generator) else "NumPy"
+            is_known = _seed_of(each) in self._libraries_seeds or (library == "NumPy" and drawn)
+            if _seed_of(each) > _LARGEST_LIKELY_CHOICE and not is_known:
+                return f"gave a {library} generator a seed that may be random"
         return None
 
     def reseed(self) -> None:
@@ -97,6 +98,7 @@ class Randomness:
         # A private name. If it moves, unseeded generators cost a stage, and nothing worse.
         if module := getattr(np.random, "bit_generator", None):
             module.randbits = noting_randbits
+        np.random.SeedSequence()  # The first entry in our record, if the name is right.
         # So that it can still be pickled, as a pool's initializer.
         noting_seed.__module__, noting_seed.__qualname__ = "numpy.random", "seed"
         np.random.seed = noting_seed

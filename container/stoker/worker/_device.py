@@ -1,113 +1,71 @@
 """The worker's device, through torch: opening it, probing it and reading its memory."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from stoker.system._driver import driver_cuda_version
+from stoker.system import driver_cuda_version
 from stoker_handler._errors import LoadError
 
 _USE_THE_CPU = "To serve on the CPU instead, set STOKER_DEVICE=cpu."
 
 
-class CudaMemory(NamedTuple):
-    live_bytes: int = 0
-    peak_bytes: int = 0
-    reserved_bytes: int = 0
-
-
 class Device:
-    """The CPU, for which most of this is nothing to do."""
+    """Every GPU that the worker can see. On the CPU there are none, and so little to do."""
 
-    name = "cpu"
-
-    def __init__(self) -> None:
-        # Allocated once, so that a probe cannot fail merely because memory is full.
-        self._cells = [torch.zeros(1, device=name) for name in self._names()]
-
-    def _names(self) -> list[str]:
-        return ["cpu"]
-
-    def probe(self) -> None:
-        """Wait for queued work and run a real op. A broken CUDA context fails every op."""
-        self.drain()
-        for cell in self._cells:
-            if cell.fill_(2).mul_(3).item() != 6:
-                raise RuntimeError(f"{cell.device} computed 2 * 3 wrongly")
-
-    def drain(self) -> None:
-        pass
-
-    def reset_streams(self) -> None:
-        pass
-
-    def remember_streams(self) -> None:
-        pass
-
-    def empty_cache(self) -> None:
-        pass
-
-    def take_memory(self) -> CudaMemory:
-        """The allocator's figures. The peak is that since the last call."""
-        return CudaMemory()
-
-    def free_and_total_bytes(self) -> tuple[int, int]:
-        return 0, 0
-
-    def allocator_figures(self) -> dict[str, int]:
-        return {}
-
-
-class CudaDevice(Device):
-    """Every GPU that the worker can see."""
-
-    name = "cuda"
-
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self.name, self._indices = name, range(0)
         try:
-            torch.cuda.init()  # type: ignore[no-untyped-call]
-            self._indices = range(torch.cuda.device_count())
-            super().__init__()
+            if name == "cuda":
+                torch.cuda.init()  # type: ignore[no-untyped-call]
+                self._indices = range(torch.cuda.device_count())
+            # Allocated once, so that a probe cannot fail merely because memory is full.
+            names = [f"cuda:{index}" for index in self._indices] or [name]
+            self._cells = [torch.zeros(1, device=each) for each in names]
             self.probe()
         except Exception as error:
             raise LoadError(_remedy(error)) from error
         self.remember_streams()
 
-    def _names(self) -> list[str]:
-        return [f"cuda:{index}" for index in self._indices]
-
-    def drain(self) -> None:
-        # An exception in Python does not withdraw kernels that are already queued.
-        for index in self._indices:
+    def probe(self) -> None:
+        """Wait for queued work and run a real op. A broken CUDA context fails every op."""
+        for index in self._indices:  # An exception in Python does not withdraw queued kernels.
             torch.cuda.synchronize(index)
+        for cell in self._cells:
+            if cell.fill_(2).mul_(3).item() != 6:
+                raise RuntimeError(f"{cell.device} computed 2 * 3 wrongly")
 
     def remember_streams(self) -> None:
-        self._current = torch.cuda.current_device()
+        self._current = torch.cuda.current_device() if self._indices else 0
         self._streams = [torch.cuda.current_stream(index) for index in self._indices]
 
     def reset_streams(self) -> None:
         for stream in self._streams:
             torch.cuda.set_stream(stream)
-        torch.cuda.set_device(self._current)
+        if self._indices:
+            torch.cuda.set_device(self._current)
 
     def empty_cache(self) -> None:
-        torch.cuda.empty_cache()
+        if self._indices:
+            torch.cuda.empty_cache()
 
-    def take_memory(self) -> CudaMemory:
+    def take_memory(self) -> tuple[int, int, int]:
+        """The allocator's live, peak and reserved bytes. The peak is that since the last call."""
         live = peak = reserved = 0
         for index, stats in enumerate(self._stats()):
             live += stats["allocated_bytes"]["all"]["current"]
             peak += stats["allocated_bytes"]["all"]["peak"]
             reserved += stats["reserved_bytes"]["all"]["current"]
             torch.cuda.reset_peak_memory_stats(index)
-        return CudaMemory(live, peak, reserved)
+        return live, peak, reserved
 
     def free_and_total_bytes(self) -> tuple[int, int]:
         pairs = [torch.cuda.mem_get_info(index) for index in self._indices]
         return sum(free for free, _ in pairs), sum(total for _, total in pairs)
 
     def allocator_figures(self) -> dict[str, int]:
-        stats = self._stats()
+        if not (stats := self._stats()):
+            return {}
         sizes = {
             name: sum(each[key]["all"][which] for each in stats)
             for name, key, which in (
@@ -124,10 +82,6 @@ class CudaDevice(Device):
     def _stats(self) -> list[dict[str, Any]]:
         # memory_allocated() and its kin each flatten and sort this whole table.
         return [torch.cuda.memory_stats_as_nested_dict(index) for index in self._indices]
-
-
-def open_device(name: str) -> Device:
-    return CudaDevice() if name == "cuda" else Device()
 
 
 def require_cuda_build() -> None:

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from stoker.ipc._wire import EXIT_LIMIT_S
+from stoker.ipc import EXIT_LIMIT_S
 from stoker.worker._heap import Heap, has_destructor
 from stoker.worker._removals import DeferredRemovals
 

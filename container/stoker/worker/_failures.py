@@ -7,10 +7,8 @@ from typing import Any
 
 import stoker
 import stoker_handler
-from stoker._errors import encodable
-from stoker._units import to_mb
-from stoker.ipc._records import loggable
-from stoker.ipc._wire import Memory
+from stoker.common import encodable, to_mb
+from stoker.ipc import Memory, loggable
 from stoker.worker import _out_of_memory as oom
 from stoker_handler._errors import RequestError
 

@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stoker.system._process_tree import is_running, list_process_tree
+from stoker.system import is_running, list_process_tree
 from stoker.worker._heap import SHARED_STATE, Heap
 
 _CONNECTIONS = {stat.S_IFSOCK: "socket", stat.S_IFIFO: "pipe"}

@@ -10,7 +10,7 @@ from threading import current_thread, main_thread
 from types import FrameType
 from typing import Any, TypeVar
 
-from stoker.ipc._shared_state import SharedState
+from stoker.ipc import SharedState
 from stoker_handler._errors import Cancelled
 
 _T = TypeVar("_T")

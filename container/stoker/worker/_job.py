@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stoker._errors import STATUS_BY_CODE
-from stoker.ipc._shared_state import SharedState
-from stoker.ipc._wire import Fault
+from stoker.common import STATUS_BY_CODE
+from stoker.ipc import Fault, SharedState
 from stoker.worker._device import Device
 from stoker.worker._failures import (
     describe,

@@ -2,8 +2,7 @@
 
 import os
 
-from stoker.ipc import _wire as wire
-from stoker.ipc._wire import PreforkStage
+from stoker.ipc import PreforkStage, wire
 from stoker.worker._failures import describe, format_traceback
 from stoker_handler._context import Context
 from stoker_handler._dialects import import_handler

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from stoker._units import MB
-from stoker.ipc._wire import Memory
+from stoker.common import MB
+from stoker.ipc import Memory
 from stoker.worker._device import Device
 from stoker.worker._resources import ResourceGauge
 

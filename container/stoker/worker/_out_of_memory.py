@@ -4,7 +4,7 @@ import errno
 import re
 from typing import NamedTuple
 
-from stoker._units import MB
+from stoker.common import MB
 
 _CUDA_ERROR_MEMORY_ALLOCATION = 2
 _MESSAGES = re.compile(

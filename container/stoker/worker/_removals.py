@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stoker.ipc._shared_state import create_unnamed_file
+from stoker.ipc import create_unnamed_file
 
 _REMOVERS = {name: getattr(os, name) for name in ("remove", "unlink", "rmdir")}
 # Audit events that make a file or folder, and which of their arguments names it.

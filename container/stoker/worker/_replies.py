@@ -10,13 +10,11 @@ from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakSet
 
-from stoker.ipc import _wire as wire
-from stoker.ipc._child import Channel, leave
-from stoker.ipc._records import write_record
-from stoker.ipc._shared_state import SharedState
+from msgspec.structs import astuple
+
+from stoker.ipc import Channel, SharedState, leave, wire, write_record
 from stoker.worker._interruption import Interrupter
 from stoker.worker._leftovers import task_of
-from stoker.worker._orders import read_order
 from stoker_handler._protocol import HandlerRequest, Runtime
 
 _PAUSE_POLL_S = 0.001
@@ -155,6 +153,19 @@ class Replies(Runtime):
         _check_head(request)
         head = wire.Reply(request.id, int(request.status), request.reply_headers, is_last)
         self._channel.queue(head, body)
+
+
+def read_order(
+    reader: wire.Reader, *, is_batching: bool
+) -> tuple[list[HandlerRequest], wire.Message]:
+    """Any requests that come next, and the order that follows them."""
+    requests = []
+    while isinstance(head := reader.message(), wire.JobMember):
+        request = HandlerRequest(head.id, reader.body(), *astuple(head)[1:])
+        if is_batching:
+            request.body_as_sent = bytes(request.body)
+        requests.append(request)
+    return requests, head
 
 
 def _check_head(request: HandlerRequest) -> None:

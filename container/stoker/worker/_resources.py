@@ -10,9 +10,9 @@ from math import inf
 
 import psutil
 
-from stoker._units import MB
-from stoker.ipc._wire import Resource
-from stoker.system._cgroup import Cgroup
+from stoker.common import MB
+from stoker.ipc import Resource
+from stoker.system import Cgroup
 from stoker.worker._temporary import TemporaryFolder
 
 # No healthy handler has this many, whatever the system would allow.

@@ -5,13 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from stoker._units import to_mb
-from stoker.ipc import _wire as wire
-from stoker.ipc._child import Channel, attach, on_interrupt_signal
-from stoker.ipc._records import use_record_mark
-from stoker.ipc._shared_state import SharedState
-from stoker.ipc._wire import Fault, Memory
-from stoker.worker._device import open_device
+from stoker.common import to_mb
+from stoker.ipc import Channel, SharedState, attach, on_interrupt_signal, use_record_mark, wire
+from stoker.worker._device import Device
 from stoker.worker._exit import PlannedExit
 from stoker.worker._failures import describe, format_traceback
 from stoker.worker._heap import Heap
@@ -20,10 +16,9 @@ from stoker.worker._job import JobRunner, Outcome, device_fault
 from stoker.worker._leftovers import Snapshot
 from stoker.worker._loading import Loader, load_failure
 from stoker.worker._memory import HostGauge, Meter
-from stoker.worker._orders import read_order
 from stoker.worker._out_of_memory import NOTABLE_BYTES
 from stoker.worker._removals import DeferredRemovals
-from stoker.worker._replies import Replies
+from stoker.worker._replies import Replies, read_order
 from stoker.worker._resources import ResourceGauge
 from stoker.worker._temporary import TemporaryFolder
 from stoker.worker._warmup import Warmup
@@ -73,7 +68,7 @@ class _Worker:
         self._trusts_helpers = start.trusts_helpers
         self.has_abandoned_work = False
 
-        self._device = open_device(loader.order.device)
+        self._device = Device(loader.order.device)
         self._helpers = Helpers(heap, start.front_pid)
         find_helper = (lambda: None) if start.trusts_helpers else self._helpers.find
         replies = self._context._runtime = Replies(channel, self._shared, find_helper)
@@ -136,10 +131,10 @@ class _Worker:
                 outcome.fault = outcome.fault or self._doubt(snapshot)
             return self._settle(outcome, before)
         except Exception as error:  # Even reading a broken device's figures can fail.
-            fault = Fault("cleanup_failed", describe(error), format_traceback(error))
+            fault = wire.Fault("cleanup_failed", describe(error), format_traceback(error))
             return wire.Done(before, outcome.fault or device_fault(self._device) or fault)
 
-    def _settle(self, outcome: Outcome, before: Memory) -> wire.Done:
+    def _settle(self, outcome: Outcome, before: wire.Memory) -> wire.Done:
         """After a job that ran to its end."""
         if outcome.fault:
             return wire.Done(before, outcome.fault)
@@ -164,10 +159,12 @@ class _Worker:
         self._device.reset_streams()
         fault = self._doubt(snapshot)
         if not fault and (sample := self._warmup.changed_sample()):
-            fault = Fault("answer_changed", f"warmup/{sample} is no longer answered as it was.")
+            fault = wire.Fault(
+                "answer_changed", f"warmup/{sample} is no longer answered as it was."
+            )
         return wire.Done(memory, fault)
 
-    def _doubt(self, snapshot: Snapshot) -> Fault | None:
+    def _doubt(self, snapshot: Snapshot) -> wire.Fault | None:
         """Why the worker cannot be trusted with another request, after one that was cancelled."""
         helpers, interrupter = self._helpers, self._interrupter
         reason = "work_left_behind"
@@ -190,7 +187,7 @@ class _Worker:
             else:
                 return None
         self.has_abandoned_work = True
-        return Fault(reason, message)
+        return wire.Fault(reason, message)
 
     def _check(self, kind: wire.CheckKind) -> wire.Done:
         if fault := device_fault(self._device):
@@ -204,14 +201,18 @@ class _Worker:
                 self._handler.check_health(self._context)
         except BaseException as error:
             reason = "keeps_failing" if kind == "sample" else "health_check_failed"
-            fault = Fault(reason, describe(error, named=kind != "sample"), format_traceback(error))
+            fault = wire.Fault(
+                reason, describe(error, named=kind != "sample"), format_traceback(error)
+            )
         return wire.Done(self._meter.measure_again(), fault)
 
 
-def _unreturned_memory(before: Memory, after: Memory) -> Fault | None:
+def _unreturned_memory(before: wire.Memory, after: wire.Memory) -> wire.Fault | None:
     kept_bytes = max(
         after.host_bytes - before.host_bytes, after.cuda_live_bytes - before.cuda_live_bytes
     )
     if kept_bytes < NOTABLE_BYTES:
         return None
-    return Fault("out_of_memory", f"{to_mb(kept_bytes)} MB did not come back after the cleanup.")
+    return wire.Fault(
+        "out_of_memory", f"{to_mb(kept_bytes)} MB did not come back after the cleanup."
+    )

@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
-from stoker._errors import StartError
+from stoker.common._errors import StartError
 from stoker.model._torchserve_config import read_config
 from stoker.model._unpack import open_model
 from stoker_handler._errors import LoadError

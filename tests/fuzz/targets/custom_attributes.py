@@ -1,6 +1,6 @@
 """A caller may shorten its deadline to any time above 0, and is told if it asks for another."""
 
-from stoker._errors import Failure
+from stoker.common._errors import Failure
 from stoker.front.routes._invoker import asked_deadline_s
 
 SEEDS = [b"deadline_ms=250", b"a=b; deadline_ms = 1e3,c", b"deadline_ms=nan", b"x_deadline_ms=-1"]

@@ -3,8 +3,8 @@
 from contextlib import suppress
 from io import BytesIO
 
-from stoker._errors import Failure
 from stoker._logs import as_json, as_text
+from stoker.common._errors import Failure
 from stoker.ipc import _wire as wire
 
 SEEDS = [

@@ -1,1 +1,13 @@
 """Connections, uploads and replies. Nothing here knows what a route means."""
+
+from stoker.front.http._connection import Connection, MalformedRequest
+from stoker.front.http._connections import AbortReply, Connections, Environ, HeadParser
+from stoker.front.http._replies import (
+    NO_BODY,
+    Answer,
+    encode_reply,
+    error_answer,
+    json_answer,
+    new_request_id,
+)
+from stoker.front.http._uploads import Uploads

@@ -13,7 +13,7 @@ import gevent
 from gevent.hub import Waiter
 from gevent.monkey import get_original
 
-from stoker.ipc import _wire as wire
+from stoker.ipc import wire
 
 _PIPELINED_LOOK_S = 0.02
 _poll = get_original("select", "poll")

@@ -14,15 +14,13 @@ from typing import Any
 
 import gevent
 
-from stoker._errors import Failure
-from stoker._log_events import LogEvent
 from stoker._logs import Log
-from stoker._settings import Settings
+from stoker.common import Failure, LogEvent, Settings
 from stoker.front.http._connection import Connection, MalformedRequest
 from stoker.front.http._fast_path import take_request
 from stoker.front.http._replies import Answer, encode_reply, error_answer, new_request_id
-from stoker.ipc import _wire as wire
-from stoker.ipc.parent._turns import give_way
+from stoker.ipc import wire
+from stoker.ipc.parent import give_way
 
 _SKIP_LIMIT_S = 10.0
 _LINGER_S = 2.0

@@ -9,7 +9,7 @@ import socket
 from gunicorn_h1c import parse_request
 
 from stoker.front.http._connection import Connection
-from stoker.ipc import _wire as wire
+from stoker.ipc import wire
 
 _REQUEST_LINE = b"POST /invocations HTTP/1.1\r\n"
 _UNUSUAL_HEADERS = frozenset(("TRANSFER-ENCODING", "EXPECT", "UPGRADE"))

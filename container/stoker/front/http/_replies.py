@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from stoker._errors import Failure
-from stoker.ipc import _wire as wire
+from stoker.common import Failure
+from stoker.ipc import wire
 
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _STATUSES_WITHOUT_A_BODY = (204, 304)

@@ -5,13 +5,11 @@ from math import inf
 
 import gevent
 
-from stoker._errors import Failure
-from stoker._settings import ServerSettings
-from stoker._units import MB
+from stoker.common import MB, Failure, ServerSettings
 from stoker.front.http._connection import Connection, MalformedRequest
-from stoker.ipc import _wire as wire
-from stoker.ipc.parent._turns import give_way
-from stoker.pool.io._invocation import Invocation
+from stoker.ipc import wire
+from stoker.ipc.parent import give_way
+from stoker.pool import Invocation
 
 
 class Uploads:

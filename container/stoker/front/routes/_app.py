@@ -7,19 +7,16 @@ from typing import cast
 from flask import Flask, Response, request
 from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
 
-from stoker._errors import Failure
 from stoker._logs import Log
-from stoker._settings import Settings
-from stoker.front.http._connection import Connection
-from stoker.front.http._connections import Environ
-from stoker.front.http._replies import NO_BODY, Answer, error_answer, new_request_id
+from stoker.common import Failure, Settings
+from stoker.front.http import NO_BODY, Answer, Connection, Environ, error_answer, new_request_id
 from stoker.front.routes._invoker import Invoker
 from stoker.front.routes._monitoring import Metrics, monitoring_routes
 from stoker.front.routes._responses import to_response
 from stoker.front.routes._runtime_api import runtime_api_routes
 from stoker.front.routes._sagemaker import sagemaker_routes
 from stoker.front.routes._torchserve import torchserve_routes
-from stoker.pool._pool import Pool
+from stoker.pool import Pool
 
 
 def create_app(

@@ -5,14 +5,12 @@ from functools import partial
 
 import gevent
 
-from stoker._errors import Failure
-from stoker._log_events import LogEvent
 from stoker._logs import Log
-from stoker._units import to_mb
-from stoker.front.http._connection import Connection
-from stoker.host._host import Host
-from stoker.ipc import _wire as wire
-from stoker.pool._pool import Pool
+from stoker.common import Failure, LogEvent, to_mb
+from stoker.front.http import Connection
+from stoker.host import Host
+from stoker.ipc import wire
+from stoker.pool import Pool
 
 _SHARE_OF_FREE_MEMORY = 0.25
 _LOOK_INTERVAL_S = 0.25

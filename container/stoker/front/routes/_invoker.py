@@ -5,20 +5,13 @@ from collections.abc import Iterator
 
 import flask
 
-from stoker._errors import Failure
 from stoker._logs import Log
-from stoker._settings import ServerSettings
-from stoker._units import MB
-from stoker.front.http._connection import Connection
-from stoker.front.http._connections import AbortReply
-from stoker.front.http._replies import Answer, error_answer, new_request_id
-from stoker.front.http._uploads import Uploads
+from stoker.common import MB, Failure, ServerSettings
+from stoker.front.http import AbortReply, Answer, Connection, Uploads, error_answer, new_request_id
 from stoker.front.routes._held_replies import HeldReplies
 from stoker.front.routes._responses import flask_connection
-from stoker.host._host import Host
-from stoker.pool._pool import Pool
-from stoker.pool.io._invocation import Invocation, Part
-from stoker.pool.policy._state import Request
+from stoker.host import Host
+from stoker.pool import Invocation, Part, Pool, Request
 from stoker_handler._protocol import Operation
 
 _DEADLINE_MS = re.compile(r"(?:^|[;,])\s*deadline_ms\s*=([^;,]*)")

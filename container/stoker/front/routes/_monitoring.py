@@ -5,14 +5,20 @@ import time
 import gevent
 from flask import Blueprint, Response
 
-from stoker._log_events import LogEvent
 from stoker._logs import Log
-from stoker._settings import ServerSettings
+from stoker.common import LogEvent, ServerSettings
 from stoker.front.routes._responses import json_response
-from stoker.metrics._embedded import cloudwatch_documents
-from stoker.metrics._prometheus import PROMETHEUS_TYPE, render_prometheus
-from stoker.metrics._tally import MAX_HANDLER_METRICS, REQUESTS, Metric, Tally, Value
-from stoker.pool._pool import Pool
+from stoker.metrics import (
+    MAX_HANDLER_METRICS,
+    PROMETHEUS_TYPE,
+    REQUESTS,
+    Metric,
+    Tally,
+    Value,
+    cloudwatch_documents,
+    render_prometheus,
+)
+from stoker.pool import Pool
 
 
 def monitoring_routes(pool: Pool, metrics: "Metrics") -> Blueprint:

@@ -2,8 +2,7 @@
 
 from flask import Response, request
 
-from stoker.front.http._connection import Connection
-from stoker.front.http._replies import Answer, json_answer
+from stoker.front.http import Answer, Connection, json_answer
 
 
 def to_response(answer: Answer) -> Response:

@@ -11,9 +11,8 @@ from flask import Blueprint, Response, request
 from werkzeug.datastructures import Headers
 from werkzeug.wsgi import ClosingIterator
 
-from stoker._errors import Failure
-from stoker._units import MB
-from stoker.front.http._replies import Answer
+from stoker.common import MB, Failure
+from stoker.front.http import Answer
 from stoker.front.routes import _event_stream
 from stoker.front.routes._invoker import Invoker, StreamBroken
 from stoker.front.routes._responses import flask_connection, json_response

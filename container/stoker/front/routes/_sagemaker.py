@@ -5,12 +5,11 @@ from collections.abc import Mapping
 
 from flask import Blueprint, Response
 
-from stoker._settings import DECLARATIONS, Settings, is_batch_transform, variable_of
-from stoker._status import ping_reply
-from stoker.front.http._replies import json_answer
+from stoker.common import DECLARATIONS, Settings, is_batch_transform, ping_reply, variable_of
+from stoker.front.http import json_answer
 from stoker.front.routes._invoker import Invoker
 from stoker.front.routes._responses import json_response, to_response
-from stoker.pool._pool import Pool
+from stoker.pool import Pool
 from stoker_handler._protocol import DEFAULT_PAYLOAD_MB, MOST_PAYLOAD_MB
 
 

@@ -8,12 +8,10 @@ import msgspec
 import psutil
 from flask import Blueprint, Response, request
 
-from stoker._errors import Failure
-from stoker._status import Status, WorkerStatus
-from stoker._units import MB
+from stoker.common import MB, Failure, Status, WorkerStatus
 from stoker.front.routes._invoker import Invoker
 from stoker.front.routes._responses import json_response, to_response
-from stoker.pool._pool import Pool
+from stoker.pool import Pool
 
 _METHODS = ["GET", "POST", "PUT"]
 _SERVING_STATES = ("idle", "busy", "checking")

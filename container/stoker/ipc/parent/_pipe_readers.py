@@ -1,4 +1,4 @@
-"""The two ways in which the front reads from a child without blocking."""
+"""Reading from a child, and moving large bodies, without blocking the front."""
 
 import os
 from collections.abc import Callable
@@ -82,3 +82,8 @@ class Inbox(RawIOBase):
             self._waiter.switch(None)
         else:
             self._watcher.stop()
+
+
+def give_way() -> None:
+    """gevent.sleep(0) would not do: it looks at sockets and timers only once in 50 calls."""
+    gevent.sleep(1e-9)

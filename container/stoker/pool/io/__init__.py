@@ -1,1 +1,8 @@
 """Carrying out the policy's actions on real processes, and telling it what they did."""
+
+from stoker.pool.io._handover import Handover
+from stoker.pool.io._invocation import Invocation, Part
+from stoker.pool.io._link import LinkContext
+from stoker.pool.io._reporter import Reporter
+from stoker.pool.io._template_link import TemplateLink
+from stoker.pool.io._worker_link import WorkerLink

@@ -7,9 +7,8 @@ from typing import Any
 
 from gevent.hub import Waiter
 
-from stoker._errors import Failure
-from stoker._units import MB
-from stoker.pool.policy._state import Request
+from stoker.common import MB, Failure
+from stoker.pool.policy import Request
 from stoker_handler._protocol import Operation
 
 # A stream may get this far ahead of its reader before it is paused.

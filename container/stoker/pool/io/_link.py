@@ -10,15 +10,13 @@ from typing import Any, NamedTuple
 
 import gevent
 
-from stoker._settings import ModelSettings
-from stoker.host._host import Host
-from stoker.ipc.parent._exit_reason import explain_exit, explain_stack
-from stoker.ipc.parent._output import Output
-from stoker.ipc.parent._process import Process
-from stoker.model._model import Model
+from stoker.common import ModelSettings
+from stoker.host import Host
+from stoker.ipc.parent import Output, Process, explain_exit, explain_stack
+from stoker.model import Model
 from stoker.pool.io._handover import Handover
 from stoker.pool.io._reporter import Reporter
-from stoker.pool.policy import _events as events
+from stoker.pool.policy import events
 
 EXIT_STATUS_WAIT_S = 5.0
 _LAST_STACK_WAIT_S = 0.1  # A kill waits for this one.

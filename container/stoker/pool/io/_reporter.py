@@ -7,12 +7,10 @@ from typing import Any
 
 from gevent.pool import Group
 
-from stoker._errors import Failure
-from stoker._log_events import LogEvent
 from stoker._logs import Log
-from stoker._units import to_ms
-from stoker.ipc import _wire as wire
-from stoker.ipc.parent._output import Output
+from stoker.common import Failure, LogEvent, to_ms
+from stoker.ipc import wire
+from stoker.ipc.parent import Output
 from stoker.pool.io._invocation import Invocation
 
 _EVENTS_KEPT = 20

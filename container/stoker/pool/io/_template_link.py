@@ -7,11 +7,11 @@ from weakref import WeakSet
 
 import gevent
 
-from stoker._log_events import LogEvent
-from stoker.ipc import _wire as wire
-from stoker.ipc.parent._process import Process
+from stoker.common import LogEvent
+from stoker.ipc import wire
+from stoker.ipc.parent import Process
 from stoker.pool.io._link import EXIT_STATUS_WAIT_S, Link, LinkContext
-from stoker.pool.policy import _events as events
+from stoker.pool.policy import events
 
 _TEMPLATE_DEFAULTS = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Or torch.cuda.is_available() would call cuInit.
@@ -74,5 +74,5 @@ class TemplateLink(Link):
         if self._is_frozen:
             text = f"The template process made no fork in {FORK_WAIT_S:g} s, so it was killed."
         if not self.is_dismissed:
-            self._context.handle(events.TemplateEnded(text, details))
+            self._context.handle(events.TemplateSaid(wire.LoadFailed(text, details)))
         self.process.reap()

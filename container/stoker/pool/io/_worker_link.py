@@ -12,16 +12,13 @@ from typing import Any
 import gevent
 import psutil
 
-from stoker._errors import Failure
-from stoker._log_events import LogEvent
-from stoker._units import to_mb
-from stoker.ipc import _wire as wire
-from stoker.ipc.parent._output import Output
+from stoker.common import Failure, LogEvent, to_mb
+from stoker.ipc import wire
+from stoker.ipc.parent import Output
 from stoker.pool.io._invocation import Head, Invocation, Part
 from stoker.pool.io._link import Link, LinkContext
 from stoker.pool.io._template_link import FORK_WAIT_S, TemplateLink
-from stoker.pool.policy import _events as events
-from stoker.pool.policy._state import Worker
+from stoker.pool.policy import Worker, events
 
 _LATE = object()
 _STACK_WAIT_S = 1.0

@@ -1,1 +1,8 @@
 """Every decision of a pool. It takes events and a clock, gives actions, and does no I/O."""
+
+from stoker.pool.policy import _actions as act
+from stoker.pool.policy import _events as events
+from stoker.pool.policy._health import Health
+from stoker.pool.policy._placement import place_workers
+from stoker.pool.policy._scheduler import Scheduler
+from stoker.pool.policy._state import Request, Worker

@@ -4,9 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from stoker._errors import Failure
-from stoker._log_events import LogEvent
-from stoker.ipc._wire import CheckKind, PreforkStage
+from stoker.common import Failure, LogEvent
+from stoker.ipc import CheckKind, PreforkStage
 from stoker.pool.policy._state import Job, Request, Worker
 
 

@@ -1,7 +1,6 @@
 """Refusing a request that could not be answered by its deadline. No I/O."""
 
-from stoker._errors import Failure
-from stoker._settings import ModelSettings
+from stoker.common import Failure, ModelSettings
 from stoker.pool.policy._fleet import Fleet
 from stoker.pool.policy._state import ABLE_TO_SERVE, Request, WorkerState
 

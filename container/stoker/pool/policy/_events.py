@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from stoker._errors import Failure
-from stoker.ipc import _wire as wire
+from stoker.common import Failure
+from stoker.ipc import wire
 from stoker.pool.policy._placement import Placement
 from stoker.pool.policy._state import Request, Worker
 
@@ -56,12 +56,7 @@ class GpuLost(Event):
 
 
 class TemplateSaid(Event):
-    message: wire.Message
-
-
-class TemplateEnded(Event):
-    message: str
-    details: dict[str, Any]
+    message: wire.Message  # Its death comes as a LoadFailed.
 
 
 class WorkerSaid(Event):

@@ -8,11 +8,8 @@ from itertools import count
 from math import inf
 from typing import Any
 
-from stoker._log_events import LogEvent
-from stoker._settings import ModelSettings
-from stoker._units import to_ms
-from stoker.ipc import _wire as wire
-from stoker.ipc._wire import PreforkStage
+from stoker.common import LogEvent, ModelSettings, to_ms
+from stoker.ipc import PreforkStage, wire
 from stoker.pool.policy import _actions as act
 from stoker.pool.policy import _memory_budget, _recycling
 from stoker.pool.policy._failing import FAILURES_THAT_RAISE_DOUBT, FailureWatch
@@ -94,9 +91,9 @@ class Fleet:
                 self._may_overlap &= not is_exclusive
                 self.template.fall_back(safe_stage, Limit(cause, reason))
             case wire.LoadFailed(text, details):
-                self.template_lost(text, details)
+                self._template_lost(text, details)
 
-    def template_lost(self, message: str, details: dict[str, Any]) -> None:
+    def _template_lost(self, message: str, details: dict[str, Any]) -> None:
         owed_forks = any(w.state is WorkerState.LOADING and not w.pid for w in self.workers)
         if self.template.is_ready and not owed_forks:
             self.note(LogEvent.TEMPLATE_DIED, message=message, **details)

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from stoker._errors import Failure
+from stoker.common import Failure
 from stoker.pool.policy._fleet import Fleet
 from stoker.pool.policy._state import ABLE_TO_SERVE, WorkerState
 

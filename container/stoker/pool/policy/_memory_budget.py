@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import inf
 
-from stoker.ipc._wire import Memory
+from stoker.ipc import Memory
 from stoker.pool.policy._state import DeviceGroup, Worker
 
 # A report may have been made this long before the front reads it.

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stoker._errors import StartError
-from stoker._settings import ModelSettings
+from stoker.common import ModelSettings, StartError
 
 
 @dataclass(frozen=True)

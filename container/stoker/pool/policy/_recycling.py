@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any, NamedTuple
 
-from stoker._settings import ModelSettings
-from stoker._units import MB, to_mb
-from stoker.ipc._wire import Memory, Resource
+from stoker.common import MB, ModelSettings, to_mb
+from stoker.ipc import Memory, Resource
 
 # A nearly full device must not reload the model over the drift that any process shows.
 _LEAST_GROWTH_LIMIT_BYTES = 16 * MB

@@ -14,11 +14,8 @@ from collections.abc import Callable
 from itertools import count
 from math import ceil, inf
 
-from stoker._errors import Failure
-from stoker._log_events import LogEvent
-from stoker._settings import ModelSettings
-from stoker._status import TemplateStatus, WorkerStatus
-from stoker.ipc import _wire as wire
+from stoker.common import Failure, LogEvent, ModelSettings, TemplateStatus, WorkerStatus
+from stoker.ipc import wire
 from stoker.pool.policy import _actions as act
 from stoker.pool.policy import _admission, _health, _memory_budget
 from stoker.pool.policy import _events as events
@@ -74,8 +71,6 @@ class Scheduler:
                 self._fleet.worker_gone(worker, host_free_bytes)
             case events.TemplateSaid(message):
                 self._fleet.template_said(message)
-            case events.TemplateEnded(message, details):
-                self._fleet.template_lost(message, details)
             case events.Placed(placements):
                 self._fleet.place(placements)
             case events.CannotStart(message):

@@ -8,9 +8,8 @@ from enum import StrEnum
 from math import inf
 from typing import Any
 
-from stoker._status import WorkerStatus
-from stoker._units import to_mb
-from stoker.ipc._wire import PreforkStage
+from stoker.common import WorkerStatus, to_mb
+from stoker.ipc import PreforkStage
 from stoker.pool.policy._placement import Placement
 from stoker.pool.policy._recycling import MemoryUsage
 

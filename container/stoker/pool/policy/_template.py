@@ -5,9 +5,8 @@ from collections.abc import Callable
 from math import inf
 from typing import NamedTuple
 
-from stoker._log_events import LogEvent
-from stoker._units import to_ms
-from stoker.ipc._wire import PreforkStage
+from stoker.common import LogEvent, to_ms
+from stoker.ipc import PreforkStage
 from stoker.pool.policy import _actions as act
 from stoker.pool.policy._backoff import Backoff
 from stoker.pool.policy._state import FailedStarts, Request

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from stoker._units import MB
+from stoker.common import MB
 
 Answer = dict[str, Any]  # The value at each path.
 

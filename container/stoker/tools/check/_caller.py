@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, suppress
 from itertools import chain
 from typing import Any
 
-from stoker._units import MB
+from stoker.common import MB
 from stoker.tools._client import CallFailed, Client
 from stoker.tools.check._answers import Answer, AnswerReader
 from stoker.tools.check._record import Call, Sample

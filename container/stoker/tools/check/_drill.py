@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker._logs import Event
-from stoker._settings import Settings
+from stoker.common import Settings
 from stoker.tools._client import CallFailed
 from stoker.tools.check._answers import Answer, difference, has_values, in_common
 from stoker.tools.check._caller import Caller

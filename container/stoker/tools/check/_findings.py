@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from stoker._settings import Settings, resolve, variables_for
-from stoker_aws._deployment import LIMITS, Limits
+from stoker.common import Settings, resolve, variables_for
+from stoker_aws import LIMITS, Limits
 
 
 class Verdict(StrEnum):

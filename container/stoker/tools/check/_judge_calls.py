@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from math import ceil
 
-from stoker._units import MB, to_ms
+from stoker.common import MB, to_ms
 from stoker.tools.check._findings import Finding, Terms, Verdict, duration, size
 from stoker.tools.check._growth import Growth, find_growth
 from stoker.tools.check._record import Holder, Record
-from stoker_aws._deployment import ASYNC, SERVERLESS
+from stoker_aws import ASYNC, SERVERLESS
 
 _GO_FASTER = "Speed the model up, or deploy and check it with --mode async."
 _REMEDY_BY_ERROR = {

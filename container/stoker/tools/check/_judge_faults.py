@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from stoker._logs import Event
-from stoker._units import to_ms
+from stoker.common import to_ms
 from stoker.tools.check._findings import Finding, Terms, Verdict, duration
 from stoker.tools.check._record import Cancellation, Record
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from math import ceil
 
-from stoker._settings import Settings
+from stoker.common import Settings
 from stoker.tools.check._findings import Finding, Terms, Verdict, duration
 from stoker.tools.check._record import Record
-from stoker_aws._deployment import SERVERLESS
+from stoker_aws import SERVERLESS
 
 _REMEDY_BY_DOUBT = {
     "requirements_ignored": "Move it to code/requirements.txt.",

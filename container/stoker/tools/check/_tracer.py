@@ -15,14 +15,12 @@ from types import ModuleType
 
 import msgspec
 
-from stoker.ipc._child import leave
-from stoker.system._process_tree import start_process_tree
+from stoker.ipc import leave
+from stoker.system import start_process_tree
 from stoker.tools.check._heap_walk import Holding, walk_heap
 from stoker.tools.check._record import Holder
 from stoker.tools.check._tracing import Order
-from stoker.worker._device import open_device
-from stoker.worker._loading import Loader
-from stoker.worker._warmup import digest_of_answer
+from stoker.worker import Device, Loader, digest_of_answer
 from stoker_handler._batching import Batcher
 from stoker_handler._dialects.protocol import Handler
 from stoker_handler._protocol import HandlerRequest
@@ -51,7 +49,7 @@ def main() -> None:
 
 
 def _trace(order: Order) -> list[Holder]:
-    open_device(order.load.device)
+    Device(order.load.device)
     loader, folder = Loader(order.load), order.load.model_dir
     handler = loader.finish()
     batcher = Batcher(handler, loader.context)

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import msgspec
 
-from stoker._errors import StartError
 from stoker._logs import Log
-from stoker._settings import Settings
-from stoker.ipc._wire import Load, PreforkStage
-from stoker.model._prepare import prepare_model
-from stoker.system._process_tree import kill_process_tree
+from stoker.common import Settings, StartError
+from stoker.ipc import Load, PreforkStage
+from stoker.model import prepare_model
+from stoker.system import kill_process_tree
 from stoker.tools.check._record import Holder, Record, Sample
 
 _LEAST_CALLS, _MOST_CALLS = 2, 5
@@ -36,15 +35,8 @@ def trace_leak(
         try:
             model = prepare_model(source, scratch, _silent_log(), settings)
             device = "cuda" if record.gpus else "cpu"
-            load = Load(
-                model.folder,
-                device,
-                PreforkStage.MODEL,
-                1,
-                0,
-                settings.max_batch_size,
-                settings.dialect,
-            )
+            limits = 1, 0, settings.max_batch_size  # One thread, and a cleanup after each call.
+            load = Load(model.folder, device, PreforkStage.MODEL, *limits, settings.dialect)
             environ = {**os.environ, **model.environ, "CUDA_VISIBLE_DEVICES": ",".join(record.gpus)}
             order = Order(load, sample, calls)
             record.holders = _run_tracer(model.python, order, environ, scratch, limit_s)

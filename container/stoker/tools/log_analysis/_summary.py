@@ -4,10 +4,11 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from math import ceil
+from statistics import median_high
 
 from stoker._logs import Event
-from stoker._units import MB
-from stoker.metrics._tally import GROWTH, error_code, recycle_reason
+from stoker.common import MB
+from stoker.metrics import GROWTH, error_code, recycle_reason
 
 _PERCENTILES = (50, 90, 99, 100)
 _LEAKS = {"host_growth": "host", "gpu_growth": "GPU"}
@@ -60,7 +61,7 @@ class Summary:
         yield f"Of that, in the queue: {_percentiles(self._times_ms['queue'])}"
         yield f"Recycles by reason: {_ranking(self._recycles)}"
         growths_mb = [each for kind in self._growths_mb.values() for each in kind]
-        growth_mb = _median(growths_mb) if growths_mb else self._latest_growth_mb
+        growth_mb = median_high(growths_mb) if growths_mb else self._latest_growth_mb
         growth = "not reported" if growth_mb is None else f"{growth_mb:.3g} MB"
         yield f"Memory growth per request: {growth}"
         yield ""
@@ -118,9 +119,9 @@ class Summary:
             )
         for reason, growths_mb in self._growths_mb.items():
             yield (
-                f"The handler leaks {_LEAKS[reason]} memory, about {_median(growths_mb):.3g} MB a "
-                f"request, which caused {_times(len(growths_mb), 'recycle')}. Look for a list or "
-                "cache that keeps request data."
+                f"The handler leaks {_LEAKS[reason]} memory, about {median_high(growths_mb):.3g} "
+                f"MB a request, which caused {_times(len(growths_mb), 'recycle')}. Look for a list "
+                "or cache that keeps request data."
             )
         for trouble, (count, event) in sorted(self._troubles.items(), key=lambda t: -t[1][0]):
             yield f"{trouble} ({_times(count, 'time')}). The latest: {_example(event)}"
@@ -141,10 +142,6 @@ def _number(event: Event, name: str) -> float | None:
 
 def _times(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def _median(values: list[float]) -> float:
-    return sorted(values)[len(values) // 2]
 
 
 def _ranking(counts: Counter[str]) -> str:

@@ -1,1 +1,6 @@
 """Batch transform on this machine: what the host does to a container during a job."""
+
+from stoker.tools.transform._container import Container
+from stoker.tools.transform._errors import JobFailed, counted
+from stoker.tools.transform._plan import Plan, make_plan
+from stoker.tools.transform._runner import Runner

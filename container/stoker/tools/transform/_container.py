@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from stoker._units import MB
+from stoker.common import MB
 from stoker.tools._client import (
     MOST_CONNECTIONS,
     NO_REPLY,
@@ -16,7 +16,7 @@ from stoker.tools._client import (
     raise_for_status,
 )
 from stoker.tools.transform._errors import JobFailed
-from stoker_aws._job import Job
+from stoker_aws import Job
 from stoker_handler._protocol import DEFAULT_PAYLOAD_MB
 
 _START_LIMIT_S = 900

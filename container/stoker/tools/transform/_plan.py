@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stoker.tools.transform._errors import JobFailed
 from stoker.tools.transform._storage import Place, StoredFile, place_at
-from stoker_aws._job import Job
+from stoker_aws import Job
 
 OUTPUT_SUFFIX = ".out"
 

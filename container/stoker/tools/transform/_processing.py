@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from stoker.tools.transform._errors import FileFailed, counted, record_failed
 from stoker.tools.transform._records import Batch
-from stoker_aws._job import CSV, JSON_LINES, Job
-from stoker_aws._json_path import JsonPath, NoMatch
+from stoker_aws import CSV, JSON_LINES, Job, JsonPath, NoMatch
 from stoker_handler._media_types import JSON, bare_type
 from stoker_handler._text import encoding_of
 

@@ -7,7 +7,7 @@ from io import BytesIO
 from itertools import count
 from typing import IO
 
-from stoker._units import MB
+from stoker.common import MB
 from stoker.tools.transform._errors import FileFailed, record_failed
 
 _GZIP_MAGIC = b"\x1f\x8b"

@@ -22,7 +22,7 @@ from stoker.tools.transform._plan import OUTPUT_SUFFIX, Plan
 from stoker.tools.transform._processing import Processing
 from stoker.tools.transform._records import Batch, batches
 from stoker.tools.transform._storage import StoredFile
-from stoker_aws._job import Job
+from stoker_aws import Job
 
 # Statuses that one record can cause, and that come back quickly enough to search for it.
 _SEARCHABLE_STATUSES = (400, 422, 500)

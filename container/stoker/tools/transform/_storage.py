@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
 from stoker.tools.transform._errors import FileFailed, JobFailed
-from stoker_aws._resources import split_s3
+from stoker_aws import split_s3
 
 
 class StoredFile(NamedTuple):

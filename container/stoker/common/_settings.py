@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
-from stoker._errors import StartError
+from stoker.common._errors import StartError
 
 _T = TypeVar("_T")
 _PREFIX = "STOKER_"

@@ -1,7 +1,9 @@
 """Every log event, declared once. The table in docs/operating.md comes from here."""
 
 from enum import StrEnum
-from typing import Self
+from typing import Literal, Self
+
+Level = Literal["debug", "info", "warning", "error"]
 
 _WORKER = "worker pid memory"
 _STACK = "where stack"

@@ -1,0 +1,28 @@
+"""What every process needs to agree on: settings, errors, log events and /status. No I/O."""
+
+from stoker.common._errors import STATUS_BY_CODE, Failure, StartError, encodable
+from stoker.common._log_events import Level, LogEvent
+from stoker.common._settings import (
+    DECLARATIONS,
+    MAX_BATCH_SIZE,
+    ModelSettings,
+    ServerSettings,
+    Settings,
+    describe_default,
+    flag_of,
+    is_batch_transform,
+    resolve,
+    variable_of,
+    variables_for,
+    warnings_about,
+)
+from stoker.common._status import (
+    GpuStatus,
+    ModelStatus,
+    QueueStatus,
+    Status,
+    TemplateStatus,
+    WorkerStatus,
+    ping_reply,
+)
+from stoker.common._units import MB, to_mb, to_ms
