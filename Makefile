@@ -5,7 +5,7 @@ MODEL ?= --example segment
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: serve serve-sam2 test test-gpu test-image soak soak-short fuzz lint docs bench bench-faults bench-peer-faults bench-sam2 bench-transform compat clean bytecode
+.PHONY: serve serve-sam2 test test-unit test-gpu test-image soak soak-short fuzz lint docs bench bench-faults bench-peer-faults bench-sam2 bench-transform compat clean bytecode
 
 serve: $(VENV)/.serve  ## Serve the segment example, or MODEL=folder
 	$(BIN)/stoker serve $(MODEL)
@@ -15,6 +15,9 @@ serve-sam2: $(VENV)/.transformers  ## Serve SAM 2; the first start downloads 150
 
 test: bytecode  ## Every test that needs no GPU
 	$(BIN)/pytest -m "not gpu and not image" --numprocesses 3 --dist loadfile $(ARGS)
+
+test-unit: $(VENV)/.dev  ## Only the quick tests, which start no server
+	$(BIN)/pytest tests/unit $(ARGS)
 
 test-gpu: $(VENV)/.dev  ## The same promises on a real GPU; skips without one
 	$(BIN)/pytest -m gpu tests/gpu $(ARGS)

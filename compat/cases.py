@@ -14,8 +14,8 @@ import numpy as np
 from compat import models
 from compat.handlers.network import Network
 from compat.peer import BIN
-from tests.handler.local import CSV, JSON, NPY, multipart, npy
 from tests.harness import PHOTO
+from tests.local_handler import CSV, JSON, NPY, multipart, npy
 
 HANDLERS = Path(__file__).parent / "handlers"
 ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"

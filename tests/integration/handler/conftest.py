@@ -1,0 +1,1 @@
+from tests.unit.handler.conftest import load  # noqa: F401

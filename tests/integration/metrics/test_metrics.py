@@ -1,0 +1,80 @@
+"""/metrics, the embedded metric format, and the page that lists all events and metrics."""
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.harness import wait_for
+
+
+def samples(text):
+    families = text_string_to_metric_families(text.decode())
+    found = [((s.name, *s.labels.values()), s.value) for f in families for s in f.samples]
+    assert len(dict(found)) == len(found), "Prometheus refuses a repeated series"
+    return dict(found)
+
+
+def published(events):
+    """What CloudWatch would take from these events: a list of values for each metric."""
+    values = {}
+    for event in events:
+        assert abs(event["_aws"]["Timestamp"]) > 1e12  # In milliseconds.
+        [directive] = event["_aws"]["CloudWatchMetrics"]
+        [dimensions] = directive["Dimensions"]
+        assert len(directive["Metrics"]) <= 100
+        for metric in directive["Metrics"]:
+            value = event[metric["Name"]]
+            numbers = value if isinstance(value, list) else [value]
+            assert 0 < len(numbers) <= 100
+            key = (metric["Name"], *(event[name] for name in dimensions))
+            values.setdefault(key, []).extend(numbers)
+    return values
+
+
+def test_both_formats_tell_what_a_real_server_did(serve, tmp_path):
+    server = serve(metrics_interval_s=0.2, endpoint_name="seg")
+    assert server.invoke("sleep", seconds=0.05).status == 200
+    assert server.invoke("fail").status == 500
+    call = server.begin("spin", started=tmp_path / "started")
+    wait_for((tmp_path / "started").exists)
+    call.leave()
+    server.event("request_cancelled")
+    assert server.invoke("exit_now").status == 500
+    record = "__import__('stoker.ipc._wire').ipc._wire.Metric('Cache Hits', 3, 'count', True)"
+    write = f"__import__('stoker.ipc._records').ipc._records.write_record({record})"
+    assert server.invoke("evaluate", expression=write).status == 200
+    server.wait_ready()
+    wait_for(lambda: b"Cache_Hits" in server.get("/metrics").body)
+
+    reply = server.get("/metrics")
+    assert reply.headers["Content-Type"].startswith("text/plain; version=0.0.4")
+    found = samples(reply.body)
+    expected = {
+        ("stoker_requests_total",): 5,
+        ("stoker_errors_total", "handler_error"): 1,
+        ("stoker_errors_total", "worker_died"): 1,
+        ("stoker_cancellations_total",): 1,
+        ("stoker_recycles_total", "died"): 1,
+        ("stoker_ready_workers",): 1,
+        ("stoker_queue_time_seconds_count",): 5,
+        ("stoker_handler_time_seconds_count",): 5,
+        ("stoker_custom_Cache_Hits_total",): 3,
+    }
+    assert {key: found.get(key) for key in expected} == expected
+    assert found["stoker_handler_time_seconds_sum",] >= 0.05
+
+    so_far = len(server.events("metrics"))
+    wait_for(lambda: len(server.events("metrics")) > so_far + 10, "some quiet intervals")
+    values = published(server.events("metrics"))
+    totals = {key: sum(numbers) for key, numbers in values.items()}
+    assert (totals["requests", "seg"], totals["errors", "seg"]) == (5, 2)
+    assert totals["errors", "seg", "worker_died"] == totals["recycles", "seg", "died"] == 1
+    assert (totals["cancellations", "seg"], totals["custom_Cache_Hits", "seg"]) == (1, 3)
+    assert len(values["handler_time", "seg"]) == 5
+    assert values["ready_workers", "seg"][-1] == 1
+
+
+def test_the_last_interval_is_published_when_the_server_stops(serve):
+    server = serve(metrics_interval_s=3600)
+    server.invoke()
+    server.process.terminate()
+    server.wait_exit()
+    assert published(server.events("metrics"))["requests", "unnamed"] == [1]

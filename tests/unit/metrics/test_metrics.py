@@ -1,0 +1,145 @@
+"""/metrics, the embedded metric format, and the page that lists all events and metrics."""
+
+import json
+import re
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from stoker._logs import as_json
+from stoker.common._log_events import LogEvent
+from stoker.common._status import GpuStatus, QueueStatus, Status, WorkerStatus
+from stoker.metrics import _embedded, _prometheus
+from stoker.metrics._tally import MAX_HANDLER_METRICS, METRICS, Tally
+from tests.harness import ROOT
+
+MB = 2**20
+IDLE = Status()
+
+
+def samples(text):
+    families = text_string_to_metric_families(text.decode())
+    found = [((s.name, *s.labels.values()), s.value) for f in families for s in f.samples]
+    assert len(dict(found)) == len(found), "Prometheus refuses a repeated series"
+    return dict(found)
+
+
+def published(events):
+    """What CloudWatch would take from these events: a list of values for each metric."""
+    values = {}
+    for event in events:
+        assert abs(event["_aws"]["Timestamp"]) > 1e12  # In milliseconds.
+        [directive] = event["_aws"]["CloudWatchMetrics"]
+        [dimensions] = directive["Dimensions"]
+        assert len(directive["Metrics"]) <= 100
+        for metric in directive["Metrics"]:
+            value = event[metric["Name"]]
+            numbers = value if isinstance(value, list) else [value]
+            assert 0 < len(numbers) <= 100
+            key = (metric["Name"], *(event[name] for name in dimensions))
+            values.setdefault(key, []).extend(numbers)
+    return values
+
+
+def tally_of(*events, status=IDLE, on_full=None):
+    tally = Tally(lambda: status, on_full)
+    for event in events:
+        tally.observe(event)
+    return tally
+
+
+def request(handler_ms, status=200):
+    return {
+        "event": "request",
+        "status": status,
+        "queue_ms": 1,
+        "total_ms": 1 + handler_ms,
+        "worker": 1,
+    }
+
+
+def own(name, value, kind="gauge", unit="ms"):
+    return {"event": "handler_metric", "name": name, "value": value, "unit": unit, "kind": kind}
+
+
+def test_buckets_are_cumulative_and_in_seconds():
+    found = samples(
+        _prometheus.render_prometheus(tally_of(*map(request, (2.5, 3, 900, 1e9))).read())
+    )
+    buckets = {
+        key[1]: n for key, n in found.items() if key[0].endswith("handler_time_seconds_bucket")
+    }
+    assert [buckets[le] for le in ("0.001", "0.0025", "0.005", "1", "5000", "+Inf")] == [
+        0,
+        1,
+        2,
+        3,
+        3,
+        4,
+    ]
+
+
+def test_cloudwatch_gets_the_percentiles_of_the_latest_interval_alone():
+    tally = tally_of(*[request(60_000)] * 5000)
+    earlier = tally.read()
+    for handler_ms in range(1, 10_001):
+        tally.observe(request(handler_ms))
+    values = published(_embedded.cloudwatch_documents(tally.read(), earlier, "e", 2e9))
+    assert values["requests", "e"] == [10_000]
+    assert values["handler_time", "e"] == pytest.approx(list(range(100, 10_001, 100)), rel=0.15)
+
+
+def test_a_bad_status_from_the_handler_is_an_error():
+    found = samples(_prometheus.render_prometheus(tally_of(request(1, status=404)).read()))
+    assert found["stoker_errors_total", "handler_status"] == 1
+
+
+def test_gauges_follow_the_worst_worker_and_the_fullest_gpu():
+    def worker(state, growth_mb):
+        memory = {"host_growth_mb": 1, "gpu_growth_mb": growth_mb}
+        return WorkerStatus(1, 1, state, 0, "cuda", (), 10, 1, memory)
+
+    loading = WorkerStatus(1, None, "loading", 0, "cuda", (), 0, 1, None)
+    sizes = [(100, 90), (1000, 500), (None, None)]
+    status = Status(
+        workers=(worker("idle", 0), worker("busy", 30), worker("spare", 0), loading),
+        queue=QueueStatus(length=7),
+        gpus=tuple(GpuStatus("", "", None, total, used, 0, None, 0) for total, used in sizes),
+    )
+    found = samples(_prometheus.render_prometheus(tally_of(status=status).read()))
+    assert (found["stoker_ready_workers",], found["stoker_queue_length",]) == (2, 7)
+    assert found["stoker_growth_per_request_bytes",] == 3 * MB
+    assert found["stoker_gpu_memory_used_bytes",] == 90 * MB
+    assert found["stoker_gpu_memory_free_bytes",] == 10 * MB
+
+
+def test_a_handlers_metrics_cannot_break_either_format():
+    events = [own(name, 1) for name in ("time", "_aws", 'a"\n{b}', "", "é", "hits_total")]
+    events += [own("hits", 2, "counter"), own("time", float("nan")), own("huge", 1e308)]
+    events += [own(f"{number}{'x' * 1000}", 1) for number in range(1000)]
+    warnings = []
+    values = tally_of(*events, request(1), on_full=warnings.append).read()
+
+    found = samples(_prometheus.render_prometheus(values))
+    assert sum(key[0].startswith("stoker_custom") for key in found) == MAX_HANDLER_METRICS
+    assert (found["stoker_custom_time",], found["stoker_custom_a_b",]) == (1, 1)
+    assert len(warnings) == 1
+    [document] = _embedded.cloudwatch_documents(values, {}, "e", 2e9)
+    assert json.loads(as_json(document)) == document  # Not cut short.
+    assert max(numbers[0] for numbers in published([document]).values()) < 2**360
+
+
+def listed_under(heading, column=1):
+    page = (ROOT / "docs" / "operating.md").read_text()
+    section = page.split(f"\n## {heading}\n")[1].split("\n#")[0]
+    cells = [row.split("|")[column] for row in section.splitlines() if row.startswith("| `")]
+    return {re.search(r"`(\w+)", cell)[1] for cell in cells}
+
+
+def test_the_manual_lists_every_event_and_no_other():
+    assert listed_under("Log events") == set(LogEvent)
+
+
+def test_the_manual_lists_every_metric_and_no_other():
+    assert listed_under("Metrics") == {metric.name for metric in METRICS}
+    assert listed_under("Metrics", column=2) == set(map(_prometheus.name_of, METRICS))
