@@ -111,7 +111,8 @@ class Log:
 
 
 def _event(name: LogEvent, level: Level | None, fields: Event) -> Event:
-    event = {"time": _timestamp(), "level": level or name.levels[0], "event": name}
+    time_text = _timestamp(time.time_ns() // 1_000_000)
+    event = {"time": time_text, "level": level or name.levels[0], "event": name._value_}
     for field, value in fields.items():
         if value is not None:
             event[field] = value
@@ -159,9 +160,9 @@ def _shorten(text: str) -> str:
     return f"{text[:kept]} [cut] {text[-kept:]}"
 
 
-def _timestamp() -> str:
-    seconds, milliseconds = divmod(time.time_ns() // 1_000_000, 1000)
-    return f"{_second(seconds)}.{milliseconds:03}Z"
+@lru_cache(maxsize=1)
+def _timestamp(time_ms: int) -> str:
+    return f"{_second(time_ms // 1000)}.{time_ms % 1000:03}Z"
 
 
 @lru_cache(maxsize=1)

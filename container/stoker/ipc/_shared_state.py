@@ -92,15 +92,15 @@ class SharedState:
 
     def stages_ms(self) -> dict[str, float]:
         """Time in each step of the latest job, in the order that they were first entered."""
-        while len(self._names) < _MAX_STEPS and (name := self._name(len(self._names))):
-            self._names.append(name)
-        totals = list(self._numbers[_STEP_TOTALS : _STEP_TOTALS + len(self._names)])
-        current = int(self._numbers[_STEP])
-        if 0 <= current < len(totals):
-            totals[current] += monotonic() - self._numbers[_STEP_SINCE]
-        return {
-            name: to_ms(total) for name, total in zip(self._names, totals, strict=True) if total
-        }
+        names, numbers = self._names, self._numbers
+        while len(names) < _MAX_STEPS and self._bytes[_NAMES_AT + len(names) * _NAME_BYTES]:
+            names.append(self._name(len(names)))
+        current, times_ms = numbers[_STEP], {}
+        for index, name in enumerate(names):
+            running_s = monotonic() - numbers[_STEP_SINCE] if index == current else 0
+            if total_s := numbers[_STEP_TOTALS + index] + running_s:
+                times_ms[name] = to_ms(total_s)
+        return times_ms
 
     def step(self) -> str | None:
         current = int(self._numbers[_STEP])

@@ -125,8 +125,8 @@ class Pool:
     def _perform(self, action: act.Action) -> None:
         """Nothing here may block."""
         match action:
-            case act.Deliver(worker, request, part):
-                self._workers[worker].deliver(self._invocations[request], part)
+            case act.Deliver():
+                self._workers[action.worker].deliver(self._invocations[action.request], action.part)
             case act.Run(worker, job):
                 self._workers[worker].run(job.id, [self._invocations[r] for r in job.members])
             case act.Join(worker, job, latecomers):

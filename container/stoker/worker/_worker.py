@@ -106,15 +106,19 @@ class _Worker:
         self._channel.send(
             wire.Ready(self._meter.baseline, self._inherited_bytes, self._has_baseline, batch_size)
         )
+        is_busy = False
         while True:
             requests, order = read_order(self._channel.reader, is_batching=batch_size > 1)
-            self._temporary.create_if_missing()  # A cleaner may have been at it.
+            if not is_busy:
+                self._temporary.create_if_missing()  # A cleaner may have been at it.
             match order:
-                case wire.Run(job_id):
-                    self._channel.send(self._run(job_id, requests))
-                    if self._shared.are_requests_waiting():
+                case wire.Run():
+                    self._channel.send(self._run(order.job_id, requests))
+                    if is_busy := self._shared.are_requests_waiting():
+                        self._temporary.create_if_missing()  # Now, while the front is at work.
                         self._channel.stay_awake()
                 case wire.Check(kind):
+                    is_busy = False
                     self._channel.send(self._check(kind))
 
     def _run(self, job_id: int, requests: list[HandlerRequest]) -> wire.Done:

@@ -2,11 +2,11 @@
 
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from email.utils import formatdate
 from functools import cache, lru_cache
 from http import HTTPStatus
-from itertools import count
+from itertools import chain, count
 from typing import NamedTuple
 
 import msgspec
@@ -45,7 +45,7 @@ def error_answer(failure: Failure, request_id: str) -> Answer:
     return Answer(failure.status, headers, [failure.body(request_id)])
 
 
-def encode_reply(answer: Answer, *, must_close: bool, can_chunk: bool = True) -> Iterator[bytes]:
+def encode_reply(answer: Answer, *, must_close: bool, can_chunk: bool = True) -> Iterable[bytes]:
     """The pieces to send. Its headers must be fit to send, and say nothing of the body's length."""
     status, headers, body = answer
     phrase, date = _PHRASES.get(status, "Unknown"), _date(int(time.time()))
@@ -54,18 +54,16 @@ def encode_reply(answer: Answer, *, must_close: bool, can_chunk: bool = True) ->
     if must_close or not can_chunk:  # HTTP/1.0 closes unless it is told otherwise.
         head += f"Connection: {'close' if must_close else 'keep-alive'}\r\n"
     if body is NO_BODY or status in _STATUSES_WITHOUT_A_BODY:
-        yield f"{head}\r\n".encode("latin-1")
+        body = []
     elif isinstance(body, list):
-        size_bytes = sum(map(len, body))
-        start = f"{head}Content-Length: {size_bytes}\r\n\r\n".encode("latin-1")
-        yield from [b"".join([start, *body])] if size_bytes <= wire.SMALL_BYTES else [start, *body]
+        head += f"Content-Length: {(size_bytes := sum(map(len, body)))}\r\n"
+        if size_bytes <= wire.SMALL_BYTES:
+            return [f"{head}\r\n".encode("latin-1") + b"".join(body)]
     elif can_chunk:
-        yield f"{head}Transfer-Encoding: chunked\r\n\r\n".encode("latin-1")
-        yield from (b"%X\r\n%b\r\n" % (len(piece), piece) for piece in body if piece)
-        yield b"0\r\n\r\n"
-    else:
-        yield f"{head}\r\n".encode("latin-1")
-        yield from body
+        head += "Transfer-Encoding: chunked\r\n"
+        chunks = (b"%X\r\n%b\r\n" % (len(piece), piece) for piece in body if piece)
+        body = chain(chunks, [b"0\r\n\r\n"])
+    return chain([f"{head}\r\n".encode("latin-1")], body)
 
 
 @lru_cache(maxsize=1)

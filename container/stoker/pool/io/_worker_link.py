@@ -176,11 +176,12 @@ class WorkerLink(Link):
     def _receive(self, message: wire.Message) -> None:
         free_bytes = 0
         match message:
-            case wire.Reply(request_id, status, headers, is_last):
-                return self._relay_part(request_id, is_last, (status, headers))
-            case wire.Done(memory):
+            case wire.Reply():
+                head = message.status, message.headers
+                return self._relay_part(message.request_id, message.is_last, head)
+            case wire.Done():
                 self.process.collect_output()
-                self._job_id, self._members, self._memory = None, {}, memory
+                self._job_id, self._members, self._memory = None, {}, message.memory
             case wire.HasFreeSlots():
                 return self.report_free_slots()
             case wire.Chunk(request_id, is_last):

@@ -16,6 +16,7 @@ class LatencyEstimate:
         self._answer_s: deque[float] = deque(maxlen=_JOBS_FOR_A_MEDIAN)
         self._busy_s: deque[float] = deque(maxlen=_JOBS_FOR_A_MEAN)
         self._completed_s: deque[float] = deque(maxlen=_JOBS_FOR_A_MEAN)
+        self._longest_busy_s = 0.0
         self._needed_s = 0.0  # By the jobs that have timed out since the last answer.
         self._late_job_s, self._cautious_jobs_left = 0.0, 0
         self.slowest_answer_s = 0.0  # Ever.
@@ -37,13 +38,16 @@ class LatencyEstimate:
         return self._needed_s
 
     def record_busy(self, busy_s: float) -> None:
+        loses_the_longest = bool(self._busy_s) and self._busy_s[0] == self._longest_busy_s
         self._busy_s.append(busy_s)
+        if loses_the_longest or busy_s > self._longest_busy_s:
+            self._longest_busy_s = max(self._busy_s)
         self._cautious_jobs_left = max(0, self._cautious_jobs_left - 1)
 
     def record_reload(self, reload_s: float) -> None:
         """The last job cost its worker, so nothing else ran there for this much longer."""
         if self._busy_s:
-            self._busy_s[-1] += reload_s
+            self.record_busy(self._busy_s.pop() + reload_s)
 
     def quickest_answer_s(self) -> float:
         return min(self._answer_s, default=0.0)
@@ -69,7 +73,7 @@ class LatencyEstimate:
 
     def is_surely_within(self, limit_s: float, jobs_ahead: int) -> bool:
         """A cheap bound, which spares most requests the estimate."""
-        return not self._busy_s or max(self._busy_s) * (jobs_ahead + 2) * _MARGIN < limit_s
+        return self._longest_busy_s * (jobs_ahead + 2) * _MARGIN < limit_s
 
     def expected_answer_s(self, free_in_s: float, jobs_ahead: int) -> float:
         """For a request that waits for a worker to be free, and then for that many more jobs."""

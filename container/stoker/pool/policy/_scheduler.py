@@ -51,10 +51,13 @@ class Scheduler:
 
     def handle(self, event: events.Event) -> list[act.Action]:
         match event:
-            case events.Submitted(request):
-                self._submit(request)
+            # Every request brings the first three. A pattern that takes an event apart costs more.
+            case events.Submitted():
+                self._submit(event.request)
             case events.Replied():
                 self._replied(event)
+            case events.WorkerSaid() if isinstance(done := event.message, wire.Done):
+                self._done(event.worker, done.memory, done.fault)
             case events.WorkerSaid(worker, message, host_free_bytes):
                 self._worker_said(worker, message, host_free_bytes)
             case events.SlotsOffered(worker, free_slots):
@@ -134,8 +137,6 @@ class Scheduler:
     def _worker_said(self, worker: Worker, message: wire.Message, host_free_bytes: int) -> None:
         job = worker.job if worker.state is WorkerState.INTERRUPTED else None
         match message:
-            case wire.Done(memory, fault):
-                self._done(worker, memory, fault)
             case wire.RunningOn(reason) if job:  # If the job does not end, it needs time to unwind.
                 job.runs_on_because = reason
                 worker.limit_at += _LEAST_GRACE_S
