@@ -22,7 +22,7 @@ def settings(kind):
 def log_events():
     yield "Event", "Level", "Meaning", "Fields"
     for event in LogEvent:
-        yield code([event]), " or ".join(event.levels), event.meaning, code(event.fields)
+        yield code([event]), ", ".join(event.levels), event.meaning, code(event.fields)
 
 
 TABLES = {

@@ -121,8 +121,10 @@ def _untar(archive: Path, folder: Path) -> dict[Path, str]:
                 links[path] = os.path.relpath(place_in(folder, member.linkname), path.parent)
             else:
                 require_disk_space(folder, member.size, path.name)
-                member.name = str(path.relative_to(folder))
-                tar.extract(member, folder, filter="data")
+                name, mode = str(path.relative_to(folder)), _plain_mode(member.mode)
+                tar.extract(
+                    member.replace(name=name, mtime=time.time(), mode=mode), folder, filter="data"
+                )
         # gzip's checksum comes after tar's last block, and is checked only if it is read.
         while tar.fileobj.read(MB):
             pass
@@ -145,8 +147,12 @@ def _unzip(archive: Path, folder: Path) -> dict[Path, str]:
                     path.parent.mkdir(parents=True, exist_ok=True)
                     with path.open("wb") as file:
                         shutil.copyfileobj(source, file, MB)
-                    path.chmod(0o755 if mode & stat.S_IXUSR else 0o644)
+                    path.chmod(_plain_mode(mode))
     return links
+
+
+def _plain_mode(mode: int) -> int:
+    return 0o755 if mode & stat.S_IXUSR else 0o644
 
 
 def _make_links(links: dict[Path, str], folder: Path) -> None:

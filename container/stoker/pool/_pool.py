@@ -69,7 +69,7 @@ class Pool:
             invocation.request.fingerprint = zlib.crc32(start, invocation.body_bytes)
         self._handle(events.Submitted(invocation.request))
         # In a burst, a worker's message would not be read until every caller had been.
-        for link in self._workers.values():
+        for link in list(self._workers.values()):
             link.report_free_slots()
 
     def cancel(self, invocation: Invocation, message: str) -> None:

@@ -13,7 +13,7 @@ from stoker._logs import printable
 
 MOST_CONNECTIONS = 1000
 NO_REPLY = 0  # The status that SageMaker reports for a timeout or a broken connection.
-_CONTROL_TIMEOUT_S = 30
+_CONTROL_TIMEOUT_S = 10
 
 
 class CallFailed(click.ClickException):
@@ -61,19 +61,15 @@ class Client:
             return reply.status, reply.data
 
     def status(self) -> Any:
-        status, body = self.get("/status")
-        with suppress(ValueError):
-            if (
-                status == 200
-                and isinstance(report := json.loads(body), dict)
-                and "workers" in report
-            ):
+        with self.call("/status", None, {}, _CONTROL_TIMEOUT_S) as reply, suppress(ValueError):
+            raise_for_status(reply)
+            if isinstance(report := json.loads(reply.data), dict) and "workers" in report:
                 return report
-        raise CallFailed(status, f"The server at {self.url} is not Stoker.")
+        raise CallFailed(NO_REPLY, f"The server at {self.url} is not Stoker.")
 
 
-def raise_for_status(reply: Any) -> None:
-    if not 200 <= reply.status < 300:
+def raise_for_status(reply: Any, least_bad_status: int = 400) -> None:
+    if reply.status >= least_bad_status:
         raise CallFailed(reply.status, describe_error(reply.status, reply.read(4096)))
 
 

@@ -107,7 +107,7 @@ class Replies(Runtime):
         if not (self.admits_latecomers and self._shared.are_requests_waiting()):
             return ()
         with self.interrupter.shield(), self._lock:
-            # First, since this ends a fork of the handler's, which shares our shared state.
+            # First, since this ends a fork of the handler's, which maps our shared state too.
             self._channel.queue(wire.HasFreeSlots())
             try:
                 self._shared.offer_slots(free_slots)

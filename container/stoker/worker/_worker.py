@@ -217,6 +217,5 @@ def _unreturned_memory(before: wire.Memory, after: wire.Memory) -> wire.Fault | 
     )
     if kept_bytes < NOTABLE_BYTES:
         return None
-    return wire.Fault(
-        "out_of_memory", f"{to_mb(kept_bytes)} MB did not come back after the cleanup."
-    )
+    message = f"{to_mb(kept_bytes)} MB did not come back after the cleanup."
+    return wire.Fault("out_of_memory", message)

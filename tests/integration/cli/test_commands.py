@@ -11,6 +11,9 @@ import pytest
 from PIL import Image
 
 import stoker
+from stoker.tools._client import CallFailed, Client
+from stoker.tools.check._caller import Caller
+from stoker.tools.check._record import Sample
 from tests.harness import PATIENCE_S, PHOTO, STOKER
 
 
@@ -149,3 +152,24 @@ def test_generate_streams_a_language_models_tokens_and_stops_when_its_caller_lea
     response.close()
     call.leave()
     assert server.event("request_cancelled")["pid"] == pid
+
+
+COMPRESSES_AND_REDIRECTS = """
+import gzip
+def model_fn(model_dir): pass
+def transform_fn(model, body, content_type, accept, context):
+    context.set_response_header(0, "Content-Encoding", "gzip")
+    context.set_response_status(302)
+    return gzip.compress(bytes(10**6), mtime=0)
+"""
+
+
+def test_clients_take_a_reply_as_it_was_sent_and_pass_on_errors(serve, tmp_path):
+    (tmp_path / "inference.py").write_text(COMPRESSES_AND_REDIRECTS)
+    server = serve(tmp_path)
+    sent = server.post(b"a").body
+    command = [*STOKER, "invoke", "-", f"--url={server.url}"]
+    assert subprocess.check_output(command, input=b"a", timeout=PATIENCE_S) == sent
+    assert Caller(server.url, Sample(b"a", {}), 10).call()[0].reply_bytes == len(sent)
+    with pytest.raises(CallFailed, match="404 not_found"):
+        Client(f"{server.url}/elsewhere").status()

@@ -286,6 +286,11 @@ def test_a_large_body_needs_no_dev_shm(serve):
     assert serve(command=(*without_shm, *STOKER), max_payload_mb=0).post(body).body == body
 
 
+def test_flasks_own_redirect_has_a_length(server):
+    reply = server.get("/models//model")
+    assert (reply.status, int(reply.headers["Content-Length"])) == (308, len(reply.body))
+
+
 def test_head_and_http_1_0_keep_the_connection_in_step(server):
     with server.connect() as sock, sock.makefile("rb") as replies:
         sock.sendall(

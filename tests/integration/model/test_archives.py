@@ -125,6 +125,14 @@ def test_links_within_an_archive_work_and_special_modes_are_dropped(prepare, tmp
     assert (folder / "a").stat().st_mode & 0o7777 == 0o755
 
 
+def test_a_members_time_and_private_mode_are_not_kept(prepare, tmp_path):
+    with tarfile.open(tmp_path / "m.tgz", "w:gz") as tar:
+        member = tarfile.TarInfo("a")
+        member.mode, member.mtime = 0o600, 10**19
+        tar.addfile(member)
+    assert Path(prepare(tmp_path / "m.tgz").folder, "a").stat().st_mode & 0o777 == 0o644
+
+
 def test_a_store_of_several_models_asks_which(prepare, tmp_path):
     with pytest.raises(StartError, match=r"several models: a\.mar, b\.mar"):
         prepare(write_files(tmp_path, {"a.mar": b"", "b.mar": b""}))

@@ -41,6 +41,8 @@ def create_app(
         environ["stoker.connection"] = connection
         with flask.request_context(environ):
             response = flask.full_dispatch_request()
+        if 300 <= response.status_code < 400 and "X-Request-Id" not in response.headers:
+            response.make_sequence()  # Flask's own redirects come as iterators.
         if environ["REQUEST_METHOD"] == "HEAD":
             response.close()
             return Answer(response.status_code, list(response.get_wsgi_headers(environ)), NO_BODY)

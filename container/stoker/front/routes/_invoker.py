@@ -16,9 +16,8 @@ from stoker_handler._protocol import Operation
 
 _DEADLINE_MS = re.compile(r"(?:^|[;,])\s*deadline_ms\s*=([^;,]*)")
 # These are the server's to send, not the handler's.
-_OWN_HEADERS = frozenset(
-    ("content-length", "transfer-encoding", "connection", "upgrade", "date", "x-request-id")
-)
+_FRAMING_HEADERS = {"content-length", "transfer-encoding", "connection", "keep-alive", "upgrade"}
+_OWN_HEADERS = _FRAMING_HEADERS | {"date", "x-request-id"}
 
 
 class StreamBroken(AbortReply):

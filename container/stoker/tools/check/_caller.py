@@ -25,7 +25,7 @@ class Caller:
         started_at = heard_at = time.monotonic()
         try:
             with self._send(self._timeout_s) as reply:
-                for chunk in chain(reply.stream(MB), [b""]):
+                for chunk in chain(reply.stream(MB, decode_content=False), [b""]):
                     now = time.monotonic()
                     longest_wait_s, heard_at = max(longest_wait_s, now - heard_at), now
                     reader.add(chunk)
@@ -45,7 +45,8 @@ class Caller:
         """Disconnect in mid-call. Unlike a short deadline, that cancels a stream too."""
         leave_at = time.monotonic() + after_s
         with suppress(CallFailed), self._send(max(after_s, 1e-6)) as reply:
-            chunks = reply.stream(MB)  # Read on, or a stream would be paused instead of at work.
+            # Read on meanwhile, or a stream would be paused instead of at work.
+            chunks = reply.stream(MB, decode_content=False)
             while reply.connection and (left_s := leave_at - time.monotonic()) > 0:
                 reply.connection.sock.settimeout(left_s)
                 next(chunks, None)

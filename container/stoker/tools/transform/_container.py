@@ -86,5 +86,5 @@ class Container:
         chunks = (body[start : start + MB] for start in range(0, len(body), MB))
         sent = chunks if is_chunked else body
         with self._client.call("/invocations", sent, self._headers, self._job.timeout_s) as reply:
-            raise_for_status(reply)
+            raise_for_status(reply, least_bad_status=300)
             return bytes(reply.data)
