@@ -2,10 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 DEVICE ?= cpu
 MODEL ?= --example segment
+WHEELS ?= build/wheels
+REPORT ?= build/gpu-report.md
+# The image's own, for the simulated GPU. To try another, give it with a new CUDA_VENV.
+CUDA_TORCH ?= $(shell sed -n 's/^ARG TORCH_PACKAGES="\(.*\)"/\1/p' Dockerfile)
+CUDA_VENV ?= $(VENV)-cuda
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+SHORT_SOAK := --seconds 60 --least-requests 500 --least-faults 20
+CUDA_TESTS := $(sort $(wildcard tests/gpu/test_*.py) $(shell grep -rlE 'mark.cuda|either_device' --include='test_*.py' tests))
+GPU_PATH := $(CURDIR)/container:$(CURDIR)/handler:$(CURDIR)/infra:$(CURDIR)/build/gpu-packages$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: serve serve-sam2 test test-unit test-gpu test-image soak soak-short fuzz lint docs bench bench-faults bench-peer-faults bench-sam2 bench-transform compat clean bytecode
+.PHONY: serve serve-sam2 test test-unit test-cuda test-gpu gpu-wheels test-image soak soak-short fuzz lint docs bench bench-faults bench-peer-faults bench-sam2 bench-transform compat clean bytecode
 
 serve: $(VENV)/.serve  ## Serve the segment example, or MODEL=folder
 	$(BIN)/stoker serve $(MODEL)
@@ -14,14 +22,24 @@ serve-sam2: $(VENV)/.transformers  ## Serve SAM 2; the first start downloads 150
 	$(BIN)/stoker serve --example sam2
 
 test: bytecode  ## Every test that needs no GPU
-	$(BIN)/pytest -m "not gpu and not image" --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m "not cuda and not gpu and not image" --numprocesses 3 --dist loadfile $(ARGS)
 
 test-unit: $(VENV)/.dev  ## Only the quick tests, which start no server
 	$(BIN)/pytest tests/unit $(ARGS)
 
-test-gpu: $(VENV)/.dev  ## The same promises on a real GPU; skips without one
-	$(BIN)/pytest -m gpu tests/gpu $(ARGS)
-	$(BIN)/python -m benchmarks.replacement
+test-cuda: $(CUDA_VENV)/.installed  ## The GPU tests and a minute of the soak, on a simulated GPU
+	$(CUDA_VENV)/bin/python -m compileall -q container handler infra
+	$(CUDA_VENV)/bin/pytest -m cuda --numprocesses 2 --dist loadfile $(CUDA_TESTS) $(ARGS)
+	$(CUDA_VENV)/bin/python -m tests.soak --simulated-gpu $(SHORT_SOAK)
+
+test-gpu:  ## The tests and timings on a real GPU, with PYTHON's own torch and no network
+	@test -d $(WHEELS) || { echo "There is no $(WHEELS). Run 'make gpu-wheels' first."; exit 1; }
+	rm -rf build/gpu-packages
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --target build/gpu-packages $(WHEELS)/*.whl
+	PYTHONPATH=$(GPU_PATH) $(PYTHON) -m tests.gpu $(REPORT) $(ARGS)
+
+gpu-wheels:  ## What test-gpu needs. PYTHON must be the version that the GPU's machine has
+	$(PYTHON) -m pip wheel --quiet --wheel-dir $(WHEELS) --constraint constraints.txt --requirement tests/gpu/requirements.txt
 
 test-image: $(VENV)/.dev  ## Build the image and run it; docs/container.md lists what this needs
 	$(BIN)/pytest -m image tests/image $(ARGS)
@@ -31,7 +49,7 @@ soak: $(VENV)/.dev  ## 20 minutes of overlapping faults, then 10 of handlers wit
 	$(BIN)/python -m tests.soak.helpers
 
 soak-short: $(VENV)/.dev  ## A minute and a half of the same
-	$(BIN)/python -m tests.soak --seconds 60 --least-requests 500 --least-faults 20 $(ARGS)
+	$(BIN)/python -m tests.soak $(SHORT_SOAK) $(ARGS)
 	$(BIN)/python -m tests.soak.helpers --seconds 30 --least-requests 500 --least-cancellations 25
 
 fuzz: $(VENV)/.fuzz  ## Each of our parsers under atheris for 30 s, or ARGS="--seconds N TARGET"
@@ -83,6 +101,13 @@ $(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.transformers $(VENV)/.dev $(VENV)/.fuzz: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) ".[$*]"
 	touch $@ $(VENV)/.serve
+
+$(CUDA_VENV)/.installed: pyproject.toml constraints.txt image/constraints.txt image/requirements.txt Dockerfile
+	$(PYTHON) -m venv $(@D)
+	sed '/^torch==/d' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt --constraint image/constraints.txt \
+		$(CUDA_TORCH) --requirement image/requirements.txt --editable ".[cuda-tests]"
+	touch $@
 
 $(VENV)-peers/.installed: benchmarks/peers/requirements.txt constraints.txt
 	$(PYTHON) -m venv $(@D)

@@ -23,8 +23,7 @@ def main():
     device = parser.parse_args().device
     name = gpu_name() if device == "cuda" else "CPU"
     if not name:
-        print("Replacement times skipped: there is no GPU that torch can use.")
-        return
+        sys.exit("There is no GPU that torch can use.")
     print(f"{name}, 500 MB of weights. Median (least-most) of 3.\n")
     heading("preload_fn", "spare_workers", "Crash to next answer")
     with model_folder("heavy", weights_mb=500) as model:

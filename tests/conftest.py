@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from stoker.common._log_events import LogEvent
+from tests.gpu.simulated import SimulatedGpus, build_runtime
 from tests.harness import STOKER, Server, clean_environ, make_model, memory_cgroup
 
 settings.register_profile(
@@ -63,6 +64,30 @@ def serve_for_module(tmp_path_factory):
     """For a server that several tests share, since each start costs an import of torch."""
     with _servers(tmp_path_factory) as serve:
         yield serve
+
+
+@pytest.fixture(scope="session")
+def simulated_gpus(tmp_path_factory):
+    """Makes GPUs for a test that is marked `cuda`."""
+    libraries = build_runtime(tmp_path_factory.mktemp("libraries"))
+    return lambda **state: SimulatedGpus(libraries, tmp_path_factory.mktemp("gpus"), **state)
+
+
+_SIMULATED = pytest.param("simulated", marks=pytest.mark.cuda)
+
+
+@pytest.fixture(scope="module", params=[_SIMULATED, pytest.param("real", marks=pytest.mark.gpu)])
+def one_gpu(request):
+    """The environment for a server with one GPU. Tests that take it run on both kinds."""
+    if request.param == "simulated":
+        return request.getfixturevalue("simulated_gpus")().environ
+    return {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+
+
+@pytest.fixture(scope="module", params=["cpu", _SIMULATED])
+def either_device(request):
+    """The environment for a server on the CPU, and then for one on a simulated GPU."""
+    return {} if request.param == "cpu" else request.getfixturevalue("simulated_gpus")().environ
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Every name that a program may be written against, found by asking the product itself.
 
-At a release: python -m tests.interface > tests/released_names.txt
+At a release, with a CUDA build of torch: python -m tests.interface > tests/released_names.txt
 """
 
 import inspect
@@ -15,7 +15,7 @@ import click
 import stoker_handler
 from stoker.cli._main import main
 from stoker.common._settings import DECLARATIONS, variable_of
-from tests.gpu.stand_in import StandInGpus, build_driver
+from tests.gpu.simulated import SimulatedGpus, build_runtime
 from tests.harness import PATIENCE_S, ROOT, STOKER, Call, Server, make_model, wait_for
 
 _ROUTES = (
@@ -89,8 +89,17 @@ def documented_events(folder):
 
 def served_names(folder):
     """Routes, /status keys, metrics and log fields, from a server that is put through faults."""
-    environ = StandInGpus(build_driver(folder), folder / "gpus").environ
+    model = make_model(folder / "model", "puppet")
+    return _served(model, None, {"do": "run_out_of_memory"}, "leak")
+
+
+def served_gpu_names(folder):
+    environ = SimulatedGpus(build_runtime(folder), folder / "gpus").environ
     model = make_model(folder / "model", "gpu_puppet")
+    return _served(model, environ, {"do": "overfill", "hold_mb": 1, "size_mb": 99_000}, "leak_gpu")
+
+
+def _served(model, environ, overfill, leak):
     with Server(model, environ=environ, max_growth_mb=200) as server:
         server.wait_ready()
         for route in _ROUTES:
@@ -99,7 +108,7 @@ def served_names(folder):
             yield from [f"route {route}"] if reply.status == 200 else []
         yield from _paths("error", server.invoke("fail").json)
         server.invoke("chatter")
-        server.invoke("overfill", hold_mb=1, size_mb=99_000)
+        yield from _paths("error", server.invoke(**overfill).json)
         server.occupy().leave()
         server.worker_pid()
         server.invoke("sleep", deadline_ms=500)
@@ -110,7 +119,7 @@ def served_names(folder):
             server.worker_pid()
             server.invoke(fault)
         server.worker_pid()
-        server.invoke("leak_gpu", size_mb=300)
+        server.invoke(leak, size_mb=300)
         server.event("worker_recycled")
         server.worker_pid()
         wait_for(lambda: all(worker["memory"] for worker in server.workers()))
@@ -132,7 +141,15 @@ def _paths(path, value):
     yield path
 
 
-_KINDS = (commands, settings, handler_names, stack_resources, documented_events, served_names)
+_KINDS = (
+    commands,
+    settings,
+    handler_names,
+    stack_resources,
+    documented_events,
+    served_names,
+    served_gpu_names,
+)
 KINDS = {kind.__name__: kind for kind in _KINDS}
 
 if __name__ == "__main__":

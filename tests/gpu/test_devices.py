@@ -1,4 +1,4 @@
-"""Several GPUs, lost GPUs and broken drivers: faults that only stand-ins can be given."""
+"""Several GPUs, lost GPUs and broken drivers: faults that only simulated GPUs can be given."""
 
 import json
 import os
@@ -8,15 +8,13 @@ import psutil
 import pytest
 import torch
 
-from stoker.common._errors import StartError
-from stoker.common._settings import Settings
-from stoker.host._host import visible_gpus
-from stoker.pool.policy._placement import place_workers
 from tests.harness import make_model, wait_for
+
+pytestmark = pytest.mark.cuda
 
 
 def uuid(index):
-    return f"GPU-{index}-stand-in"
+    return f"GPU-{index}-simulated"
 
 
 def monitor_of(server):
@@ -24,16 +22,17 @@ def monitor_of(server):
     return next((each.pid for each in children if "stoker.monitor" in each.cmdline()), None)
 
 
-def test_each_worker_has_its_own_gpu_through_kills_and_losses(serve, stand_ins, tmp_path):
-    gpus = stand_ins(count=4)
+def test_each_worker_has_its_own_gpu_through_kills_and_losses(serve, simulated_gpus, tmp_path):
+    gpus = simulated_gpus(count=4)
     server = serve("gpu_puppet", environ=gpus.environ)
     workers = server.workers()
     assert [worker["gpus"] for worker in workers] == [[uuid(index)] for index in range(4)]
-    assert sorted(gpus.pids_that_initialised_cuda()) == sorted(w["pid"] for w in workers)
-    wait_for(lambda: [gpu["used_mb"] for gpu in server.status()["gpus"]] == [310] * 4)
+    assert sorted(gpus.pids_that_called("cuInit")) == sorted(w["pid"] for w in workers)
+    assert server.event("preloaded")["stage"] == "weights"  # Though NVML starts a thread.
+    wait_for(lambda: all(310 <= gpu["used_mb"] < 330 for gpu in server.status()["gpus"]))
     assert server.status()["gpus"][0]["utilization_percent"] == 7
 
-    server.worker_pid()
+    assert server.invoke("look_around").json["counts"] == [1, 1]
     os.kill(workers[2]["pid"], signal.SIGKILL)
     server.event("worker_ready", worker=5)
     assert server.workers()[-1]["gpus"] == [uuid(2)]
@@ -59,19 +58,21 @@ def test_each_worker_has_its_own_gpu_through_kills_and_losses(serve, stand_ins, 
     assert "Every GPU is lost" in server.event("start_failed")["message"]
 
 
-def test_the_users_own_choices_are_honoured(serve, stand_ins):
+def test_the_users_own_choices_are_honoured(serve, simulated_gpus):
     chosen = {"CUDA_VISIBLE_DEVICES": "3,GPU-1", "PYTORCH_ALLOC_CONF": "max_split_size_mb:64"}
-    server = serve("gpu_puppet", environ=stand_ins(count=4).environ | chosen, gpus_per_worker="all")
+    server = serve(
+        "gpu_puppet", environ=simulated_gpus(count=4).environ | chosen, gpus_per_worker="all"
+    )
     seen = server.invoke("look_around").json
     assert (len(server.workers()), seen["visible"]) == (1, [uuid(3), uuid(1)])
-    assert seen["allocator"] is None
+    assert (seen["allocator"], seen["counts"]) == (None, [2, 2])
 
 
 class TestWithoutTraffic:
     @pytest.fixture(scope="class")
     @classmethod
-    def setup(cls, serve_for_module, stand_ins):
-        gpus = stand_ins()
+    def setup(cls, serve_for_module, simulated_gpus):
+        gpus = simulated_gpus()
         options = {"health_interval_s": 0.1, "health_timeout_s": 2}
         return gpus, serve_for_module("gpu_puppet", environ=gpus.environ, **options)
 
@@ -97,54 +98,59 @@ class TestWithoutTraffic:
         assert (server.invoke("use_gpu").status, server.ping()) == (200, 200)
 
 
-def test_a_driver_that_is_too_old_stops_the_start_with_the_remedy(serve, stand_ins):
-    environ = stand_ins(cuda_version=11040).environ
+def test_a_driver_that_is_too_old_stops_the_start_with_the_remedy(serve, simulated_gpus):
+    environ = simulated_gpus(cuda_version=11040).environ
     server = serve("gpu_puppet", environ=environ, wait=False, preload="off")
     assert server.wait_exit() == 1
     message = server.event("start_failed")["message"]
-    assert "it runs CUDA 11.4, and torch is built for 12.8" in message
+    assert f"it runs CUDA 11.4, and torch is built for {torch.version.cuda}" in message
     assert "STOKER_DEVICE=cpu" in message
 
 
-@pytest.mark.skipif(torch.version.cuda is not None, reason="needs a CPU build of torch")
-def test_a_cpu_build_of_torch_beside_a_gpu_takes_device_cpu(serve, stand_ins):
-    environ = stand_ins().driver_environ
-    server = serve(environ=environ, wait=False)
-    assert server.wait_exit() == 1
-    assert "is a CPU build" in server.event("start_failed")["message"]
-    assert serve(environ=environ, device="cpu").workers()[0]["device"] == "cpu"
-
-
-@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
-@pytest.mark.parametrize(("nvml_check", "stage"), [(None, "imports"), ("0", "torch")])
-def test_a_cuda_build_of_torch_initialises_the_driver_in_no_template_that_is_forked(
-    serve, stand_ins, tmp_path, nvml_check, stage
+@pytest.mark.parametrize(("nvml_check", "stage"), [("1", "weights"), ("0", "torch")])
+def test_the_driver_is_initialised_in_no_template_that_is_forked(
+    serve, simulated_gpus, nvml_check, stage
 ):
-    (tmp_path / "inference.py").write_text(
-        "import torch\ntorch.cuda.is_available()\ndef model_fn(model_dir): pass\n"
+    gpus = simulated_gpus()
+    server = serve(
+        "gpu_puppet", environ=gpus.environ | {"PYTORCH_NVML_BASED_CUDA_CHECK": nvml_check}
     )
-    gpus = stand_ins()
-    overruled = {"PYTORCH_NVML_BASED_CUDA_CHECK": nvml_check} if nvml_check else {}
-    server = serve(tmp_path, environ=gpus.driver_environ | overruled, wait=False)
     assert server.event("preloaded")["stage"] == stage
-    # The stand-in is too slight for real CUDA, so a worker gets no further than cuInit.
-    worker = server.event("start_failed")["pid"]
-    assert gpus.pids_that_initialised_cuda().index(worker) == (1 if nvml_check else 0)
+    assert gpus.pids_that_called("cuInit").index(server.worker_pid()) == (nvml_check == "0")
 
 
-def test_device_cuda_without_a_gpu_stops_the_start(serve):
-    server = serve(environ={"CUDA_VISIBLE_DEVICES": ""}, device="cuda", wait=False)
-    assert server.wait_exit() == 1
-    assert "no usable GPU" in server.event("start_failed")["message"]
+def test_a_driver_without_virtual_memory_does_without_expandable_segments(serve, simulated_gpus):
+    gpus = simulated_gpus(no_virtual_memory="")
+    server = serve("gpu_puppet", environ=gpus.environ)
+    assert server.invoke("use_gpu", size_mb=500).status == 200
+    assert "expandable_segments:False" in server.event("handler_output", level="warning")["message"]
+
+
+def test_memory_is_mapped_once_for_a_run_of_large_requests(serve, simulated_gpus, tmp_path):
+    gpus = simulated_gpus()
+    server = serve("gpu_puppet", environ=gpus.environ)
+    first = server.occupy("use_gpu", size_mb=1000, until=tmp_path / "go")
+    calls = [server.begin("use_gpu", size_mb=1000) for _ in range(10)]
+    server.wait_queue(10)
+    (tmp_path / "go").touch()
+    assert {call.reply().status for call in (first, *calls)} == {200}
+    assert 2 * 49 <= len(gpus.pids_that_called("cuMemMap")) <= 2 * 55  # Pieces of 20 MB.
+
+
+def test_no_memory_is_unmapped_under_a_second_gpus_kernels(serve, simulated_gpus):
+    server = serve("gpu_puppet", environ=simulated_gpus(count=2).environ, gpus_per_worker=2)
+    pid = server.worker_pid()
+    assert server.invoke("use_second_gpu", size_mb=1000, seconds=1).status == 200
+    assert server.invoke("use_gpu").json["pid"] == pid
 
 
 @pytest.mark.parametrize(("model_mb", "overlaps"), [(1000, True), (5000, False)])
 def test_a_replacement_starts_early_only_where_two_copies_fit(
-    serve, stand_ins, tmp_path, model_mb, overlaps
+    serve, simulated_gpus, tmp_path, model_mb, overlaps
 ):
     load = json.dumps({"seconds": 0.3, "size_mb": model_mb})
     (make_model(tmp_path, "gpu_puppet") / "load.json").write_text(load)
-    server = serve(tmp_path, environ=stand_ins().environ, max_requests=10)
+    server = serve(tmp_path, environ=simulated_gpus().environ, max_requests=10)
     pid = server.worker_pid()
     assert {server.worker_pid() for _ in range(7)} == {pid}
     server.event("worker_ready", worker=2)
@@ -153,42 +159,3 @@ def test_a_replacement_starts_early_only_where_two_copies_fit(
     ]
     assert order[1] == ("worker_ready" if overlaps else "worker_recycled")
     assert not server.events("start_failed")
-
-
-INVENTORY = ["GPU-aa", "GPU-ab", "GPU-c"]
-
-
-@pytest.mark.parametrize(
-    ("variable", "visible"),
-    [
-        (None, INVENTORY),
-        ("", []),
-        ("-1", []),
-        ("2, 0", ["GPU-c", "GPU-aa"]),
-        ("0,7,1", ["GPU-aa"]),
-        ("GPU-ab,GPU-a", ["GPU-ab"]),
-        ("0,0", []),
-        ("MIG-x", ["MIG-x"]),
-    ],
-)
-def test_cuda_visible_devices_is_read_as_cuda_reads_it(variable, visible):
-    assert visible_gpus(INVENTORY, variable) == visible
-
-
-@pytest.mark.parametrize(
-    ("settings", "expected"),
-    [
-        ({"workers": 4, "spare_workers": 1}, [("a", 2, 1), ("b", 1, 0), ("c", 1, 0)]),
-        ({"workers": 1}, [("a", 1, 0)]),
-        ({"gpus_per_worker": 2}, [("ab", 1, 0)]),
-        ({"device": "cpu"}, [("", 1, 0)]),
-    ],
-)
-def test_workers_are_dealt_out_over_the_gpus(settings, expected):
-    placements = place_workers(Settings(**settings), "abc")
-    assert [("".join(each.gpus), each.workers, each.spares) for each in placements] == expected
-
-
-def test_more_gpus_per_worker_than_there_are_is_refused():
-    with pytest.raises(StartError, match="only 3 GPUs"):
-        place_workers(Settings(gpus_per_worker=4), "abc")

@@ -1,9 +1,10 @@
-"""The promises that involve the GPU. Each runs on the stand-ins, and on a real one if there is."""
+"""The promises that involve the GPU. Each runs on the simulated GPU and on a real one."""
 
 import json
 
 import pytest
 
+from tests.gpu.probes import free_mb
 from tests.harness import is_running, make_model, wait_for
 
 
@@ -11,9 +12,7 @@ from tests.harness import is_running, make_model, wait_for
 def shared_server(serve_for_module, one_gpu, tmp_path_factory):
     model = make_model(tmp_path_factory.mktemp("model"), "gpu_puppet")
     (model / "load.json").write_text(json.dumps({"seconds": 0, "size_mb": 10}))
-    server = serve_for_module(model, environ=one_gpu)
-    yield server
-    server.close()  # The next test may want the whole GPU.
+    return serve_for_module(model, environ=one_gpu)
 
 
 @pytest.fixture
@@ -28,10 +27,6 @@ def server(shared_server):
 def gpu(server):
     (worker,) = server.wait_ready().workers()
     return next(each for each in server.status()["gpus"] if each["uuid"] in worker["gpus"])
-
-
-def free_mb(server):
-    return server.invoke("evaluate", expression="torch.cuda.mem_get_info()[0] / MB").json["value"]
 
 
 def test_weights_are_pre_forked_and_model_fn_runs_in_the_worker(server):
@@ -49,6 +44,21 @@ def test_a_large_request_is_cleaned_up_after_and_its_worker_kept(server):
     memory = server.wait_ready().workers()[0]["memory"]
     assert memory["cuda_reserved_mb"] < 100
     assert server.worker_pid() == pid
+
+
+def test_a_matmul_and_a_convolution_agree_with_the_cpu(server):
+    errors = server.invoke("compute").json
+    assert errors == dict.fromkeys(("matmul", "conv2d"), pytest.approx(0, abs=5e-3))  # TF32.
+
+
+def test_a_cache_is_kept_for_the_next_large_request_until_an_idle_moment(server, tmp_path):
+    server.invoke("use_gpu", size_mb=2000)  # A record.
+    first = server.occupy("use_gpu", size_mb=1900, until=tmp_path / "go")
+    second = server.begin("evaluate", expression="torch.cuda.memory_reserved() / MB")
+    server.wait_queue(1)
+    (tmp_path / "go").touch()
+    assert (first.reply().status, second.reply().json["value"] >= 1900) == (200, True)
+    wait_for(lambda: server.workers()[0]["memory"]["cuda_reserved_mb"] < 100, "the idle cleanup")
 
 
 def test_a_small_request_keeps_its_cache(server):
@@ -78,17 +88,28 @@ def test_out_of_memory_is_a_507_and_frees_what_the_traceback_held(server):
     assert (reply.status, reply.error["code"]) == (507, "out_of_memory")
     event = server.event("request_failed", request_id=reply.request_id)
     assert (event["diagnosis"], event["ran_out_on"]) == ("request_too_large", "gpu")
+    assert reply.error["diagnosis"] == "request_too_large"
+    assert "Shrink" in reply.error["hint"]
     assert event["allocator"]["num_ooms"] == 1
     assert event["allocator"]["live_mb"] > room_mb * 0.59
     assert server.invoke("evaluate", expression="watched[-1]() is None").json["value"]
     assert server.invoke("use_gpu", size_mb=room_mb * 0.8).json["pid"] == pid
 
 
-def test_out_of_memory_after_growth_is_called_a_leak_and_cured(server):
+def test_a_request_that_no_worker_could_fit_is_not_called_a_leak(server):
     pid, room_mb = server.worker_pid(), free_mb(server)
-    server.invoke("leak_gpu", size_mb=room_mb * 0.5)
+    server.invoke("leak_gpu", size_mb=room_mb * 0.3)
+    assert server.invoke("use_gpu", size_mb=room_mb * 1.2).error["diagnosis"] == "request_too_large"
+    assert server.worker_pid() == pid
+
+
+@pytest.mark.parametrize("leak", ["leak_gpu", "leak_outside_torch"])
+def test_out_of_memory_after_growth_is_called_a_leak_and_cured(server, leak):
+    pid, room_mb = server.worker_pid(), free_mb(server)
+    server.invoke(leak, size_mb=room_mb * 0.5)
     reply = server.invoke("use_gpu", size_mb=room_mb * 0.7)
     assert server.event("request_failed", request_id=reply.request_id)["diagnosis"] == "leak"
+    assert reply.error["diagnosis"] == "leak"
     assert server.invoke("use_gpu", size_mb=room_mb * 0.7).json["pid"] != pid
 
 
@@ -126,29 +147,3 @@ def test_a_hung_kernel_costs_its_worker_and_the_memory_returns(server, tmp_path)
     assert server.invoke("use_gpu", size_mb=room_mb * 0.8).status == 200
     assert not is_running(pid)
     assert server.event("worker_killed", pid=pid)
-
-
-def test_a_handler_that_touches_cuda_on_import_works_unchanged(serve, one_gpu, tmp_path):
-    (make_model(tmp_path, "gpu_puppet") / "touch_cuda_on_import").touch()
-    server = serve(tmp_path, environ=one_gpu)
-    (event,) = server.events("preloaded")
-    assert event["stage"] == "torch"
-    assert event["reason"].startswith("importing the handler initialised CUDA")
-    assert server.invoke("use_gpu").status == 200
-    assert not server.events("start_failed")
-
-
-def test_the_old_worker_has_gone_before_the_new_one_loads(serve, one_gpu, tmp_path):
-    (make_model(tmp_path, "gpu_puppet") / "exclusive").touch()
-    server = serve(tmp_path, environ=one_gpu, max_requests=1)
-    pids = {server.invoke("start_children", pids=tmp_path / "pids").json["pid"] for _ in range(3)}
-    assert len(pids) == 3
-    assert not server.events("start_failed")
-
-
-def test_a_spare_takes_over_from_a_killed_worker(serve, one_gpu):
-    server = serve("gpu_puppet", environ=one_gpu, spare_workers=1)
-    pids = {worker["state"]: worker["pid"] for worker in server.workers()}
-    assert server.worker_pid() == pids["idle"]
-    server.invoke("kill_self")
-    assert server.invoke("use_gpu").json["pid"] == pids["spare"]

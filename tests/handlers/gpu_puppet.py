@@ -1,4 +1,4 @@
-"""A puppet for the GPU, real or stood in for. Marker files in its folder change how it loads."""
+"""A puppet for the GPU, real or simulated. Marker files in its folder change how it loads."""
 
 import ctypes
 import fcntl
@@ -11,9 +11,11 @@ import puppet
 import torch
 from puppet import MB, input_fn, kept, output_fn, predict_fn, watched  # noqa: F401
 
+CYCLES_PER_S = 1.5e9
 HAS_GPU = torch.cuda.is_available()
-if Path("touch_cuda_on_import").exists():
-    torch.cuda.current_device()
+GPU_COUNT = torch.cuda.device_count()
+if Path("on_import").exists():
+    exec(Path("on_import").read_text())
 
 
 def preload_fn(model_dir):
@@ -44,6 +46,7 @@ def allocate(size_mb):
 def look_around(context):
     return puppet.identify(context) | {
         "has_gpu": HAS_GPU,
+        "counts": [GPU_COUNT, torch.cuda.device_count()],
         "visible": os.environ["CUDA_VISIBLE_DEVICES"].split(","),
         "device": str(context.device),
         "gpu_id": context.system_properties["gpu_id"],
@@ -53,9 +56,63 @@ def look_around(context):
 
 
 @action
-def use_gpu(context, size_mb=1):
-    allocate(size_mb)
+def use_gpu(context, size_mb=1, seconds=0, until=None):
+    buffer = allocate(size_mb)
+    torch.cuda._sleep(int(seconds * CYCLES_PER_S))
     torch.cuda.synchronize()
+    if until:
+        Path(f"{until}.held").touch()
+        puppet.wait(context, until)
+    del buffer
+
+
+@action
+def compute(context):
+    """How far a matmul and a convolution are from the CPU's, as a share of the largest value."""
+    images, kernels = torch.randn(2, 3, 32, 32), torch.randn(8, 3, 3, 3)
+    errors = {}
+    for operation, inputs in ((torch.matmul, (images, images)), (torch.conv2d, (images, kernels))):
+        expected, result = operation(*inputs), operation(*(each.cuda() for each in inputs))
+        errors[operation.__name__] = float((result.cpu() - expected).abs().max() / expected.max())
+    return errors
+
+
+@action
+def multiply_and_overfill(context):
+    torch.ones(8, 8, device="cuda") @ torch.ones(8, 8, device="cuda")
+    allocate(10**6)
+
+
+@action
+def fragment(context, piece_mb, size_mb, keeps=False):
+    """Fill the GPU, free every other piece, and ask for more than any gap holds."""
+    pieces = []
+    while torch.cuda.mem_get_info()[0] > 3 * piece_mb * MB:
+        allocate(2 * piece_mb)  # One segment, which the next two share.
+        pieces += [allocate(piece_mb), allocate(piece_mb)]
+    del pieces[::2]
+    if keeps:
+        kept.extend(pieces)
+    allocate(size_mb)
+
+
+@action
+def pin(context, size_mb):
+    torch.empty(int(size_mb * MB), dtype=torch.uint8, pin_memory=True)
+
+
+@action
+def use_second_gpu(context, size_mb, seconds):
+    """Return with a kernel still queued over memory that has been freed."""
+    with torch.cuda.device(1):
+        allocate(size_mb)
+        torch.cuda._sleep(int(seconds * CYCLES_PER_S))
+
+
+@action
+def drift(context):
+    """An answer with an error that tests can set, as by another choice of kernel."""
+    return {"label": 3, "scores": [0.25 * (1 + getattr(puppet, "error", 0)), 0.75]}
 
 
 @action
@@ -90,9 +147,9 @@ def trip_assert(context):
 
 @action
 def queue_kernels(context, entered, seconds, hold_mb=1):
-    """Return to Python with the GPU still busy. A cycle is taken as 1/1.5 of a nanosecond."""
+    """Return to Python with the GPU still busy."""
     buffer = allocate(hold_mb)
-    torch.cuda._sleep(int(seconds * 1.5e9))
+    torch.cuda._sleep(int(seconds * CYCLES_PER_S))
     Path(entered).touch()
     puppet.sleep(context)
     return buffer

@@ -12,11 +12,14 @@ import zlib
 from pathlib import Path
 
 import puppet
+import torch
 
 
 def model_fn(model_dir):
     if Path(model_dir, "unloadable").exists():
         raise RuntimeError("the model cannot be loaded")
+    if torch.cuda.is_available():
+        puppet.kept.append(torch.arange(256).cuda())
     return Path(model_dir)
 
 
@@ -29,6 +32,11 @@ def batch_predict_fn(orders, folder):
         journal.write(json.dumps([os.getpid(), [order["tag"] for order in orders]]) + "\n")
     for order in orders:
         misbehave(order["kind"], folder)
+    if torch.cuda.is_available():  # Each reply then depends on what the GPU gave back.
+        crcs = torch.tensor([order["body_crc"] for order in orders], device="cuda")
+        torch.empty(orders[0]["tag"] % 400 * puppet.MB, dtype=torch.uint8, device="cuda")
+        for order, crc in zip(orders, (crcs + puppet.kept[0][0]).tolist(), strict=True):
+            order["body_crc"] = crc
     time.sleep(max(order["work_s"] for order in orders))
     return [chunks(order) if order["is_stream"] else b"".join(chunks(order)) for order in orders]
 
@@ -55,6 +63,8 @@ def misbehave(kind, folder):
             os._exit(3)
         case "exception":
             raise RuntimeError("it broke")
+        case "leak" if torch.cuda.is_available():
+            puppet.kept.append(torch.empty(24 * puppet.MB, dtype=torch.uint8, device="cuda"))
         case "leak":
             puppet.leak(None, 24)
         case "flood of output":

@@ -29,7 +29,7 @@ _SAMPLE_GAP_S = 1
 
 class Soak:
     def __init__(self, folder, options):
-        self._stage = Stage(folder)
+        self._stage = Stage(folder, options.simulated_gpu)
         self._options = options
         self._is_over = threading.Event()
 
@@ -114,6 +114,7 @@ def main():
     )
     parser.add_argument("--least-requests", type=int, default=100_000)
     parser.add_argument("--least-faults", type=int, default=500)
+    parser.add_argument("--simulated-gpu", action="store_true", help="put the workers on one")
     parser.add_argument("--keep", action="store_true", help="keep the record even if it passes")
     options = parser.parse_args()
 

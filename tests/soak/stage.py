@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.gpu.stand_in import StandInGpus, build_driver
+from tests.gpu.simulated import SimulatedGpus, build_driver, build_runtime
 from tests.harness import PATIENCE_S, Server, is_running, make_model
 from tests.soak.checker import ORPHAN_SLACK_S
 from tests.soak.client import DEADLINE_S, MB, STALL_S
@@ -49,13 +49,14 @@ class _Server(Server):
 
 
 class Stage:
-    def __init__(self, folder):
+    def __init__(self, folder, has_gpu):
         self.folder = folder
         self.record = Record(_MAX_GROWTH_MB, DEADLINE_S)
         self.model = make_model(folder / "model", "soaked")
         (self.model / "daemons").mkdir()
         # An NVML that works and finds no GPU keeps the monitor alive, so that it can be hit too.
-        self.environ = StandInGpus(build_driver(folder), folder / "gpus", count=0).driver_environ
+        libraries = (build_runtime if has_gpu else build_driver)(folder)
+        self.environ = SimulatedGpus(libraries, folder / "gpus", count=int(has_gpu)).environ
         self.is_reading_log, self.is_open = threading.Event(), threading.Event()
         self.is_reading_log.set()
         self._owners = {}  # Every process of the server's that may still be there.

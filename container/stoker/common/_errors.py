@@ -34,7 +34,7 @@ class StartError(Exception):
 
 @dataclass(eq=False)
 class Failure(Exception):
-    """Why a request gets no result. `details` go to the log, never to the caller."""
+    """Why a request gets no result. `details` go to the log. The caller gets only a diagnosis."""
 
     code: str
     message: str
@@ -48,6 +48,8 @@ class Failure(Exception):
         message = encodable(self.message[:_BODY_LIMIT_BYTES])
         while True:
             error = {"code": self.code, "message": message, "request_id": request_id}
+            if "diagnosis" in self.details:  # So that a caller can choose to retry, or to shrink.
+                error |= {name: self.details[name] for name in ("diagnosis", "hint")}
             body = msgspec.json.encode({"error": error})
             if len(body) <= _BODY_LIMIT_BYTES:
                 return body

@@ -74,6 +74,15 @@ class Memory(msgspec.Struct, array_like=True, frozen=True):
     is_clean: bool = False
     ran_out: bool = False
     resources: tuple[Resource, ...] = ()
+    cuda_reserved_peak_bytes: int = 0
+    gpu_others_bytes: int = 0  # In use by anything but its own torch, when that was last measured.
+    holds_cache: bool = False  # A large job's cache was kept for the next one.
+    # The job ran out of memory on a shared GPU, and this much held by others would explain that.
+    crowded_out_by_bytes: int = 0
+
+    @property
+    def unused_reserve_bytes(self) -> int:
+        return self.cuda_reserved_bytes - self.cuda_live_bytes
 
     def in_mb(self) -> dict[str, float]:
         """As the log and /status give it."""
@@ -114,6 +123,7 @@ class Load(Message):
     cleanup_peak_bytes: int
     max_batch_size: int | None
     dialect: str = "auto"
+    gpus_per_worker: int = 0
 
 
 # Template to front.
@@ -146,6 +156,7 @@ class Start(Message):
     temporary_folder: str
     front_pid: int
     trusts_helpers: bool  # As on_cancel=keep asks.
+    shares_gpus: bool  # With other workers or spares.
 
 
 class JobMember(Message):

@@ -1,5 +1,6 @@
 """The monitor process. Any NVML call can hang for good, so they are all made here."""
 
+import ctypes
 import time
 from contextlib import suppress
 from typing import Any
@@ -25,17 +26,17 @@ def main() -> None:
         events = _subscribe_to_xids(cards)
         while True:
             channel.send(wire.GpuReport([card.read() for card in cards], driver))
-            _relay_xids(events, channel, until=time.monotonic() + _POLL_INTERVAL_S)
+            _relay_xids(events, cards, channel, until=time.monotonic() + _POLL_INTERVAL_S)
 
 
 class _Card:
     def __init__(self, index: int) -> None:
         self.handle: Any = None
-        self._uuid, self._name = str(index), "unknown"
+        self.uuid, self._name = str(index), "unknown"
         self._lost: str | None = None
         try:
             self.handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            self._uuid = pynvml.nvmlDeviceGetUUID(self.handle)
+            self.uuid = pynvml.nvmlDeviceGetUUID(self.handle)
             self._name = pynvml.nvmlDeviceGetName(self.handle)
         except pynvml.NVMLError as error:
             self._note(error)
@@ -44,7 +45,7 @@ class _Card:
         memory = self._ask(pynvml.nvmlDeviceGetMemoryInfo)
         rates = self._ask(pynvml.nvmlDeviceGetUtilizationRates)
         return wire.Gpu(
-            self._uuid,
+            self.uuid,
             self._name,
             total_bytes=memory and memory.total,
             used_bytes=memory and memory.used,
@@ -78,12 +79,19 @@ def _subscribe_to_xids(cards: list[_Card]) -> Any:
     return events
 
 
-def _relay_xids(events: Any, channel: Channel, until: float) -> None:
+def _relay_xids(events: Any, cards: list[_Card], channel: Channel, until: float) -> None:
     with suppress(pynvml.NVMLError):  # A timeout is raised as an error too.
         while events is not None and (left_s := until - time.monotonic()) > 0:
             event = pynvml.nvmlEventSetWait_v2(events, int(left_s * 1000))
-            channel.send(wire.Xid(pynvml.nvmlDeviceGetUUID(event.device), event.eventData))
+            # By its handle, since a GPU that has fallen off the bus cannot be asked for its UUID.
+            for card in cards:
+                if _address(card.handle) == _address(event.device):
+                    channel.send(wire.Xid(card.uuid, event.eventData))
     time.sleep(max(0.0, until - time.monotonic()))
+
+
+def _address(handle: Any) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
 
 
 if __name__ == "__main__":

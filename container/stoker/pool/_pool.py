@@ -49,7 +49,7 @@ class Pool:
             settings, model, host, self.reporter, Handover(self.reporter), self._handle
         )
         self._actions: deque[act.Action] = deque()
-        self._device = AsyncResult()
+        self._gpus_per_worker = AsyncResult()
         self._template: TemplateLink | None = None
         self._workers: dict[Worker, WorkerLink] = {}
         self._invocations: dict[Request, Invocation] = {}
@@ -148,9 +148,11 @@ class Pool:
                 self._workers[worker].retire()
             case act.Kill(worker, event, fields):
                 self._workers[worker].kill(event, fields)
-            case act.Fork(worker, gpus):
+            case act.Fork(worker, placement):
                 assert self._template
-                link = WorkerLink(self._context, worker, gpus, self._template, self._workers.pop)
+                link = WorkerLink(
+                    self._context, worker, placement, self._template, self._workers.pop
+                )
                 self._workers[worker] = link
             case act.StartTemplate(stage):
                 order = partial(self._await_load_order, stage)
@@ -182,20 +184,23 @@ class Pool:
     def _place_workers(self) -> None:
         try:
             gpus = [] if self.settings.device == "cpu" else self._host.usable_gpus()
-            self._handle(events.Placed(place_workers(self.settings, gpus)))
-            self._device.set("cuda" if gpus else "cpu")
+            placements = place_workers(self.settings, gpus)
+            self._handle(events.Placed(placements))
+            self._gpus_per_worker.set(len(placements[0].gpus))
         except StartError as error:
             self._handle(events.CannotStart(str(error)))
 
     def _await_load_order(self, stage: wire.PreforkStage) -> wire.Load:
+        gpus_per_worker = self._gpus_per_worker.get()
         return wire.Load(
             model_dir=self.model.folder,
-            device=self._device.get(),
+            device="cuda" if gpus_per_worker else "cpu",
             stage=stage,
             threads=max(1, self._host.cgroup.cores() // max(1, self.capacity)),
             cleanup_peak_bytes=int(self.settings.cleanup_peak_mb * MB),
             max_batch_size=self.settings.max_batch_size,
             dialect=self.settings.dialect,
+            gpus_per_worker=gpus_per_worker,
         )
 
     def _shut_down(self, exit_status: int) -> None:

@@ -14,9 +14,11 @@ from contextlib import suppress
 import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
-# The kernel no longer enforces RLIMIT_LOCKS, but still hands it down through fork, setsid and
-# exec. That makes it a mark which a daemon cannot shed by accident.
+# The kernel no longer enforces RLIMIT_LOCKS or RLIMIT_RSS, but still hands them down through fork,
+# setsid and exec. That makes each a mark which a daemon cannot shed by accident. gVisor refuses the
+# first, so the second is set where the first cannot be.
 _RLIMIT_LOCKS = 10
+_MARKS = (_RLIMIT_LOCKS, resource.RLIMIT_RSS)
 _NAME_BASE = 2**40
 
 
@@ -29,9 +31,11 @@ def start_process_tree(lifeline_fd: int) -> None:
     """Start a process tree here, which the kernel kills if the lifeline's other end is closed."""
     if os.getsid(0) != os.getpid():
         os.setsid()
-    with suppress(OSError, ValueError):
-        _, hard_limit = resource.getrlimit(_RLIMIT_LOCKS)
-        resource.setrlimit(_RLIMIT_LOCKS, (_NAME_BASE + os.getpid(), hard_limit))
+    for mark in _MARKS:
+        with suppress(OSError, ValueError):
+            _, hard_limit = resource.getrlimit(mark)
+            resource.setrlimit(mark, (_NAME_BASE + os.getpid(), hard_limit))
+            break
     with suppress(OSError):
         fcntl.fcntl(lifeline_fd, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline_fd, fcntl.F_SETSIG, signal.SIGKILL)
@@ -73,12 +77,19 @@ def _is_member(pid: int, root_pid: int, front_pid: int) -> bool:
     try:
         if os.getsid(pid) == root_pid:
             return True
-        if resource.prlimit(pid, _RLIMIT_LOCKS)[0] != _NAME_BASE + root_pid:
+        if all(_soft_limit(pid, mark) != _NAME_BASE + root_pid for mark in _MARKS):
             return False
         # A server in another PID namespace may use the same name.
         return front_pid in (parent.pid for parent in psutil.Process(pid).parents())
     except (OSError, psutil.Error):
         return False
+
+
+def _soft_limit(pid: int, kind: int) -> int | None:
+    try:
+        return resource.prlimit(pid, kind)[0]
+    except (OSError, ValueError):
+        return None
 
 
 def _kill(pids: list[int]) -> None:

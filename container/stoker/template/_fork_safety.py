@@ -14,11 +14,13 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import torch
 
 from stoker.system import is_cuda_initialised
 from stoker.worker import close_hub_connection, open_descriptors, stop_progress_monitors
@@ -45,7 +47,7 @@ class ForkInspector:
         self._shared_memory = _shared_memory()
 
     def find_taint(self) -> Taint | None:
-        if is_cuda_initialised():
+        if is_cuda_initialised() or _would_torch_refuse_a_fork():
             return Taint("initialised CUDA, which does not survive a fork", "cuda_initialised")
         if children := psutil.Process().children():
             return Taint(f"started a child process (pid {children[0].pid})")
@@ -112,12 +114,21 @@ def _stop_what_restarts_itself() -> None:
     for library in _loaded_libraries("libgomp", "libomp", "libiomp"):
         with suppress(OSError, AttributeError):
             ctypes.CDLL(library).omp_pause_resource_all(1)
-    # Pools that are built for forking, as OpenBLAS's is, stop when they see one.
-    if pid := fork():
-        with suppress(ChildProcessError):
-            os.waitpid(pid, 0)
-    else:
-        os._exit(0)
+    _ask_a_fork(bool)  # Pools that are built for forking, as OpenBLAS's is, stop when they see one.
+
+
+def _would_torch_refuse_a_fork() -> bool:
+    """Some questions, such as get_arch_list(), make it do so without initialising the driver."""
+    return bool(torch.version.cuda) and _ask_a_fork(getattr(torch.cuda, "_is_in_bad_fork", bool))
+
+
+def _ask_a_fork(question: Callable[[], bool]) -> bool:
+    if not (pid := fork()):
+        os._exit(question())
+    try:
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 1
+    except ChildProcessError:  # The handler has asked the kernel to reap children.
+        return False
 
 
 def _localise_progress_lock() -> None:

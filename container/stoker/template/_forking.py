@@ -10,6 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
+import torch
+
 from stoker.ipc import Channel, PreforkStage, leave, wire
 from stoker.system import is_running
 from stoker.template._after_fork import AfterFork
@@ -44,6 +46,7 @@ def _load(loader: Loader, after_fork: AfterFork) -> wire.Message:
     limit = loader.order.stage
     if loader.order.device == "cuda":
         require_cuda_build()
+        _count_gpus_without_nvml(loader.order.gpus_per_worker)
         limit = min(limit, PreforkStage.WEIGHTS)
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # So that "cuda if available" agrees with us.
@@ -60,6 +63,14 @@ def _load(loader: Loader, after_fork: AfterFork) -> wire.Message:
             return wire.Tainted(safe_stage, reason, taint.cause, taint.is_exclusive)
     after_fork.settle(inspector.files_being_read())
     return wire.Loaded(loader.stage, loader.handler.dialect if loader.handler else None)
+
+
+def _count_gpus_without_nvml(count: int) -> None:
+    """NVML may start a thread, and would count every GPU where a worker sees only its own.
+
+    The name is private. If it moves, asking for the count costs a stage, and nothing worse.
+    """
+    torch.cuda._device_count_nvml = lambda: count
 
 
 _ACTIVITIES = {

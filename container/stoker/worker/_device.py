@@ -1,5 +1,8 @@
 """The worker's device, through torch: opening it, probing it and reading its memory."""
 
+import logging
+import os
+import warnings
 from typing import Any
 
 import torch
@@ -8,6 +11,8 @@ from stoker.system import driver_cuda_version
 from stoker_handler._errors import LoadError
 
 _USE_THE_CPU = "To serve on the CPU instead, set STOKER_DEVICE=cpu."
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_EXPANDABLE = "expandable_segments:True"
 
 
 class Device:
@@ -21,7 +26,7 @@ class Device:
                 self._indices = range(torch.cuda.device_count())
             # Allocated once, so that a probe cannot fail merely because memory is full.
             names = [f"cuda:{index}" for index in self._indices] or [name]
-            self._cells = [torch.zeros(1, device=each) for each in names]
+            self._cells = [_first_allocation(each) for each in names]
             self.probe()
         except Exception as error:
             raise LoadError(_remedy(error)) from error
@@ -29,8 +34,7 @@ class Device:
 
     def probe(self) -> None:
         """Wait for queued work and run a real op. A broken CUDA context fails every op."""
-        for index in self._indices:  # An exception in Python does not withdraw queued kernels.
-            torch.cuda.synchronize(index)
+        self._synchronize()  # An exception in Python does not withdraw queued kernels.
         for cell in self._cells:
             if cell.fill_(2).mul_(3).item() != 6:
                 raise RuntimeError(f"{cell.device} computed 2 * 3 wrongly")
@@ -47,17 +51,20 @@ class Device:
 
     def empty_cache(self) -> None:
         if self._indices:
+            self._synchronize()  # torch may otherwise unmap memory under another GPU's kernels.
             torch.cuda.empty_cache()
+            getattr(torch._C, "_host_emptyCache", lambda: None)()  # Pinned memory.
 
-    def take_memory(self) -> tuple[int, int, int]:
-        """The allocator's live, peak and reserved bytes. The peak is that since the last call."""
-        live = peak = reserved = 0
+    def take_memory(self) -> tuple[int, int, int, int]:
+        """Live bytes and their peak since the last call, then the same of reserved bytes."""
+        live = peak = reserved = reserved_peak = 0
         for index, stats in enumerate(self._stats()):
             live += stats["allocated_bytes"]["all"]["current"]
             peak += stats["allocated_bytes"]["all"]["peak"]
             reserved += stats["reserved_bytes"]["all"]["current"]
+            reserved_peak += stats["reserved_bytes"]["all"]["peak"]
             torch.cuda.reset_peak_memory_stats(index)
-        return live, peak, reserved
+        return live, peak, reserved, reserved_peak
 
     def free_and_total_bytes(self) -> tuple[int, int]:
         pairs = [torch.cuda.mem_get_info(index) for index in self._indices]
@@ -79,6 +86,10 @@ class Device:
             key: sum(each[key] for each in stats) for key in ("num_alloc_retries", "num_ooms")
         }
 
+    def _synchronize(self) -> None:
+        for index in self._indices:
+            torch.cuda.synchronize(index)
+
     def _stats(self) -> list[dict[str, Any]]:
         # memory_allocated() and its kin each flatten and sort this whole table.
         return [torch.cuda.memory_stats_as_nested_dict(index) for index in self._indices]
@@ -90,6 +101,26 @@ def require_cuda_build() -> None:
             f"A GPU is present, but torch {torch.__version__} is a CPU build. "
             f"Install a CUDA build of torch. {_USE_THE_CPU}"
         )
+
+
+def _first_allocation(device: str) -> torch.Tensor:
+    """Expandable segments need virtual memory calls, which some drivers and virtual GPUs lack."""
+    try:
+        return torch.zeros(1, device=device)
+    except RuntimeError as error:
+        names = [name for name in _ALLOCATOR_VARIABLES if _EXPANDABLE in os.environ.get(name, "")]
+        if not names or "not supported" not in str(error):
+            raise
+    settings = os.environ[names[0]].replace(_EXPANDABLE, "expandable_segments:False")
+    remedy = f"{names[0]}={settings}"
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Newer versions of torch deprecate it.
+            torch.cuda.memory._set_allocator_settings(settings)
+    except AttributeError:
+        raise RuntimeError(f"its driver lacks expandable segments; set {remedy}") from None
+    os.environ[names[0]] = settings
+    logging.getLogger("stoker").warning("The driver lacks expandable segments. Using %s.", remedy)
+    return torch.zeros(1, device=device)
 
 
 def _remedy(error: Exception) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import stoker
 import stoker_handler
 from stoker.common import encodable, to_mb
-from stoker.ipc import Memory, loggable
+from stoker.ipc import loggable
 from stoker.worker import _out_of_memory as oom
 from stoker_handler._errors import RequestError
 
@@ -56,31 +56,17 @@ def without_payload(text: str, error: BaseException | None) -> str:
     return text
 
 
-def explain_out_of_memory(
-    message: str, allocator: dict[str, int], baseline: Memory, before: Memory, host_bytes: int
-) -> tuple[oom.Diagnosis, dict[str, Any]]:
-    """A diagnosis and its evidence. Call it while the failed request's tensors are still alive."""
-    is_on_gpu = bool(allocator) and not oom.is_about_the_host(message)
-    if is_on_gpu:
-        growth_bytes = before.cuda_live_bytes - baseline.cuda_live_bytes
-        used_bytes = allocator["peak_bytes"] - before.cuda_live_bytes
-    else:
-        growth_bytes = before.host_bytes - baseline.host_bytes
-        used_bytes = host_bytes - before.host_bytes
-    wanted_bytes = oom.wanted_bytes(message)
-    diagnosis = oom.diagnose(
-        growth_bytes=growth_bytes,
-        used_bytes=used_bytes,
-        unused_reserve_bytes=oom.unused_reserve_bytes(message),
-        wanted_bytes=wanted_bytes,
-    )
-    return diagnosis, {
+def out_of_memory_evidence(
+    shortage: oom.Shortage, allocator: dict[str, int], *, is_on_gpu: bool
+) -> dict[str, Any]:
+    diagnosis = oom.diagnose(shortage)
+    return {
         "diagnosis": diagnosis.name,
         "hint": diagnosis.advice,
         "ran_out_on": "gpu" if is_on_gpu else "host",
-        "wanted_mb": to_mb(wanted_bytes) or None,
-        "request_mb": to_mb(used_bytes),
-        "growth_mb": to_mb(growth_bytes),
+        "wanted_mb": to_mb(shortage.wanted_bytes) or None,
+        "request_mb": to_mb(shortage.used_bytes),
+        "growth_mb": to_mb(shortage.growth_bytes),
         "allocator": {
             key.replace("_bytes", "_mb"): to_mb(value) if key.endswith("_bytes") else value
             for key, value in allocator.items()

@@ -11,15 +11,20 @@ from stoker.ipc import Fault, SharedState
 from stoker.worker._device import Device
 from stoker.worker._failures import (
     describe,
-    explain_out_of_memory,
     format_traceback,
     function_that_raised,
+    out_of_memory_evidence,
     without_payload,
 )
 from stoker.worker._interruption import Interrupter
 from stoker.worker._leftovers import Snapshot
 from stoker.worker._memory import Meter
-from stoker.worker._out_of_memory import find_out_of_memory
+from stoker.worker._out_of_memory import (
+    Shortage,
+    find_out_of_memory,
+    is_about_the_host,
+    with_sizes_from,
+)
 from stoker.worker._replies import Replies
 from stoker.worker._stream import Stream
 from stoker_handler._batching import Batcher
@@ -33,7 +38,8 @@ class Outcome:
     """What a job means for its worker."""
 
     has_succeeded: bool = False
-    ran_out_of_memory: bool = False
+    shortage: Shortage | None = None  # If it ran out of memory.
+    ran_out_on_gpu: bool = False
     fault: Fault | None = None
 
 
@@ -187,17 +193,12 @@ class JobRunner:
         self.replies.fail(request, status, code, message, details)
 
     def _explain_out_of_memory(self, message: str) -> dict[str, Any]:
-        diagnosis, evidence = explain_out_of_memory(
-            message,
-            self.device.allocator_figures(),
-            self.meter.baseline,
-            self.meter.latest,
-            self.meter.host_bytes_now(),
-        )
-        self._outcome.ran_out_of_memory = True
-        if diagnosis.is_cured_by_recycling:
-            self._outcome.fault = Fault("out_of_memory", diagnosis.advice)
-        return evidence
+        allocator = self.device.allocator_figures()
+        is_on_gpu = bool(allocator) and not is_about_the_host(message)
+        shortage = self.meter.gpu_shortage(allocator) if is_on_gpu else self.meter.host_shortage()
+        shortage = with_sizes_from(message, shortage)
+        self._outcome.shortage, self._outcome.ran_out_on_gpu = shortage, is_on_gpu
+        return out_of_memory_evidence(shortage, allocator, is_on_gpu=is_on_gpu)
 
     def _is_device_broken(self) -> bool:
         """Sticky errors are found by trying the device, never by reading their messages."""

@@ -14,12 +14,15 @@ from msgspec.structs import replace
 
 from stoker.common import MB
 from stoker.ipc import Memory
+from stoker.system import Cgroup
 from stoker.worker._device import Device
+from stoker.worker._out_of_memory import Shortage
 from stoker.worker._resources import ResourceGauge
 
 _PAGE_BYTES = resource.getpagesize()
 # Asking the driver for free memory is too slow to do after every small request.
-_DEVICE_WIDE_INTERVAL_S = 0.05
+_DEVICE_WIDE_SHARE_OF_TIME = 0.01
+_LONGEST_DEVICE_WIDE_WAIT_S = 0.05
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it.
 
 
@@ -66,38 +69,54 @@ class HostGauge:
 
 class Meter:
     def __init__(
-        self, host: HostGauge, others: ResourceGauge, device: Device, cleanup_peak_bytes: int
+        self,
+        host: HostGauge,
+        others: ResourceGauge,
+        device: Device,
+        cleanup_peak_bytes: int,
+        shares_gpus: bool,
     ) -> None:
         self._host = host
         self._others = others
         self._device = device
         self._cleanup_peak_bytes = cleanup_peak_bytes
+        self._shares_gpus = shares_gpus
         self._device_wide_due_at = 0.0
+        self._gpu_total_bytes = self._gpu_others_bytes = self._least_others_bytes = 0
+        self._record_bytes = self._reserved_peak_bytes = 0
+        self._holds_cache = False
         self.resting = self.baseline = self.latest = Memory()
+
+    def begin_job(self) -> Memory:
+        self._reserved_peak_bytes = 0
+        return self.latest
 
     def measure(self, *, ran_out: bool = False, is_thorough: bool = False) -> Memory:
         self._others.update(is_forced=is_thorough)
-        free_bytes = total_bytes = 0
-        now = time.monotonic()
-        if is_thorough or now >= self._device_wide_due_at:
-            self._device_wide_due_at = now + _DEVICE_WIDE_INTERVAL_S
-            free_bytes, total_bytes = self._device.free_and_total_bytes()
         own_bytes, peak_bytes = self._host.take()
         children_bytes = self._others.children_bytes
+        live, peak, reserved, reserved_peak = self._device.take_memory()
+        self._reserved_peak_bytes = max(self._reserved_peak_bytes, reserved_peak)
+        is_due = reserved and (is_thorough or time.monotonic() >= self._device_wide_due_at)
         self.latest = Memory(
             own_bytes + children_bytes,
             peak_bytes + children_bytes,
-            *self._device.take_memory(),
-            free_bytes,
-            total_bytes,
+            live,
+            peak,
+            reserved,
+            *(self._measure_device_wide(reserved) if is_due else (0, 0)),
             False,
             ran_out,
             self._others.resources,
+            self._reserved_peak_bytes,
+            self._gpu_others_bytes,
+            self._holds_cache,
         )
         return self.latest
 
-    def host_bytes_now(self) -> int:
-        return self._host.read()[0] + self._others.children_bytes
+    def take_baseline(self) -> None:
+        """Call after a cleanup."""
+        self.baseline, self._least_others_bytes = self.latest, self._gpu_others_bytes
 
     def is_large(self, memory: Memory) -> bool:
         # Against the last cleanup, so that a cache filled once does not make every request large.
@@ -106,9 +125,15 @@ class Meter:
             or memory.cuda_peak_bytes - self.resting.cuda_live_bytes >= self._cleanup_peak_bytes
         )
 
-    def measure_again(self, *, is_clean: bool = False) -> Memory:
+    def may_keep_cache(self, memory: Memory) -> bool:
+        """Mapping memory anew is slow, and the next job will probably want as much again."""
+        used_bytes = memory.cuda_peak_bytes - memory.cuda_live_bytes
+        is_record = used_bytes - self._record_bytes >= self._cleanup_peak_bytes
+        return bool(memory.cuda_reserved_bytes) and not self._shares_gpus and not is_record
+
+    def measure_again(self, *, is_thorough: bool = False, is_clean: bool = False) -> Memory:
         """New levels, with the peaks of the last job."""
-        last, now = self.latest, self.measure(is_thorough=is_clean)
+        last, now = self.latest, self.measure(is_thorough=is_thorough)
         self.latest = replace(
             now,
             host_peak_bytes=max(last.host_peak_bytes, now.host_bytes),
@@ -118,16 +143,59 @@ class Meter:
         )
         return self.latest
 
-    def clean_up(self) -> Memory:
+    def clean_up(self, *, keeps_cache: bool = False) -> Memory:
         """Free whatever is not live."""
         for name in ("last_exc", "last_value", "last_traceback"):
             vars(sys).pop(name, None)
         gc.collect()
-        self._device.empty_cache()
+        if not keeps_cache:
+            self._device.empty_cache()
         if _malloc_trim:
             _malloc_trim(0)
-        self.resting = self.measure_again(is_clean=True)
-        return self.resting
+        self._holds_cache = keeps_cache
+        memory = self.resting = self.measure_again(is_thorough=True, is_clean=not keeps_cache)
+        used_bytes = memory.cuda_peak_bytes - memory.cuda_live_bytes
+        self._record_bytes = max(self._record_bytes, used_bytes * (not memory.ran_out))
+        return memory
+
+    def growth_bytes(self, before: Memory, after: Memory) -> int:
+        """On the GPU. Where it is shared, what is outside torch may be a neighbour's."""
+        outside_bytes = after.gpu_others_bytes - before.gpu_others_bytes
+        return (
+            after.cuda_live_bytes - before.cuda_live_bytes + outside_bytes * (not self._shares_gpus)
+        )
+
+    def gpu_shortage(self, allocator: dict[str, int]) -> Shortage:
+        """Call while the tensors of the job that ran out of memory are still alive."""
+        before = self.latest
+        fresh = replace(self.baseline, gpu_others_bytes=self._least_others_bytes)
+        self._measure_device_wide(allocator["reserved_bytes"])
+        crowd_bytes = self._gpu_others_bytes - self._least_others_bytes
+        return Shortage(
+            used_bytes=allocator["peak_bytes"] - before.cuda_live_bytes,
+            growth_bytes=self.growth_bytes(fresh, before),
+            fresh_free_bytes=self._gpu_total_bytes - fresh.gpu_others_bytes - fresh.cuda_live_bytes,
+            earlier_reserve_bytes=before.unused_reserve_bytes - fresh.unused_reserve_bytes,
+            neighbours_bytes=crowd_bytes * self._shares_gpus,
+        )
+
+    def host_shortage(self) -> Shortage:
+        now_bytes = self._host.read()[0] + self._others.children_bytes
+        return Shortage(
+            used_bytes=now_bytes - self.latest.host_bytes,
+            growth_bytes=self.latest.host_bytes - self.baseline.host_bytes,
+            fresh_free_bytes=Cgroup().free_bytes() + now_bytes - self.baseline.host_bytes,
+        )
+
+    def _measure_device_wide(self, reserved_bytes: int) -> tuple[int, int]:
+        started_at = time.monotonic()
+        free_bytes, total_bytes = self._device.free_and_total_bytes()
+        wait_s = (time.monotonic() - started_at) / _DEVICE_WIDE_SHARE_OF_TIME
+        self._device_wide_due_at = started_at + min(wait_s, _LONGEST_DEVICE_WIDE_WAIT_S)
+        self._gpu_total_bytes = total_bytes
+        self._gpu_others_bytes = total_bytes - free_bytes - reserved_bytes
+        self._least_others_bytes = min(self._least_others_bytes, self._gpu_others_bytes)
+        return free_bytes, total_bytes
 
 
 def _peak_resident_bytes() -> int:

@@ -23,25 +23,43 @@ _UNUSED_RESERVE = re.compile(rf"{_SIZE} is reserved by PyTorch but unallocated")
 _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 # Less than this is the ordinary drift of a healthy process.
 NOTABLE_BYTES = 16 * MB
-# Growth or waste is blamed once it is this much of what the request was known to need.
-_NOTABLE_SHARE = 0.1
+
+
+class Shortage(NamedTuple):
+    """How memory stood when a request ran out of it."""
+
+    used_bytes: int  # What the request had got so far.
+    growth_bytes: int  # What earlier requests had kept.
+    fresh_free_bytes: int  # The most that a fresh worker would have had free.
+    earlier_reserve_bytes: int = 0  # What earlier requests had left reserved but unused.
+    neighbours_bytes: int = 0  # What other workers on the GPU held, beyond their least.
+    wanted_bytes: int = 0  # The allocation that failed, where the error gives its size.
+    unused_reserve_bytes: int = 0  # What torch held at that moment but could not use.
+
+    @property
+    def notable_bytes(self) -> int:
+        """Memory is blamed once it is a tenth of what the request was known to need."""
+        needed_bytes = min(self.used_bytes + self.wanted_bytes, self.fresh_free_bytes)
+        return max(NOTABLE_BYTES, needed_bytes // 10)
 
 
 class Diagnosis(NamedTuple):
     name: str
     advice: str
-    is_cured_by_recycling: bool
 
 
-LEAK = Diagnosis("leak", "Memory kept by earlier requests left too little for this one.", True)
-FRAGMENTATION = Diagnosis(
-    "fragmentation", "Enough memory was reserved, but not in one piece.", True
+LEAK = Diagnosis(
+    "leak",
+    "Memory kept by earlier requests left too little for this one. A retry may work.",
 )
+FRAGMENTATION = Diagnosis(
+    "fragmentation", "Enough memory was reserved, but not in one piece. A retry may work."
+)
+GPU_BUSY = Diagnosis("gpu_busy", "Other workers on the same GPU held the memory. A retry may work.")
 TOO_LARGE = Diagnosis(
     "request_too_large",
     "This request needs more than the worker has. Shrink or tile the input, or use a larger "
     "device.",
-    False,
 )
 
 
@@ -58,26 +76,24 @@ def is_about_the_host(description: str) -> bool:
     return bool(_HOST_MESSAGES.search(description))
 
 
-def wanted_bytes(message: str) -> int:
-    """The size of the allocation that failed, or 0 if the message does not give it."""
-    return _size_in(message, _WANTED)
+def with_sizes_from(message: str, shortage: Shortage) -> Shortage:
+    return shortage._replace(
+        wanted_bytes=_size_in(message, _WANTED),
+        unused_reserve_bytes=_size_in(message, _UNUSED_RESERVE),
+    )
 
 
-def unused_reserve_bytes(message: str) -> int:
-    """What torch held at the moment of failure but could not use."""
-    return _size_in(message, _UNUSED_RESERVE)
-
-
-def diagnose(
-    *, growth_bytes: int, used_bytes: int, unused_reserve_bytes: int, wanted_bytes: int
-) -> Diagnosis:
-    """`growth_bytes` predates the request; `used_bytes` is what the request had got so far."""
-    notable_bytes = max(NOTABLE_BYTES, (used_bytes + wanted_bytes) * _NOTABLE_SHARE)
-    if growth_bytes >= notable_bytes:
+def diagnose(shortage: Shortage) -> Diagnosis:
+    notable_bytes = shortage.notable_bytes
+    if shortage.used_bytes + shortage.wanted_bytes > shortage.fresh_free_bytes:
+        return TOO_LARGE
+    if shortage.growth_bytes >= notable_bytes:
         return LEAK
-    if unused_reserve_bytes >= max(notable_bytes, wanted_bytes):
+    # A request that fragments its own memory would do the same to a fresh worker's.
+    is_fragmented = shortage.unused_reserve_bytes >= max(notable_bytes, shortage.wanted_bytes)
+    if is_fragmented and shortage.earlier_reserve_bytes >= notable_bytes:
         return FRAGMENTATION
-    return TOO_LARGE
+    return GPU_BUSY if shortage.neighbours_bytes >= notable_bytes else TOO_LARGE
 
 
 def _size_in(message: str, pattern: re.Pattern[str]) -> int:

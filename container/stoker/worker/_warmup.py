@@ -1,11 +1,11 @@
 """The samples in a model's warmup/ folder, which also show whether an interruption did harm."""
 
-import hashlib
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from stoker.worker._failures import describe
+from stoker.worker._rounding import differ_only_by_rounding
 from stoker_handler._batching import Batcher
 from stoker_handler._context import Context
 from stoker_handler._errors import LoadError
@@ -14,7 +14,8 @@ from stoker_handler._protocol import HandlerRequest
 
 
 class Warmup:
-    def __init__(self, batcher: Batcher, context: Context) -> None:
+    def __init__(self, batcher: Batcher, context: Context, *, may_round: bool) -> None:
+        self._may_round = may_round
         self._batcher = batcher
         self._context = context
         folder = Path(context.system_properties["model_dir"], "warmup")
@@ -29,13 +30,13 @@ class Warmup:
         answers = []
         for sample in self.samples:
             started_at = time.monotonic()
-            digest = self._answer(sample)
-            answers.append((time.monotonic() - started_at, sample, digest))
+            body = self._answer(sample)
+            answers.append((time.monotonic() - started_at, sample, body))
         self._quickest = min(answers)[1] if answers else None
         # A handler with a counter or a random answer has nothing that could be compared.
-        for _, sample, digest in sorted(answers):
-            if self._answer(sample) == digest:
-                self._reference = sample, digest
+        for _, sample, body in sorted(answers):
+            if self._answer(sample) == body:
+                self._reference = sample, body
                 return
 
     def replay(self) -> None:
@@ -47,11 +48,14 @@ class Warmup:
         """The name of the reference sample, if it is no longer answered as it was."""
         if self._reference is None:
             return None
-        sample, digest = self._reference
+        sample, body = self._reference
         try:
-            return None if self._answer(sample) == digest else sample.name
+            answer = self._answer(sample)
         except LoadError:
             return sample.name
+        if answer == body or (self._may_round and differ_only_by_rounding(answer, body)):
+            return None
+        return sample.name
 
     def _answer(self, sample: Path) -> bytes:
         headers = {"CONTENT-TYPE": type_of_file(sample.name)}
@@ -59,21 +63,18 @@ class Warmup:
             request = HandlerRequest(
                 f"warmup-{sample.name}", bytearray(sample.read_bytes()), headers
             )
-            digest = digest_of_answer(self._batcher, self._context, request)
+            body = whole_answer(self._batcher, self._context, request)
             if request.status >= 400:
                 raise RuntimeError(f"the handler set status {request.status}")
         except Exception as error:
             raise LoadError(f"The sample warmup/{sample.name} failed: {describe(error)}") from error
-        return digest
+        return body
 
 
-def digest_of_answer(batcher: Batcher, context: Context, request: HandlerRequest) -> bytes:
+def whole_answer(batcher: Batcher, context: Context, request: HandlerRequest) -> bytes:
     """Answer a request that has no caller, to the end of its stream. Raises if it fails."""
-    digest = hashlib.sha256()
     with context._viewing([request]):
         (result,) = batcher.answer([request])
         if isinstance(result, Exception):
             raise result
-        for chunk in result if isinstance(result, Iterator) else [result]:
-            digest.update(chunk)
-    return digest.digest()
+        return b"".join(result if isinstance(result, Iterator) else [result])

@@ -5,8 +5,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from stoker.common import to_mb
 from stoker.ipc import Channel, SharedState, attach, on_interrupt_signal, use_record_mark, wire
+from stoker.worker import _out_of_memory as oom
 from stoker.worker._device import Device
 from stoker.worker._exit import PlannedExit
 from stoker.worker._failures import describe, format_traceback
@@ -16,7 +19,6 @@ from stoker.worker._job import JobRunner, Outcome, device_fault
 from stoker.worker._leftovers import Snapshot
 from stoker.worker._loading import Loader, load_failure
 from stoker.worker._memory import HostGauge, Meter
-from stoker.worker._out_of_memory import NOTABLE_BYTES
 from stoker.worker._removals import DeferredRemovals
 from stoker.worker._replies import Replies, read_order
 from stoker.worker._resources import ResourceGauge
@@ -77,7 +79,7 @@ class _Worker:
 
         self._handler = loader.finish()
         batcher = Batcher(self._handler, self._context)
-        self._warmup = Warmup(batcher, self._context)
+        self._warmup = Warmup(batcher, self._context, may_round=self._device.name == "cuda")
         self._warmup.run()
         self._device.probe()
         self._handler.check_health(self._context)
@@ -85,9 +87,11 @@ class _Worker:
         close_hub_connection()  # Or it would count as a helper.
 
         others = ResourceGauge(self._helpers.processes, self._temporary)
-        self._meter = Meter(host, others, self._device, loader.order.cleanup_peak_bytes)
+        cleanup_peak_bytes = loader.order.cleanup_peak_bytes
+        self._meter = Meter(host, others, self._device, cleanup_peak_bytes, start.shares_gpus)
         self._meter.measure()
-        self._meter.baseline = self._meter.clean_up()
+        self._meter.clean_up()
+        self._meter.take_baseline()
         self._has_baseline = bool(self._warmup.samples)
         heap.freeze()
         self._helpers.note_rest()
@@ -122,7 +126,7 @@ class _Worker:
                     self._channel.send(self._check(kind))
 
     def _run(self, job_id: int, requests: list[HandlerRequest]) -> wire.Done:
-        snapshot, before = Snapshot(), self._meter.latest
+        snapshot, before = Snapshot(), self._meter.begin_job()
         self._shared.start(job_id)
         with self._context._viewing(requests):
             outcome = self._jobs.run(requests, snapshot)
@@ -142,15 +146,40 @@ class _Worker:
         """After a job that ran to its end."""
         if outcome.fault:
             return wire.Done(before, outcome.fault)
-        memory = self._meter.measure(ran_out=outcome.ran_out_of_memory)
+        memory = self._meter.measure(ran_out=outcome.shortage is not None)
         takes_baseline = outcome.has_succeeded and not self._has_baseline
-        if takes_baseline or outcome.ran_out_of_memory or self._meter.is_large(memory):
+        is_thorough = takes_baseline or memory.ran_out
+        if is_thorough or self._meter.is_large(memory):
             self._channel.flush()  # The caller need not wait for a cleanup.
-            memory = self._meter.clean_up()
+            keeps_cache = not is_thorough and self._meter.may_keep_cache(memory)
+            memory = self._meter.clean_up(keeps_cache=keeps_cache)
         if takes_baseline:
-            self._meter.baseline, self._has_baseline = memory, True
-        fault = _unreturned_memory(before, memory) if outcome.ran_out_of_memory else None
-        return wire.Done(memory, fault)
+            self._meter.take_baseline()
+            self._has_baseline = True
+        if outcome.shortage:
+            return self._judge_shortage(outcome.shortage, outcome.ran_out_on_gpu, before, memory)
+        return wire.Done(memory)
+
+    def _judge_shortage(
+        self, shortage: oom.Shortage, is_on_gpu: bool, before: wire.Memory, after: wire.Memory
+    ) -> wire.Done:
+        """After the cleanup: would a fresh worker have more memory to offer than this one?"""
+        diagnosis, message = oom.diagnose(shortage), None
+        # On a GPU, libraries keep some memory from their first use, such as cuBLAS's workspace.
+        notable_bytes = shortage.notable_bytes if is_on_gpu else oom.NOTABLE_BYTES
+        kept_bytes = max(
+            after.host_bytes - before.host_bytes, self._meter.growth_bytes(before, after)
+        )
+        wasted_bytes = after.unused_reserve_bytes - self._meter.baseline.unused_reserve_bytes
+        if diagnosis is oom.LEAK or (
+            diagnosis is oom.FRAGMENTATION and wasted_bytes >= notable_bytes
+        ):
+            message = diagnosis.advice
+        elif kept_bytes >= notable_bytes:
+            message = f"{to_mb(kept_bytes)} MB did not come back after the cleanup."
+        elif diagnosis is oom.GPU_BUSY:  # Only the front can tell a neighbour's job from a leak.
+            after = replace(after, crowded_out_by_bytes=notable_bytes)
+        return wire.Done(after, wire.Fault("out_of_memory", message) if message else None)
 
     def _recover(self, snapshot: Snapshot, outcome: Outcome) -> wire.Done:
         """After a cancelled job: make sure that the next one finds the worker as it should."""
@@ -209,13 +238,3 @@ class _Worker:
                 reason, describe(error, named=kind != "sample"), format_traceback(error)
             )
         return wire.Done(self._meter.measure_again(), fault)
-
-
-def _unreturned_memory(before: wire.Memory, after: wire.Memory) -> wire.Fault | None:
-    kept_bytes = max(
-        after.host_bytes - before.host_bytes, after.cuda_live_bytes - before.cuda_live_bytes
-    )
-    if kept_bytes < NOTABLE_BYTES:
-        return None
-    message = f"{to_mb(kept_bytes)} MB did not come back after the cleanup."
-    return wire.Fault("out_of_memory", message)

@@ -30,6 +30,7 @@ class Defaults(ABC):
         # The server sets HF_MODEL_DIR once it has fetched HF_MODEL_ID. Alone, it is the user's.
         fetched = os.environ.get("HF_MODEL_ID") and os.environ.get("HF_MODEL_DIR")
         self.model_dir = fetched or str(folder)
+        self.calls_model = not script.keys() & {"predict_fn", "batch_predict_fn", "transform_fn"}
         self.default_accept = os.environ.get("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT") or JSON
         # A transform job joins output to input by line number.
         self._every_line_counts = os.environ.get("SAGEMAKER_BATCH", "").lower() == "true"

@@ -34,6 +34,7 @@ _MISFITS = re.compile(
     r"|argument #\d 'indices'|Kernel size can't be greater|Output size is too small"
     r"|forward\(\) (is missing|missing|got an unexpected|expected a)|kwarg keyword mismatch"
     r"|Trying to flatten user inputs|Unknown keyword argument|input_handles\[|dtype mismatch"
+    r"|which is not in the valid range"
 )
 
 
@@ -56,7 +57,6 @@ class PyTorchDefaults(Defaults):
         if "model_fn" not in script:
             self._file = find_model_file(folder, script.path)
             self.can_preload = self._file.can_preload
-        self._calls_model = not script.keys() & {"predict_fn", "batch_predict_fn", "transform_fn"}
         self._device: torch.device | None = None  # None on a CPU, where nothing needs moving.
         self._float_type: torch.dtype | None = None
         # Learnt from the model's complaints: the types that it wants in place of those sent.
@@ -73,7 +73,7 @@ class PyTorchDefaults(Defaults):
 
     def adopt(self, model: Any, context: Context) -> None:
         self._device = None if context.device.type == "cpu" else context.device
-        if self._calls_model and isinstance(model, torch.nn.Module):
+        if self.calls_model and isinstance(model, torch.nn.Module):
             model.to(context.device)
             with suppress(NotImplementedError):  # An exported program's mode is fixed.
                 model.eval()

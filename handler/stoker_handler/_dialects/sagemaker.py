@@ -9,6 +9,7 @@ from stoker_handler._codecs.json_ import write_json
 from stoker_handler._codecs.replies import write_item
 from stoker_handler._codecs.text import read_text
 from stoker_handler._context import Context
+from stoker_handler._dialects.checked_ids import check_ids_on_the_gpu
 from stoker_handler._dialects.defaults import Defaults
 from stoker_handler._dialects.foreign import as_refusal
 from stoker_handler._dialects.script import Script
@@ -57,6 +58,8 @@ class ScriptHandler:
             else:
                 self._model = self._defaults.load(context)
             self._defaults.adopt(self._model, context)
+            if self._defaults.calls_model and context.device.type == "cuda":
+                check_ids_on_the_gpu()
             if "model_warmup_fn" in self._script:
                 self._call("model_warmup_fn", context, model_dir, self._model)
 

@@ -79,33 +79,33 @@ def make_mar(path, files):
 
 
 @pytest.fixture(scope="module")
-def pytorch(serve_for_module):
-    return serve_for_module(**LIMITS, environ={"SAGEMAKER_MAX_PAYLOAD_IN_MB": "20"})
+def pytorch(serve_for_module, either_device):
+    return serve_for_module(**LIMITS, environ=either_device | {"SAGEMAKER_MAX_PAYLOAD_IN_MB": "20"})
 
 
 @pytest.fixture(scope="module")
-def huggingface(serve_for_module, tmp_path_factory):
+def huggingface(serve_for_module, either_device, tmp_path_factory):
     folder = make_model(tmp_path_factory.mktemp("model"), "puppet")
     write_files(folder, {"code/inference.py": HUGGING_FACE_SCRIPT})
-    return serve_for_module(folder, **LIMITS, dialect="huggingface")
+    return serve_for_module(folder, **LIMITS, dialect="huggingface", environ=either_device)
 
 
 @pytest.fixture(scope="module")
-def torchserve(serve_for_module, tmp_path_factory):
+def torchserve(serve_for_module, either_device, tmp_path_factory):
     path = tmp_path_factory.mktemp("store") / "demo.mar"
     mar = make_mar(path, torchserve_files(TORCHSERVE_HANDLER, CONFIG))
-    return serve_for_module(mar, **LIMITS)
+    return serve_for_module(mar, **LIMITS, environ=either_device)
 
 
 @pytest.fixture(scope="module")
-def no_script(serve_for_module, tmp_path_factory):
+def no_script(serve_for_module, either_device, tmp_path_factory):
     files = {"model.pt": torchscript(torch.nn.ReLU())}
     folder = write_files(tmp_path_factory.mktemp("model"), files)
-    return serve_for_module(folder, max_batch_size=4, max_batch_delay_ms=200)
+    return serve_for_module(folder, max_batch_size=4, max_batch_delay_ms=200, environ=either_device)
 
 
 @pytest.fixture(params=["pytorch", "huggingface", "torchserve"])
-def server(request):
+def server(request, either_device):
     return request.getfixturevalue(request.param)
 
 
@@ -120,7 +120,9 @@ def test_the_dialect_is_logged_and_the_model_is_loaded_before_the_fork(server, r
     dialect = request.node.callspec.params["server"]
     assert server.event("preloaded")["dialect"] == server.status()["model"]["dialect"] == dialect
     identity = server.invoke().json
-    assert identity["loaded_in"] == server.status()["template"]["pid"] != identity["pid"]
+    template = server.status()["template"]["pid"]
+    assert template != identity["pid"]
+    assert identity["loaded_in"] == (identity["pid"] if server.workers()[0]["gpus"] else template)
 
 
 def test_work_stops_when_its_caller_leaves(server):

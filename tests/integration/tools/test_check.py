@@ -7,7 +7,6 @@ import tarfile
 
 import pytest
 
-from tests.gpu.stand_in import StandInGpus, build_driver
 from tests.harness import HANDLERS, PATIENCE_S, PHOTO, STOKER, clean_environ, make_model
 
 UNFIT = HANDLERS / "unfit"
@@ -68,8 +67,9 @@ def test_a_leak_is_traced_to_its_global_its_attribute_and_their_lines(check):
     assert "STOKER_MAX_GROWTH_MB" in report.settings
 
 
-def test_a_leak_on_the_gpu_is_found(check, tmp_path):
-    gpus = StandInGpus(build_driver(tmp_path), tmp_path / "gpus")
+@pytest.mark.cuda
+def test_a_leak_on_the_gpu_is_found(check, simulated_gpus):
+    gpus = simulated_gpus()
     report = check(UNFIT / "leaking.py", sample=["gpu"], environ=gpus.environ)
     assert report.problems == ["growth"]
     figures = report["growth"]["figures"]

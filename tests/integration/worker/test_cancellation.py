@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from tests.harness import is_running, make_model, wait_for
+from tests.harness import STOKER, is_running, make_model, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -161,6 +161,14 @@ def test_nothing_that_a_handler_starts_outlives_its_worker(impatient, tmp_path, 
     call = impatient.begin("start_children", pids=tmp_path / "pids", then=then)
     leave_once_it_exists(tmp_path / "pids", call)
     assert impatient.worker_pid() != pid
+    assert not any(map(is_running, json.loads((tmp_path / "pids").read_text())))
+
+
+def test_daemons_are_found_where_rlimit_locks_cannot_be_set(serve, tmp_path):
+    """As under gVisor."""
+    server = serve(command=("prlimit", "--locks=100:100", *STOKER))
+    server.invoke("start_children", pids=tmp_path / "pids", then="exit_now")
+    server.worker_pid()
     assert not any(map(is_running, json.loads((tmp_path / "pids").read_text())))
 
 

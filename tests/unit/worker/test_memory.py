@@ -56,23 +56,34 @@ def test_no_room_is_kept_for_a_request_that_did_not_fit():
     assert not world.leaving
 
 
-def on_gpu(live_mb, others_mb):
+def on_gpu(live_mb, others_mb, peak_mb=0):
     live, total = live_mb * MB, 8000 * MB
     sizes = dict.fromkeys(("cuda_live_bytes", "cuda_peak_bytes", "cuda_reserved_bytes"), live)
+    sizes["cuda_reserved_peak_bytes"] = live + peak_mb * MB
     return memory(gpu_total_bytes=total, gpu_free_bytes=total - live - others_mb * MB, **sizes)
 
 
-def test_what_a_neighbours_job_holds_is_not_a_leak_but_what_keeps_growing_is():
+@pytest.mark.parametrize(("neighbours_peak_mb", "is_a_leak"), [(3000, False), (0, True)])
+def test_what_a_neighbours_job_held_is_not_a_leak_but_the_rest_is(neighbours_peak_mb, is_a_leak):
     world = Simulation(["a"], workers=2, max_growth_mb=500).start(report=on_gpu(10, 10))
-    neighbour = world.submit()
-    for others_mb in (10, 6000, 6000, 6000, 10):
+    neighbour = world.submit().worker
+    for others_mb in (10, *range(100, 3000, 300)):
         world.finish(world.submit().worker, on_gpu(10, others_mb))
     assert not world.leaving
-    for others_mb in range(100, 3000, 300):
+    world.finish(neighbour, on_gpu(10, 2800 * is_a_leak + 10, neighbours_peak_mb))
+    for request in (world.submit(), world.submit()):
+        world.finish(request.worker, on_gpu(10, 2800 * is_a_leak + 10))
+    recycles = world.events("worker_recycled")
+    assert [each["outside_torch_mb"] for each in recycles] == [1400] * is_a_leak
+
+
+def test_a_leak_outside_torch_is_counted_while_the_replacement_loads():
+    world = Simulation(["a"]).start(2, on_gpu(10, 300))
+    for leaked_mb in range(0, 7000, 500):
         if not world.leaving:
-            world.finish(world.submit().worker, on_gpu(10, others_mb))
-    assert world.events("worker_recycled")[0]["outside_torch_mb"] >= 500
-    assert neighbour in world.open
+            report = on_gpu(10, 300 + leaked_mb + 310 * len(world.loading))
+            world.finish(world.submit().worker, report)
+    assert (len(world.loading), len(world.leaving)) == (1, 1)
 
 
 def test_a_leaking_gpu_worker_serves_on_while_its_replacement_loads():
@@ -144,17 +155,22 @@ def test_out_of_memory_is_known_in_all_its_forms(error, is_out_of_memory):
 
 
 @pytest.mark.parametrize(
-    ("unused", "expected"), [("1.50 GiB", oom.FRAGMENTATION), ("45.00 MiB", oom.TOO_LARGE)]
+    ("wanted", "unused", "others_mb", "expected"),
+    [
+        ("20.00 MiB", "1.50 GiB", {"earlier_reserve_bytes": 1500}, oom.FRAGMENTATION),
+        ("20.00 MiB", "1.50 GiB", {}, oom.TOO_LARGE),
+        ("20.00 MiB", "45.00 MiB", {"earlier_reserve_bytes": 1500}, oom.TOO_LARGE),
+        ("3.00 GiB", "0 bytes", {"growth_bytes": 5000}, oom.LEAK),
+        ("8.00 GiB", "0 bytes", {"growth_bytes": 5000}, oom.TOO_LARGE),
+        ("3.00 GiB", "0 bytes", {"neighbours_bytes": 5000}, oom.GPU_BUSY),
+        ("8.00 GiB", "0 bytes", {"neighbours_bytes": 5000}, oom.TOO_LARGE),
+    ],
 )
-def test_fragmentation_is_read_from_torchs_own_figures(unused, expected):
-    message = f"Tried to allocate 20.00 MiB. {unused} is reserved by PyTorch but unallocated."
-    diagnosis = oom.diagnose(
-        growth_bytes=0,
-        used_bytes=9000 * MB,
-        unused_reserve_bytes=oom.unused_reserve_bytes(message),
-        wanted_bytes=oom.wanted_bytes(message),
-    )
-    assert diagnosis is expected
+def test_a_shortage_is_blamed_on_what_a_retry_would_not_meet(wanted, unused, others_mb, expected):
+    message = f"Tried to allocate {wanted}. {unused} is reserved by PyTorch but unallocated."
+    shortage = oom.Shortage(used_bytes=9000 * MB, growth_bytes=0, fresh_free_bytes=16_000 * MB)
+    shortage = shortage._replace(**{name: size * MB for name, size in others_mb.items()})
+    assert oom.diagnose(oom.with_sizes_from(message, shortage)) is expected
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from stoker.ipc.parent import Output
 from stoker.pool.io._invocation import Head, Invocation, Part
 from stoker.pool.io._link import Link, LinkContext
 from stoker.pool.io._template_link import FORK_WAIT_S, TemplateLink
-from stoker.pool.policy import Worker, events
+from stoker.pool.policy import Placement, Worker, events
 
 _LATE = object()
 _STACK_WAIT_S = 1.0
@@ -33,13 +33,13 @@ class WorkerLink(Link):
         self,
         context: LinkContext,
         worker: Worker,
-        gpus: tuple[str, ...],
+        placement: Placement,
         template: TemplateLink,
         on_gone: Callable[[Worker], object],
     ) -> None:
         super().__init__(context, self._on_output)
         self._worker = worker  # Only to name it in events. Its state is the policy's.
-        self._gpus = gpus
+        self._gpus = placement.gpus
         self._job_id: int | None = None  # Until the worker says that the job has ended.
         self._members: dict[str, Invocation] = {}
         self._is_interrupted = False
@@ -48,7 +48,9 @@ class WorkerLink(Link):
         template.fork(self.process)
         folder = str(next(context.host.temporary_folders))
         trusts_helpers = context.settings.on_cancel == "keep"
-        self.process.send([wire.frame(wire.Start(gpus, folder, os.getpid(), trusts_helpers))])
+        shares_gpus = placement.workers + placement.spares > 1
+        start = wire.Start(self._gpus, folder, os.getpid(), trusts_helpers, shares_gpus)
+        self.process.send([wire.frame(start)])
         self.listener = gevent.spawn(self._listen, template, folder, on_gone)
 
     # Actions.

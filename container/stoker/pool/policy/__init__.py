@@ -3,6 +3,6 @@
 from stoker.pool.policy import _actions as act
 from stoker.pool.policy import _events as events
 from stoker.pool.policy._health import Health
-from stoker.pool.policy._placement import place_workers
+from stoker.pool.policy._placement import Placement, place_workers
 from stoker.pool.policy._scheduler import Scheduler
 from stoker.pool.policy._state import Request, Worker

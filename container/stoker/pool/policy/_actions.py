@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from stoker.common import Failure, LogEvent
 from stoker.ipc import CheckKind, PreforkStage
+from stoker.pool.policy._placement import Placement
 from stoker.pool.policy._state import Job, Request, Worker
 
 
@@ -21,7 +22,7 @@ class DiscardTemplate(Struct):
 
 class Fork(Struct):
     worker: Worker
-    gpus: tuple[str, ...]
+    placement: Placement
 
 
 class Run(Struct):

@@ -121,8 +121,7 @@ class Fleet:
             self.template.fork_answered(worker.stage)
 
         worker.usage.start(ready.memory, ready.inherited_bytes, ready.is_warm)
-        worker.usage.gpu.copy_bytes = _memory_budget.gpu_copy_bytes(group, ready.memory)
-        _memory_budget.account_for_gpu(worker, ready.memory, now)
+        _memory_budget.account_for_new_worker(worker, ready.memory, now)
         _memory_budget.share_host_memory(self.workers, host_free_bytes)
         self.note(LogEvent.WORKER_READY, worker, start_ms=to_ms(worker.start_s))
 
@@ -135,7 +134,6 @@ class Fleet:
     def worker_gone(self, worker: Worker, host_free_bytes: int) -> None:
         self.workers.remove(worker)
         worker.group.workers.remove(worker)
-        worker.group.forget_gpu_readings()
         _memory_budget.share_host_memory(self.workers, host_free_bytes)
         self.has_changed = True
 
@@ -344,8 +342,7 @@ class Fleet:
             worker.is_replacement = self._has_lost_a_worker
             self.workers.append(worker)
             group.workers.append(worker)
-            group.forget_gpu_readings()
-            self._actions.append(act.Fork(worker, group.placement.gpus))
+            self._actions.append(act.Fork(worker, group.placement))
 
     def _start_limit_s(self) -> float:
         usual_s = max(_LEAST_OVERDUE_S, 3 * self._slowest_start_s) if self._slowest_start_s else inf

@@ -1,10 +1,17 @@
-"""Sharing free memory out among workers, and noticing GPU use that torch cannot see. No I/O."""
+"""Sharing free memory out among workers, and noticing GPU use that torch cannot see. No I/O.
+
+The driver says only how much of a GPU is in use. What is outside torch is that, less what each
+worker's torch had reserved at the same moment. For a busy neighbour that is not known, so a reading
+gives two bounds: at most, if the neighbour held only its weights; at least, if it was at its peak.
+The group's level moves only when a bound forces it to, so nobody is blamed for a neighbour's job.
+"""
 
 from collections.abc import Sequence
 from math import inf
 
 from stoker.ipc import Memory
-from stoker.pool.policy._state import DeviceGroup, Worker
+from stoker.pool.policy._recycling import COPY_MARGIN
+from stoker.pool.policy._state import DeviceGroup, Worker, WorkerState
 
 # A report may have been made this long before the front reads it.
 _REPORT_AGE_S = 0.1
@@ -19,49 +26,80 @@ def share_host_memory(workers: Sequence[Worker], free_bytes: int) -> None:
 
 def account_for_gpu(worker: Worker, memory: Memory, now: float) -> None:
     """Take in a worker's report on its whole group, before its own usage is recorded."""
-    if not memory.gpu_total_bytes:
-        return
-    group, readings = worker.group, worker.group.outside_torch_readings
-    loaded = {each: each.usage.memory for each in group.workers if each.is_loaded} | {
-        worker: memory
+    group = worker.group
+    peak_bytes = max(each.cuda_reserved_peak_bytes for each in (memory, worker.usage.memory))
+    for awaited in [each for each in group.open_readings if worker in each]:
+        _note_least(group, awaited - {worker}, group.open_readings.pop(awaited) - peak_bytes)
+    if memory.gpu_total_bytes:
+        _take_reading(worker, memory, now)
+        _share_gpu_memory(worker, memory)
+
+
+def _take_reading(worker: Worker, memory: Memory, now: float) -> None:
+    group, awaited = worker.group, set()
+    most_bytes = memory.gpu_total_bytes - memory.gpu_free_bytes - memory.cuda_reserved_bytes
+    least_bytes: float = most_bytes
+    for neighbour in (each for each in group.workers if each is not worker):
+        report = neighbour.usage.memory
+        if neighbour.state is WorkerState.LOADING:
+            least_bytes -= group.copy_bytes * COPY_MARGIN
+        elif neighbour.state is WorkerState.EXITING:
+            least_bytes = -inf
+        elif neighbour.state is not WorkerState.IDLE:
+            most_bytes -= report.cuda_live_bytes
+            awaited.add(neighbour)
+        elif now - neighbour.since < _REPORT_AGE_S:
+            most_bytes -= report.cuda_live_bytes
+            least_bytes -= max(report.cuda_reserved_peak_bytes, report.cuda_reserved_bytes)
+        else:
+            most_bytes -= report.cuda_reserved_bytes
+            least_bytes -= report.cuda_reserved_bytes
+    if group.outside_torch_bytes is None:
+        group.outside_torch_bytes = most_bytes
+    elif most_bytes < group.outside_torch_bytes:
+        _move_level(group, most_bytes, is_news=group.is_level_exact)
+    group.is_level_exact |= least_bytes == most_bytes and not awaited
+    _note_least(group, frozenset(awaited), least_bytes)
+
+
+def _note_least(group: DeviceGroup, awaited: frozenset[Worker], least_bytes: float) -> None:
+    if awaited:
+        group.open_readings[awaited] = max(least_bytes, group.open_readings.get(awaited, -inf))
+    elif group.outside_torch_bytes is not None and least_bytes > group.outside_torch_bytes:
+        _move_level(group, int(least_bytes), is_news=True)
+
+
+def _move_level(group: DeviceGroup, level_bytes: int, *, is_news: bool) -> None:
+    """The driver does not say whose the memory is, so neighbours share the blame."""
+    change_bytes = (level_bytes - (group.outside_torch_bytes or 0)) * is_news
+    serving = [each for each in group.workers if each.is_loaded and not each.is_spare]
+    for worker in serving:
+        worker.usage.outside_torch_bytes += change_bytes // len(serving)
+    group.outside_torch_bytes = level_bytes
+
+
+def _share_gpu_memory(worker: Worker, memory: Memory) -> None:
+    group = worker.group
+    live_bytes = {
+        each: (memory if each is worker else each.usage.memory).cuda_live_bytes
+        for each in group.workers
+        if each.is_loaded
     }
-    unreserved_bytes = memory.gpu_total_bytes - sum(
-        each.cuda_reserved_bytes for each in loaded.values()
-    )
-    # What a neighbour's job holds seems to be outside torch, so then only a low point counts.
-    is_disturbed = any(_has_just_worked(each, now) for each in loaded if each is not worker)
-    if not is_disturbed:
-        readings.clear()
-    readings.append(unreserved_bytes - memory.gpu_free_bytes)
-    outside_torch_bytes, is_sound = (
-        min(readings),
-        not is_disturbed or len(readings) == readings.maxlen,
-    )
-
-    for each, report in loaded.items():
+    used_bytes = sum(live_bytes.values()) + (group.outside_torch_bytes or 0)
+    share_bytes = (memory.gpu_total_bytes - used_bytes) / len(group.workers)
+    for each, size_bytes in live_bytes.items():
         usage = each.usage
-        if group.outside_torch_bytes is None and (is_sound or usage.gpu.ceiling_bytes == inf):
-            share_bytes = (unreserved_bytes - outside_torch_bytes) / len(group.workers)
-            usage.set_ceiling(
-                usage.gpu, report.cuda_reserved_bytes + usage.outside_torch_bytes + share_bytes
-            )
-        elif group.outside_torch_bytes is not None and is_sound and not each.is_spare:
-            # The driver does not say whose it is, so neighbours share the blame.
-            usage.outside_torch_bytes += (
-                outside_torch_bytes - group.outside_torch_bytes
-            ) // group.placement.workers
-    if is_sound and len(loaded) == len(group.workers):
-        group.outside_torch_bytes = outside_torch_bytes
+        usage.set_ceiling(usage.gpu, size_bytes + usage.outside_torch_bytes + share_bytes)
 
 
-def _has_just_worked(worker: Worker, now: float) -> bool:
-    return worker.job is not None or 0 <= now - worker.worked_at < _REPORT_AGE_S
-
-
-def gpu_copy_bytes(group: DeviceGroup, memory: Memory) -> int:
-    """What one more worker would take on the group, judging by one that has just become ready."""
-    used_bytes = memory.gpu_total_bytes - memory.gpu_free_bytes
-    if not used_bytes:
-        return 0
-    loaded = sum(worker.is_loaded for worker in group.workers)
-    return used_bytes // loaded + memory.cuda_peak_bytes - memory.cuda_live_bytes
+def account_for_new_worker(worker: Worker, memory: Memory, now: float) -> None:
+    """Its context is outside torch, and is nobody's growth."""
+    group = worker.group
+    if used_bytes := memory.gpu_total_bytes - memory.gpu_free_bytes:
+        loaded = sum(each.is_loaded for each in group.workers)
+        copy_bytes = used_bytes // loaded + memory.cuda_peak_bytes - memory.cuda_live_bytes
+        # The least so far, since a neighbour's leak or job makes it seem larger.
+        group.copy_bytes = min(copy_bytes, group.copy_bytes or copy_bytes)
+    worker.usage.gpu.copy_bytes = group.copy_bytes
+    group.outside_torch_bytes, group.is_level_exact = None, False
+    account_for_gpu(worker, memory, now)

@@ -10,7 +10,7 @@ from stoker.ipc import Memory, Resource
 # A nearly full device must not reload the model over the drift that any process shows.
 _LEAST_GROWTH_LIMIT_BYTES = 16 * MB
 _LEAST_GROWTH_LIMIT_COUNT = 16
-_COPY_MARGIN = 1.2
+COPY_MARGIN = 1.2
 # For each resource, the reason of a recycle and what has grown.
 _RESOURCES = {
     "descriptors": ("descriptor_growth", "open files and sockets"),
@@ -65,7 +65,7 @@ class Gauge:
 
     def fits_a_copy(self, max_growth_mb: float | None) -> bool:
         fullest = self.baseline_bytes + self.limit_bytes(max_growth_mb) + self.largest_peak_bytes
-        return not self.copy_bytes or fullest + self.copy_bytes * _COPY_MARGIN < self.ceiling_bytes
+        return not self.copy_bytes or fullest + self.copy_bytes * COPY_MARGIN < self.ceiling_bytes
 
 
 class Reading(NamedTuple):
@@ -132,6 +132,8 @@ class MemoryUsage:
             return Reading(inf, "recycle_peak_mb")
         if settings.max_requests and self.requests >= settings.max_requests:
             return Reading(inf, "max_requests")
+        if 0 < self.memory.crowded_out_by_bytes <= self.outside_torch_bytes:
+            return Reading(inf, "out_of_memory")
         limit_mb = settings.max_growth_mb
         self._growth = self._growth or max(
             Reading(self.host.fraction(limit_mb), "host_growth"),
@@ -186,6 +188,7 @@ MESSAGES = {
         reason: f"The worker's {what} keep growing: something never gets rid of them."
         for reason, what in _RESOURCES.values()
     },
+    "out_of_memory": "Memory kept outside torch left too little for a request.",
     "max_requests": "The worker has served its share of requests.",
     "recycle_peak_mb": "The last request peaked above recycle_peak_mb.",
 }

@@ -28,6 +28,7 @@ from stoker.pool.policy._state import Job, Request, Worker, WorkerState
 TICK_S = 0.05
 STREAM_LIMIT_S = 480.0
 _LEAST_GRACE_S, _MOST_GRACE_S = 0.5, 30.0
+_CACHE_LIFE_S = 1.0  # In an idle worker.
 _LOCK_WAIT_S = 0.01  # With on_cancel=keep, for a short call that holds a lock.
 
 
@@ -204,7 +205,8 @@ class Scheduler:
         if not worker.is_loaded or worker.state is WorkerState.IDLE:
             return
         job = self._take_job(worker, Failure("handler_error", "The handler gave no reply."))
-        _memory_budget.account_for_gpu(worker, memory, self._clock())
+        if memory.cuda_reserved_bytes and not fault:  # A report with a fault may be an old one.
+            _memory_budget.account_for_gpu(worker, memory, self._clock())
         worker.usage.record(memory, len(job.members) if job else 0, worker.has_succeeded)
         if job:
             worker.worked_at = self._clock()
@@ -279,6 +281,8 @@ class Scheduler:
             elif has_work and (members := self._take_members(worker.batch_size, free, now)):
                 self._run(worker, members, now)
                 free -= 1
+            elif worker.usage.memory.holds_cache and now - worker.worked_at >= _CACHE_LIFE_S:
+                self._fleet.order_check(worker, "clean_up")
 
     def _take_members(self, batch_size: int, free_workers: int, now: float) -> list[Request]:
         if self._do_suspects_wait():

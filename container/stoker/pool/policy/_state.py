@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from dataclasses import dataclass, field
 from enum import StrEnum
 from math import inf
@@ -96,13 +95,15 @@ class DeviceGroup:
     workers: list[Worker] = field(default_factory=list)
     failed_starts: FailedStarts = field(default_factory=lambda: FailedStarts())
     lost: str | None = None
-    # GPU memory in use that no worker's torch accounts for. None while workers come and go.
-    outside_torch_bytes: int | None = None
-    outside_torch_readings: deque[int] = field(default_factory=lambda: deque(maxlen=4))
+    copy_bytes: int = 0  # The GPU memory that it takes to start a worker.
+    outside_torch_bytes: int | None = None  # GPU memory that no worker's torch accounts for.
+    is_level_exact: bool = False  # If not, that is too high, and a fall in it is no worker's doing.
+    # Lower bounds on it, from which the peaks of these busy workers have still to be taken.
+    open_readings: dict[frozenset[Worker], float] = field(default_factory=dict)
 
     def forget_gpu_readings(self) -> None:
-        self.outside_torch_bytes = None
-        self.outside_torch_readings.clear()
+        self.is_level_exact = False
+        self.open_readings.clear()
 
 
 @dataclass(slots=True, eq=False)

@@ -20,7 +20,7 @@ from stoker.system import start_process_tree
 from stoker.tools.check._heap_walk import Holding, walk_heap
 from stoker.tools.check._record import Holder
 from stoker.tools.check._tracing import Order
-from stoker.worker import Device, Loader, digest_of_answer
+from stoker.worker import Device, Loader, whole_answer
 from stoker_handler._batching import Batcher
 from stoker_handler._dialects.protocol import Handler
 from stoker_handler._protocol import HandlerRequest
@@ -60,7 +60,7 @@ def _trace(order: Order) -> list[Holder]:
             request = HandlerRequest(
                 os.urandom(8).hex(), bytearray(order.sample.body), dict(headers)
             )
-            digest_of_answer(batcher, loader.context, request)
+            whole_answer(batcher, loader.context, request)
         gc.collect()
         modules = {name: each for name, each in list(sys.modules.items()) if name != "__main__"}
         own = {name: each for name, each in modules.items() if _file_in(each, folder)}
