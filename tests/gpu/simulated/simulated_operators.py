@@ -20,7 +20,7 @@ _KEPT = {
     *("_local_scalar_dense", "record_stream", "_pin_memory", "is_pinned", "_resize_output_"),
 }
 # On a GPU these choose among cuDNN's and other kernels that have no CPU counterpart.
-_COMPOSITES = {"convolution", "copy_", "lstm", "gru"}
+_COMPOSITES = {"convolution", "copy_", "lstm", "gru", "scaled_dot_product_attention"}
 _TAKE_HOST_INDICES = {"index", "index_put_", "_index_put_impl_", "_unsafe_index"}
 _USE_CUBLAS = {"mm", "bmm", "addmm", "baddbmm", "addmv", "dot"}
 _ASSERTS = re.compile(r"out of (range|bounds)|valid range|nonzero value|Class values must")
@@ -42,8 +42,6 @@ def install():
     # Each of these would run real kernels.
     torch.backends.cudnn.enabled = False
     torch._C._jit_override_can_fuse_on_gpu(False)
-    for attention in ("flash", "mem_efficient", "cudnn"):
-        getattr(torch.backends.cuda, f"enable_{attention}_sdp")(False)
 
 
 def _copy(target, source, non_blocking=False):
