@@ -13,7 +13,7 @@ SHORT_SOAK := --seconds 60 --least-requests 500 --least-faults 20
 CUDA_TESTS := $(sort $(wildcard tests/gpu/test_*.py) $(shell grep -rlE 'mark.cuda|either_device' --include='test_*.py' tests))
 GPU_PATH := $(CURDIR)/container:$(CURDIR)/handler:$(CURDIR)/infra:$(CURDIR)/build/gpu-packages$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: serve serve-sam2 test test-unit test-cuda test-gpu gpu-wheels test-image soak soak-short fuzz lint docs bench bench-faults bench-peer-faults bench-sam2 bench-transform compat clean bytecode
+.PHONY: serve serve-sam2 test test-unit test-cuda test-gpu gpu-wheels test-image soak soak-short fuzz lint docs bench bench-faults bench-peer-faults bench-replacement bench-sam2 bench-transform compat clean bytecode
 
 serve: $(VENV)/.serve  ## Serve the segment example, or MODEL=folder
 	$(BIN)/stoker serve $(MODEL)
@@ -74,6 +74,10 @@ bench-faults: bytecode  ## How fast the server recovers from each fault
 
 bench-peer-faults: bytecode $(VENV)-peers/.installed  ## The same faults, beside the peers
 	$(BIN)/python -m benchmarks.peer_faults --peers-venv $(VENV)-peers $(ARGS)
+
+bench-replacement: $(CUDA_VENV)/.installed  ## Replacing a worker, on a simulated GPU whose context takes 2 s
+	$(CUDA_VENV)/bin/python -m tests.gpu.simulated --context-ms 2000 -- \
+		$(CUDA_VENV)/bin/python -m benchmarks.replacement --hub --rounds 3 $(ARGS)
 
 bench-sam2: $(VENV)/.dev  ## SAM 2's memory over 30 large images
 	$(BIN)/python -m benchmarks.sam2_memory $(ARGS)

@@ -20,13 +20,20 @@ def memory(host_mb=100, peak_mb=0, *, is_clean=True, **cuda):
     return Memory(host_mb * MB, (host_mb + peak_mb) * MB, is_clean=is_clean, **cuda)
 
 
+def on_gpu(live_mb, others_mb, peak_mb=0):
+    live, total = live_mb * MB, 8000 * MB
+    sizes = dict.fromkeys(("cuda_live_bytes", "cuda_reserved_bytes"), live)
+    sizes["cuda_peak_bytes"] = sizes["cuda_reserved_peak_bytes"] = live + peak_mb * MB
+    return memory(gpu_total_bytes=total, gpu_free_bytes=total - live - others_mb * MB, **sizes)
+
+
 class Simulation:
     """Keeps its own record, from the scheduler's actions alone, and checks each against it."""
 
     def __init__(self, gpus=(), batch_size=1, free_mb=100_000, has_sample=False, **settings):
         self.has_sample = has_sample
         self.now = 0.0
-        self.settings = Settings(**settings)
+        self.settings = Settings(**{"standby": "off"} | settings)
         self.scheduler = Scheduler(self.settings, lambda: self.now)
         self.fleet = self.scheduler._fleet
         self.batch_size, self.free_mb = batch_size, free_mb
@@ -36,6 +43,7 @@ class Simulation:
         self.template = None  # None, "loading" or "ready".
         self.stage = None
         self.loading, self.loaded, self.leaving = [], [], []
+        self.standbys = []
         self.jobs = {}  # For each worker, the members that it has not ended.
         self.job_members = {}
         self.requeued = set()  # Each worker with a member that has been taken away from it.
@@ -104,6 +112,15 @@ class Simulation:
                 else:
                     limit_at = request.arrived_at + 480
                     self.open[request] = min(self.now + request.deadline_s, limit_at)
+            case act.Fork(worker, is_standby=True):
+                assert self.template == "ready"
+                self.standbys.append(worker)
+            case act.Proceed(worker):
+                self.standbys.remove(worker)
+                self.loading.append(worker)
+            case act.Drop(worker):
+                self.standbys.remove(worker)
+                self.leaving.append(worker)
             case act.Fork(worker):
                 assert self.template == "ready"
                 self.loading.append(worker)
@@ -179,6 +196,10 @@ class Simulation:
         self.tell(events.WorkerSaid(worker, wire.Forked(worker.id)))
         ready = Ready(report or memory(), 0, self.has_sample, self.batch_size)
         self.tell(events.WorkerSaid(worker, ready, self.free_mb * MB))
+
+    def stand_by(self, standby):
+        self.tell(events.WorkerSaid(standby, wire.Forked(standby.id)))
+        self.tell(events.WorkerSaid(standby, wire.StandingBy()))
 
     def fail_to_load(self, worker):
         self.tell(events.WorkerSaid(worker, wire.LoadFailed("no weights", {})))

@@ -24,11 +24,11 @@ def monitor_of(server):
 
 def test_each_worker_has_its_own_gpu_through_kills_and_losses(serve, simulated_gpus, tmp_path):
     gpus = simulated_gpus(count=4)
-    server = serve("gpu_puppet", environ=gpus.environ)
+    server = serve("gpu_puppet", environ=gpus.environ, standby="off")
     workers = server.workers()
     assert [worker["gpus"] for worker in workers] == [[uuid(index)] for index in range(4)]
     assert sorted(gpus.pids_that_called("cuInit")) == sorted(w["pid"] for w in workers)
-    assert server.event("preloaded")["stage"] == "weights"  # Though NVML starts a thread.
+    assert server.event("preloaded")["stage"] == "model"  # Though NVML starts a thread.
     wait_for(lambda: all(310 <= gpu["used_mb"] < 330 for gpu in server.status()["gpus"]))
     assert server.status()["gpus"][0]["utilization_percent"] == 7
 
@@ -107,7 +107,7 @@ def test_a_driver_that_is_too_old_stops_the_start_with_the_remedy(serve, simulat
     assert "STOKER_DEVICE=cpu" in message
 
 
-@pytest.mark.parametrize(("nvml_check", "stage"), [("1", "weights"), ("0", "torch")])
+@pytest.mark.parametrize(("nvml_check", "stage"), [("1", "model"), ("0", "torch")])
 def test_the_driver_is_initialised_in_no_template_that_is_forked(
     serve, simulated_gpus, nvml_check, stage
 ):
@@ -128,7 +128,7 @@ def test_a_driver_without_virtual_memory_does_without_expandable_segments(serve,
 
 def test_memory_is_mapped_once_for_a_run_of_large_requests(serve, simulated_gpus, tmp_path):
     gpus = simulated_gpus()
-    server = serve("gpu_puppet", environ=gpus.environ)
+    server = serve("gpu_puppet", environ=gpus.environ, standby="off")
     first = server.occupy("use_gpu", size_mb=1000, until=tmp_path / "go")
     calls = [server.begin("use_gpu", size_mb=1000) for _ in range(10)]
     server.wait_queue(10)
@@ -150,7 +150,7 @@ def test_a_replacement_starts_early_only_where_two_copies_fit(
 ):
     load = json.dumps({"seconds": 0.3, "size_mb": model_mb})
     (make_model(tmp_path, "gpu_puppet") / "load.json").write_text(load)
-    server = serve(tmp_path, environ=simulated_gpus().environ, max_requests=10)
+    server = serve(tmp_path, environ=simulated_gpus().environ, max_requests=10, preload="weights")
     pid = server.worker_pid()
     assert {server.worker_pid() for _ in range(7)} == {pid}
     server.event("worker_ready", worker=2)

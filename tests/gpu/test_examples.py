@@ -18,6 +18,7 @@ def answers(serve, simulated_gpus):
         servers = [serve(model, environ=e, deadline_s=PATIENCE_S, wait=False) for e in environs]
         replies = [server.wait_ready().post(body, content_type) for server in servers]
         assert [reply.status for reply in replies] == [200, 200], replies
+        assert servers[0].event("preloaded")["stage"] == "model"
         on_gpu, on_cpu = (server.wait_ready().workers()[0]["memory"] for server in servers)
         assert (on_gpu["cuda_peak_mb"] > 1, "cuda_peak_mb" in on_cpu) == (True, False)
         return replies

@@ -32,6 +32,7 @@ def test_a_model_file_answers_as_on_the_cpu_and_refuses_a_bad_id(
     torch.manual_seed(0)
     model, ids = Tagger().eval(), [[1, 49, 7, 19, 0]]
     server = serve(write_files(tmp_path, {name: save(model)}), environ=one_gpu)
+    assert server.event("preloaded")["stage"] == "model"
     (worker,) = server.workers()
     for bad in ([[1, 50, 7, 19, 0]], [[-1, 2, 7, 19, 0]], [[1, 2, 7, 20, 0]], [[0.5] * 5]):
         assert server.post(json.dumps(bad), JSON).error["code"] == "bad_input", bad

@@ -12,7 +12,7 @@ from tests.harness import is_running, make_model, wait_for
 def shared_server(serve_for_module, one_gpu, tmp_path_factory):
     model = make_model(tmp_path_factory.mktemp("model"), "gpu_puppet")
     (model / "load.json").write_text(json.dumps({"seconds": 0, "size_mb": 10}))
-    return serve_for_module(model, environ=one_gpu)
+    return serve_for_module(model, environ=one_gpu, standby="off")  # So that free memory is steady.
 
 
 @pytest.fixture
@@ -29,10 +29,10 @@ def gpu(server):
     return next(each for each in server.status()["gpus"] if each["uuid"] in worker["gpus"])
 
 
-def test_weights_are_pre_forked_and_model_fn_runs_in_the_worker(server):
+def test_model_fn_runs_before_the_fork_and_sees_its_gpu(server):
     template, seen = server.status()["template"], server.invoke("look_around").json
-    assert (template["stage"], seen["preloaded_in"]) == ("weights", template["pid"])
-    assert seen["loaded_in"] == seen["pid"]
+    assert (template["stage"], seen["preloaded_in"]) == ("model", template["pid"])
+    assert seen["loaded_in"] == template["pid"] != seen["pid"]
     assert (seen["has_gpu"], seen["device"], seen["gpu_id"]) == (True, "cuda", 0)
     assert seen["visible"] == [gpu(server)["uuid"]]
     assert seen["allocator"] == "expandable_segments:True"

@@ -13,7 +13,7 @@ from tests.harness import make_model, wait_for
 @pytest.mark.parametrize("call", ["current_device", "get_arch_list"])
 def test_a_handler_that_touches_cuda_on_import_works_unchanged(serve, one_gpu, tmp_path, call):
     (make_model(tmp_path, "gpu_puppet") / "on_import").write_text(f"torch.cuda.{call}()")
-    server = serve(tmp_path, environ=one_gpu)
+    server = serve(tmp_path, environ=one_gpu, preload="weights")
     (event,) = server.events("preloaded")
     assert event["stage"] == "torch"
     assert event["reason"].startswith("importing the handler initialised CUDA")
@@ -40,7 +40,7 @@ def test_a_spare_takes_over_from_a_killed_worker(serve, one_gpu):
 def test_a_leak_outside_torch_is_counted_while_the_replacement_loads(serve, one_gpu, tmp_path):
     load = json.dumps({"seconds": 3, "size_mb": 10})
     (make_model(tmp_path, "gpu_puppet") / "load.json").write_text(load)
-    server = serve(tmp_path, environ=one_gpu)
+    server = serve(tmp_path, environ=one_gpu, preload="weights")
     size_mb = free_mb(server) // 16
     statuses = [server.invoke("leak_outside_torch", size_mb=size_mb).status for _ in range(30)]
     assert statuses == [200] * 30
@@ -87,7 +87,7 @@ class TestTwoWorkersOnOneGpu:
         server.wait_ready().invoke("leak_outside_torch", size_mb=room_mb * 0.5)
         assert server.wait_ready().invoke("use_gpu", size_mb=room_mb * 0.7).status == 507
         assert server.event("worker_recycled")["reason"] == "out_of_memory"
-        server.event("worker_ready", worker=3)
+        wait_for(lambda: len(server.events("worker_ready")) == 3, "the replacement")
         assert server.invoke("use_gpu", size_mb=room_mb * 0.7).status == 200
 
 

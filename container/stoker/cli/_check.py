@@ -25,6 +25,7 @@ from stoker.tools.check import (
     Terms,
     Verdict,
     clears_the_handler,
+    compare_loads,
     find_growth,
     is_evidence,
     judge,
@@ -129,6 +130,9 @@ def _measure(source: str, sample: Sample, terms: Terms, budget_s: float) -> Reco
         unforked = _drill(source, sample, terms, budget_s, "--preload=off")
         if clears_the_handler(unforked, terms):
             unforked.call_in_a_fork, record = record.calls[0], unforked
+    if record.was_deferred and record.calls and not record.calls[0].error:
+        _announce("Comparing its deferred load with an ordinary one")
+        compare_loads(source, sample, terms.settings, record)
     if (growth := find_growth(record)) and growth.is_leak:
         _announce("Looking for what holds the leak")
         trace_leak(source, sample, terms.settings, budget_s, record)

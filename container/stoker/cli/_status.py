@@ -44,6 +44,8 @@ def _show(report: dict[str, Any], console: Console) -> None:
     if any(worker["gpus"] for worker in workers):
         columns += ["cuda_live_mb", "cuda_reserved_mb", "gpu_growth_mb"]
     _table(console, "Workers", workers, columns)
+    standbys = [each | {"gpus": " ".join(each["gpus"])} for each in report.get("standbys", ())]
+    _table(console, "Standbys", standbys, ["id", "pid", "state", "gpus"])
     columns = ["uuid", "name", "used_mb", "total_mb", "utilization_percent", "lost"]
     _table(console, "GPUs", report["gpus"], columns)
     events = [

@@ -20,6 +20,7 @@ from stoker.common._status import (
     GpuStatus,
     ModelStatus,
     QueueStatus,
+    StandbyStatus,
     Status,
     TemplateStatus,
     WorkerStatus,

@@ -57,7 +57,11 @@ class LogEvent(StrEnum):
     TORCH_REPLACED = ("torch_replaced", "warning", "", "The requirements brought their own torch.")
     PRELOADED = ("preloaded", "info", "stage reason cause dialect load_ms",
         "The template is ready to fork workers. `reason` says why it loaded no more.")
-    WORKER_READY = ("worker_ready", "info", f"start_ms {_WORKER}", "A worker can take requests.")
+    WORKER_READY = ("worker_ready", "info", f"start_ms steps_ms {_WORKER}",
+        "A worker can take requests.")
+    STANDBY_READY = ("standby_ready", "info", "start_ms worker pid", "A standby is ready.")
+    STANDBY_DROPPED = ("standby_dropped", "info warning", "worker pid",
+        "A standby was given up. It is a warning if it failed.")
     START_FAILED = ("start_failed", "error", f"cause traceback {_STACK} {_EXIT} {_WORKER}",
         "The server, the template or a worker could not start.")
     HEALTH_CHANGED = ("health_changed", "info error", "state previous",

@@ -145,7 +145,13 @@ class ModelSettings:
         1, _or_word(_whole(1), "all"), "GPUs that each worker sees, for models that span several."
     )
     spare_workers: int = _setting(
-        0, _whole(0, 256), "Loaded standbys that take over at once when a worker is replaced."
+        0, _whole(0, 256), "Fully loaded workers that take over at once when one is replaced."
+    )
+    standby: str = _setting(
+        "auto",
+        _one_of("auto", "on", "off"),
+        "Whether each GPU has a process that has opened it but holds no weights, to shorten a "
+        "replacement. `auto` is on where memory is ample and there is no spare.",
     )
     deadline_s: float = _setting(
         58.0,
@@ -188,9 +194,9 @@ class ModelSettings:
     )
     preload: str = _setting(
         "auto",
-        _one_of("auto", "imports", "off"),
-        "How much is loaded before workers are forked: as much as is safe, no more than the "
-        "handler's import, or torch alone.",
+        _one_of("auto", "weights", "imports", "off"),
+        "How much is loaded before workers are forked: as much as is safe, no more than "
+        "`preload_fn`, no more than the handler's import, or torch alone.",
     )
     max_queue: int = _setting(
         256,

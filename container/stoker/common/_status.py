@@ -31,6 +31,13 @@ class WorkerStatus(Struct, frozen=True):
     memory: dict[str, float] | None
 
 
+class StandbyStatus(Struct, frozen=True):
+    id: int  # It keeps this as a worker.
+    pid: int | None
+    state: str
+    gpus: tuple[str, ...]
+
+
 class QueueStatus(Struct, frozen=True):
     length: int = 0
     size_mb: float = 0
@@ -56,6 +63,7 @@ class Status(Struct, frozen=True):
     model: ModelStatus = ModelStatus()
     template: TemplateStatus = TemplateStatus()
     workers: tuple[WorkerStatus, ...] = ()
+    standbys: tuple[StandbyStatus, ...] = ()
     queue: QueueStatus = QueueStatus()
     gpus: tuple[GpuStatus, ...] = ()
     events: tuple[dict[str, Any], ...] = ()

@@ -18,8 +18,8 @@ from stoker.common import MAX_BATCH_SIZE, to_ms
 _MAX_STEPS = 16
 _NAME_BYTES = 32
 # Numbers first, as doubles: single cells, then the seconds spent in each step.
-_STARTED_JOB, _INTERRUPTED_JOB, _INSIST_AT, _IS_WAITING, _FREE_SLOTS = range(5)
-_STEP, _STEP_SINCE, _STEP_TOTALS = range(5, 8)
+_STARTED_JOB, _INTERRUPTED_JOB, _INSIST_AT, _IS_WAITING, _FREE_SLOTS, _HAS_STANDBY = range(6)
+_STEP, _STEP_SINCE, _STEP_TOTALS = range(6, 9)
 _NAMES_AT = 8 * (_STEP_TOTALS + _MAX_STEPS)
 _FLAGS_AT = _NAMES_AT + _MAX_STEPS * _NAME_BYTES
 _MARK_AT = _FLAGS_AT + MAX_BATCH_SIZE
@@ -70,6 +70,9 @@ class SharedState:
 
     def flag_waiting(self, is_waiting: bool) -> None:
         self._numbers[_IS_WAITING] = is_waiting
+
+    def flag_standby(self, has_standby: bool) -> None:
+        self._numbers[_HAS_STANDBY] = has_standby
 
     def take_free_slots(self) -> int:
         """How many latecomers the worker asks for. It waits for the answer before it asks again."""
@@ -127,6 +130,9 @@ class SharedState:
 
     def are_requests_waiting(self) -> bool:
         return self._numbers[_IS_WAITING] > 0
+
+    def has_standby(self) -> bool:
+        return self._numbers[_HAS_STANDBY] > 0
 
     def offer_slots(self, free_slots: int) -> None:
         self._numbers[_FREE_SLOTS] = free_slots

@@ -26,6 +26,9 @@ PIECE_BYTES = 1 * MB
 # Up to this size, one copy costs less than a second system call.
 SMALL_BYTES = 64 * 1024
 
+# A fault's reason and a failed load's cause: a deferred load may have left a tensor on the host.
+MIXED_DEVICES = "mixed_devices"
+
 CheckKind = Literal["health", "clean_up", "sample"]
 
 
@@ -123,7 +126,9 @@ class Load(Message):
     cleanup_peak_bytes: int
     max_batch_size: int | None
     dialect: str = "auto"
+    gpus: tuple[str, ...] = ()  # All that workers will use.
     gpus_per_worker: int = 0
+    workers_per_gpu: int = 1  # At most, spares included.
 
 
 # Template to front.
@@ -132,6 +137,7 @@ class Load(Message):
 class Loaded(Message):
     stage: PreforkStage
     dialect: str | None
+    obstacle: str | None = None  # Why no attempt was made to defer uploads.
 
 
 class Tainted(Message):
@@ -157,6 +163,11 @@ class Start(Message):
     front_pid: int
     trusts_helpers: bool  # As on_cancel=keep asks.
     shares_gpus: bool  # With other workers or spares.
+    is_standby: bool  # Open the device, answer with StandingBy, and wait for a Proceed.
+
+
+class Proceed(Message):
+    """A standby is to become a worker."""
 
 
 class JobMember(Message):
@@ -194,6 +205,11 @@ class Ready(Message):
     inherited_bytes: int  # Host memory that came with the fork, which another copy would share.
     is_warm: bool  # It has answered warm-up samples.
     batch_size: int
+    steps_s: dict[str, float] = {}  # How long each part of its start took.
+
+
+class StandingBy(Message):
+    pass
 
 
 class LoadFailed(Message):
@@ -287,6 +303,7 @@ class Metric(Message):
 _AnyMessage = (
     Load | Loaded | Tainted | Exited | Start | JobMember | Run | Check | Forked | Ready | LoadFailed
     | HasFreeSlots | Reply | Chunk | Failed | Split | RunningOn | Stopped | Done | GpuReport | Xid
+    | Proceed | StandingBy
 )  # fmt: skip
 _LENGTHS = struct.Struct("<IQ")
 _MESSAGE_LIMIT_BYTES = 4 * MB

@@ -7,10 +7,12 @@ from pathlib import Path
 from stoker._logs import Log
 from stoker.common import LogEvent, Settings, StartError
 from stoker.model._model import Model
+from stoker.model._prefetch import start_prefetch
 from stoker.model._requirements import find_requirements, install_requirements
 from stoker.model._steps import Steps
 from stoker.model._torchserve_config import Config, read_config
 from stoker.model._unpack import open_model
+from stoker.system import Cgroup
 from stoker_handler._errors import LoadError
 from stoker_handler._layout import find_script, is_clutter, read_manifest, trusts_remote_code
 
@@ -42,6 +44,7 @@ def prepare_model(source: str, scratch: Path, log: Log, settings: Settings | Non
         log.emit(LogEvent.CONFIG_IGNORED, message=message)
     environ |= config.environ
 
+    _prefetch(folder)
     python = sys.executable
     if requirements := find_requirements(folder, config, log):
         python = install_requirements(requirements, scratch / "environment", steps)
@@ -51,6 +54,7 @@ def prepare_model(source: str, scratch: Path, log: Log, settings: Settings | Non
         is_local = Path(hub_id).is_dir()
         fetched = Path(hub_id if is_local else steps.fetch("hub", hub_id, python=python)).resolve()
         environ["HF_MODEL_DIR"] = str(fetched)
+        _prefetch(fetched)
         if not find_script(folder) and _has_script_to_run(fetched, hub_id):
             folder = fetched
     return Model(str(folder), config.name, config.settings, environ, config.version, python)
@@ -70,6 +74,10 @@ def _fetch(source: str, scratch: Path, steps: Steps) -> Path:
         f"There is no model folder at {source}, nor a .tar.gz or .mar. To try an example: "
         "stoker serve --example segment"
     )
+
+
+def _prefetch(folder: Path) -> None:
+    start_prefetch(folder, Cgroup().free_bytes() // 2)  # The load will want as much again.
 
 
 def _is_bare(folder: Path) -> bool:

@@ -28,7 +28,16 @@ from stoker.host import Host
 from stoker.ipc import wire
 from stoker.model import Model
 from stoker.pool.io import Handover, Invocation, LinkContext, Reporter, TemplateLink, WorkerLink
-from stoker.pool.policy import Health, Request, Scheduler, Worker, act, events, place_workers
+from stoker.pool.policy import (
+    Health,
+    Placement,
+    Request,
+    Scheduler,
+    Worker,
+    act,
+    events,
+    place_workers,
+)
 
 _LAST_EXIT_S = 0.3
 _FINGERPRINT_BYTES = 16 * 1024
@@ -49,7 +58,7 @@ class Pool:
             settings, model, host, self.reporter, Handover(self.reporter), self._handle
         )
         self._actions: deque[act.Action] = deque()
-        self._gpus_per_worker = AsyncResult()
+        self._placements = AsyncResult()
         self._template: TemplateLink | None = None
         self._workers: dict[Worker, WorkerLink] = {}
         self._invocations: dict[Request, Invocation] = {}
@@ -106,6 +115,7 @@ class Pool:
             model=ModelStatus(self.model.name, self.model.folder, scheduler.dialect),
             template=scheduler.template_status(template_pid),
             workers=scheduler.worker_statuses(),
+            standbys=scheduler.standby_statuses(),
             queue=QueueStatus(len(queue), to_mb(waiting_bytes), self.settings.max_queue),
             gpus=self._host.gpus.status(),
             events=tuple(self.reporter.recent_events),
@@ -148,12 +158,16 @@ class Pool:
                 self._workers[worker].retire()
             case act.Kill(worker, event, fields):
                 self._workers[worker].kill(event, fields)
-            case act.Fork(worker, placement):
+            case act.Fork(worker):
                 assert self._template
-                link = WorkerLink(
-                    self._context, worker, placement, self._template, self._workers.pop
-                )
+                link = WorkerLink(self._context, action, self._template, self._workers.pop)
                 self._workers[worker] = link
+            case act.Proceed(worker):
+                self._workers[worker].process.send([wire.frame(wire.Proceed())])
+            case act.Drop(worker):
+                self._workers[worker].drop()
+            case act.FlagStandby(worker, has_standby):
+                self._workers[worker].process.shared.flag_standby(has_standby)
             case act.StartTemplate(stage):
                 order = partial(self._await_load_order, stage)
                 self._template = TemplateLink(self._context, order, after=self._template)
@@ -186,21 +200,24 @@ class Pool:
             gpus = [] if self.settings.device == "cpu" else self._host.usable_gpus()
             placements = place_workers(self.settings, gpus)
             self._handle(events.Placed(placements))
-            self._gpus_per_worker.set(len(placements[0].gpus))
+            self._placements.set(placements)
         except StartError as error:
             self._handle(events.CannotStart(str(error)))
 
     def _await_load_order(self, stage: wire.PreforkStage) -> wire.Load:
-        gpus_per_worker = self._gpus_per_worker.get()
+        placements: list[Placement] = self._placements.get()
+        first = placements[0]  # No other has more workers.
         return wire.Load(
             model_dir=self.model.folder,
-            device="cuda" if gpus_per_worker else "cpu",
+            device="cuda" if first.gpus else "cpu",
             stage=stage,
             threads=max(1, self._host.cgroup.cores() // max(1, self.capacity)),
             cleanup_peak_bytes=int(self.settings.cleanup_peak_mb * MB),
             max_batch_size=self.settings.max_batch_size,
             dialect=self.settings.dialect,
-            gpus_per_worker=gpus_per_worker,
+            gpus=tuple(gpu for each in placements for gpu in each.gpus),
+            gpus_per_worker=len(first.gpus),
+            workers_per_gpu=first.workers + first.spares,
         )
 
     def _shut_down(self, exit_status: int) -> None:

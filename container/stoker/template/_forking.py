@@ -10,24 +10,27 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
-import torch
-
-from stoker.ipc import Channel, PreforkStage, leave, wire
+from stoker.ipc import Channel, leave, wire
 from stoker.system import is_running
-from stoker.template._after_fork import AfterFork
-from stoker.template._fork_safety import ForkInspector, Taint, fork
-from stoker.worker import DeferredRemovals, Loader, load_failure, require_cuda_build, run_worker
+from stoker.template.loading import AfterFork, StagedLoad, fork
+from stoker.worker import DeferredRemovals, Loader, load_failure, run_worker
 
 
 def load_and_fork(fds: wire.Descriptors, channel: Channel) -> NoReturn:
     """It never returns, since that would free the model and so run its finalizers."""
     removals = DeferredRemovals()
+
+    def abandon(report: wire.Message) -> NoReturn:
+        with suppress(ConnectionError):
+            channel.send(report)
+        _exit(removals)
+
     with suppress(wire.ChannelClosed, ConnectionError):
         order = channel.reader.message()
         assert isinstance(order, wire.Load)
         loader, after_fork = Loader(order), AfterFork(order.threads)
         try:
-            report = _load(loader, after_fork)
+            report = StagedLoad(loader, after_fork, abandon).run()
         except BaseException as error:
             report = load_failure(error)
         channel.send(report)
@@ -36,48 +39,14 @@ def load_and_fork(fds: wire.Descriptors, channel: Channel) -> NoReturn:
             and _Forker(fds, channel, loader, after_fork, removals).serve()
         ):
             leave(0)  # Its workers live on, and need whatever its exit hooks would remove.
+    _exit(removals)
+
+
+def _exit(removals: DeferredRemovals) -> NoReturn:
     # Run again here, a hook could write the template's empty state over what a worker saved.
     if not removals.carry_out():
         atexit._run_exitfuncs()
     leave(0)
-
-
-def _load(loader: Loader, after_fork: AfterFork) -> wire.Message:
-    limit = loader.order.stage
-    if loader.order.device == "cuda":
-        require_cuda_build()
-        _count_gpus_without_nvml(loader.order.gpus_per_worker)
-        limit = min(limit, PreforkStage.WEIGHTS)
-    else:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # So that "cuda if available" agrees with us.
-    inspector = ForkInspector()
-    while stage := loader.next_stage(limit):
-        safe_stage = loader.stage
-        with after_fork.loading():
-            loader.load(stage)
-        taint = inspector.find_taint()
-        if not taint and (generator := after_fork.randomness.inspect()):
-            taint = Taint(generator)
-        if taint:
-            reason = f"{_ACTIVITIES[stage]} {taint.what}"
-            return wire.Tainted(safe_stage, reason, taint.cause, taint.is_exclusive)
-    after_fork.settle(inspector.files_being_read())
-    return wire.Loaded(loader.stage, loader.handler.dialect if loader.handler else None)
-
-
-def _count_gpus_without_nvml(count: int) -> None:
-    """NVML may start a thread, and would count every GPU where a worker sees only its own.
-
-    The name is private. If it moves, asking for the count costs a stage, and nothing worse.
-    """
-    torch.cuda._device_count_nvml = lambda: count
-
-
-_ACTIVITIES = {
-    PreforkStage.IMPORTS: "importing the handler",
-    PreforkStage.WEIGHTS: "preloading the weights",
-    PreforkStage.MODEL: "loading the model",
-}
 
 
 @dataclass

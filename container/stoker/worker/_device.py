@@ -39,6 +39,13 @@ class Device:
             if cell.fill_(2).mul_(3).item() != 6:
                 raise RuntimeError(f"{cell.device} computed 2 * 3 wrongly")
 
+    def load_libraries(self) -> None:
+        """cuBLAS and cuDNN are loaded on first use, which a standby can get out of the way."""
+        for index in self._indices:
+            image = torch.ones(1, 4, 8, 8, device=f"cuda:{index}")
+            torch.conv2d(image @ image, image)
+        self.probe()
+
     def remember_streams(self) -> None:
         self._current = torch.cuda.current_device() if self._indices else 0
         self._streams = [torch.cuda.current_stream(index) for index in self._indices]

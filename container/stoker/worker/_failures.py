@@ -1,5 +1,6 @@
 """Putting a handler's exception into words, for the caller and for the log."""
 
+import re
 import sysconfig
 import traceback
 from types import TracebackType
@@ -16,6 +17,10 @@ from stoker_handler._errors import RequestError
 _OUR_FOLDERS = (f"{stoker.__path__[0]}/", f"{stoker_handler.__path__[0]}/_")
 _LIBRARY_FOLDERS = tuple(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib"))
 _TEXT_LIMIT_CHARS = 4000
+_MIXED_DEVICES = re.compile(
+    r"on the same device|Input type \(.*\) and weight type"
+    r"|to be on (cuda|the GPU)|(must|to) be a CUDA tensor|is on (cpu|CPU), but expected"
+)
 
 
 def describe(error: BaseException, *, named: bool = True) -> str:
@@ -25,6 +30,15 @@ def describe(error: BaseException, *, named: bool = True) -> str:
         text = ""
     name = type(error).__name__
     return f"{name}: {text}" if named and text else text or name
+
+
+def is_about_mixed_devices(error: BaseException | None) -> bool:
+    for _ in range(16):  # A chain can be made to loop.
+        if isinstance(error, RuntimeError) and _MIXED_DEVICES.search(text := describe(error)):
+            # A convolution has the same words for types that differ on one device.
+            return "Input type" not in text or text.count("torch.cuda.") == 1
+        error = error and (error.__cause__ or error.__context__)
+    return False
 
 
 def function_that_raised(error: BaseException) -> str | None:

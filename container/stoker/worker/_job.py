@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from stoker.common import STATUS_BY_CODE
-from stoker.ipc import Fault, SharedState
+from stoker.ipc import Fault, SharedState, wire
 from stoker.worker._device import Device
 from stoker.worker._failures import (
     describe,
     format_traceback,
     function_that_raised,
+    is_about_mixed_devices,
     out_of_memory_evidence,
     without_payload,
 )
@@ -52,6 +53,7 @@ class JobRunner:
     interrupter: Interrupter
     replies: Replies
     meter: Meter
+    was_deferred: bool
 
     def run(self, requests: list[HandlerRequest], snapshot: Snapshot) -> Outcome:
         """Answer every request, unless the job is interrupted."""
@@ -175,6 +177,8 @@ class JobRunner:
     ) -> None:
         stage = stage or self.shared.step()
         details: dict[str, Any] = {"stage": stage, "traceback": format_traceback(error)}
+        if self.was_deferred and is_about_mixed_devices(error):
+            self._outcome.fault = Fault(wire.MIXED_DEVICES, describe(error), details["traceback"])
         if self._is_device_broken():
             status, code, message = 500, "gpu_error", f"The GPU failed: {describe(error)}"
         elif cause := find_out_of_memory(error):
@@ -196,7 +200,8 @@ class JobRunner:
         allocator = self.device.allocator_figures()
         is_on_gpu = bool(allocator) and not is_about_the_host(message)
         shortage = self.meter.gpu_shortage(allocator) if is_on_gpu else self.meter.host_shortage()
-        shortage = with_sizes_from(message, shortage)
+        has_standby = is_on_gpu and self.shared.has_standby()
+        shortage = with_sizes_from(message, shortage)._replace(has_standby=has_standby)
         self._outcome.shortage, self._outcome.ran_out_on_gpu = shortage, is_on_gpu
         return out_of_memory_evidence(shortage, allocator, is_on_gpu=is_on_gpu)
 

@@ -1,9 +1,10 @@
 """Loading a model in stages. The template begins; each worker does whatever is left."""
 
 import os
+from collections.abc import Callable
 
 from stoker.ipc import PreforkStage, wire
-from stoker.worker._failures import describe, format_traceback
+from stoker.worker._failures import describe, format_traceback, is_about_mixed_devices
 from stoker_handler._context import Context
 from stoker_handler._dialects import import_handler
 from stoker_handler._dialects.protocol import Handler
@@ -16,6 +17,7 @@ class Loader:
         self.context = Context(order.model_dir, device=order.device)
         self.stage = PreforkStage.TORCH
         self.handler: Handler | None = None
+        self.upload: Callable[[], None] | None = None  # What a deferred load leaves to be done.
 
     def next_stage(self, limit: PreforkStage) -> PreforkStage | None:
         """The next stage that has anything to do, or None if `limit` leaves none."""
@@ -40,13 +42,18 @@ class Loader:
         self.stage = stage
 
     def finish(self) -> Handler:
+        if self.upload:
+            self.upload()
         while stage := self.next_stage(PreforkStage.MODEL):
             self.load(stage)
         assert self.handler
         return self.handler
 
 
-def load_failure(error: BaseException) -> wire.LoadFailed:
+def load_failure(error: BaseException, *, was_deferred: bool = False) -> wire.LoadFailed:
+    if was_deferred and is_about_mixed_devices(error):
+        details: dict[str, str | None] = {"cause": wire.MIXED_DEVICES}
+        return wire.LoadFailed(describe(error), details | {"traceback": format_traceback(error)})
     if isinstance(error, LoadError):
         traceback = format_traceback(error.__cause__) if error.__cause__ else None
         details = {"traceback": traceback, "cause": error.cause}

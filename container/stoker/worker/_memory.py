@@ -83,6 +83,7 @@ class Meter:
         self._shares_gpus = shares_gpus
         self._device_wide_due_at = 0.0
         self._gpu_total_bytes = self._gpu_others_bytes = self._least_others_bytes = 0
+        self._least_others_ever_bytes = sys.maxsize  # From before a standby came, for one.
         self._record_bytes = self._reserved_peak_bytes = 0
         self._holds_cache = False
         self.resting = self.baseline = self.latest = Memory()
@@ -174,7 +175,9 @@ class Meter:
         return Shortage(
             used_bytes=allocator["peak_bytes"] - before.cuda_live_bytes,
             growth_bytes=self.growth_bytes(fresh, before),
-            fresh_free_bytes=self._gpu_total_bytes - fresh.gpu_others_bytes - fresh.cuda_live_bytes,
+            fresh_free_bytes=self._gpu_total_bytes
+            - self._least_others_ever_bytes
+            - fresh.cuda_live_bytes,
             earlier_reserve_bytes=before.unused_reserve_bytes - fresh.unused_reserve_bytes,
             neighbours_bytes=crowd_bytes * self._shares_gpus,
         )
@@ -195,6 +198,7 @@ class Meter:
         self._gpu_total_bytes = total_bytes
         self._gpu_others_bytes = total_bytes - free_bytes - reserved_bytes
         self._least_others_bytes = min(self._least_others_bytes, self._gpu_others_bytes)
+        self._least_others_ever_bytes = min(self._least_others_ever_bytes, self._gpu_others_bytes)
         return free_bytes, total_bytes
 
 

@@ -33,6 +33,7 @@ class Shortage(NamedTuple):
     fresh_free_bytes: int  # The most that a fresh worker would have had free.
     earlier_reserve_bytes: int = 0  # What earlier requests had left reserved but unused.
     neighbours_bytes: int = 0  # What other workers on the GPU held, beyond their least.
+    has_standby: bool = False  # It is given up now, so a retry has more memory.
     wanted_bytes: int = 0  # The allocation that failed, where the error gives its size.
     unused_reserve_bytes: int = 0  # What torch held at that moment but could not use.
 
@@ -55,7 +56,9 @@ LEAK = Diagnosis(
 FRAGMENTATION = Diagnosis(
     "fragmentation", "Enough memory was reserved, but not in one piece. A retry may work."
 )
-GPU_BUSY = Diagnosis("gpu_busy", "Other workers on the same GPU held the memory. A retry may work.")
+GPU_BUSY = Diagnosis(
+    "gpu_busy", "Other workers or a standby held some of the GPU's memory. A retry may work."
+)
 TOO_LARGE = Diagnosis(
     "request_too_large",
     "This request needs more than the worker has. Shrink or tile the input, or use a larger "
@@ -93,7 +96,8 @@ def diagnose(shortage: Shortage) -> Diagnosis:
     is_fragmented = shortage.unused_reserve_bytes >= max(notable_bytes, shortage.wanted_bytes)
     if is_fragmented and shortage.earlier_reserve_bytes >= notable_bytes:
         return FRAGMENTATION
-    return GPU_BUSY if shortage.neighbours_bytes >= notable_bytes else TOO_LARGE
+    is_crowded = shortage.has_standby or shortage.neighbours_bytes >= notable_bytes
+    return GPU_BUSY if is_crowded else TOO_LARGE
 
 
 def _size_in(message: str, pattern: re.Pattern[str]) -> int:

@@ -1,14 +1,23 @@
 """A worker's life: finish loading, warm up, then run jobs and checks until the front hangs up."""
 
 import os
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from stoker.common import to_mb
-from stoker.ipc import Channel, SharedState, attach, on_interrupt_signal, use_record_mark, wire
+from stoker.ipc import (
+    Channel,
+    SharedState,
+    attach,
+    leave,
+    on_interrupt_signal,
+    use_record_mark,
+    wire,
+)
 from stoker.worker import _out_of_memory as oom
 from stoker.worker._device import Device
 from stoker.worker._exit import PlannedExit
@@ -51,10 +60,25 @@ def run_worker(
             after_fork()
             worker = _Worker(fds, channel, loader, heap, start)
         except BaseException as error:
-            channel.send(load_failure(error))
+            channel.send(load_failure(error, was_deferred=loader.upload is not None))
         else:
             worker.serve()
     planned_exit.run(waits_for_work=worker is not None and not worker.has_abandoned_work)
+
+
+def _stand_by(device_name: str, channel: Channel) -> Device:
+    """A standby that is not needed runs no exit hook, which might save its empty state."""
+    try:
+        device = Device(device_name)
+        device.load_libraries()
+        channel.send(wire.StandingBy())
+        channel.reader.message()
+    except (wire.ChannelClosed, ConnectionError):
+        leave(0)
+    except Exception as error:
+        channel.send(load_failure(error))
+        leave(1)
+    return device
 
 
 class _Worker:
@@ -70,18 +94,25 @@ class _Worker:
         self._trusts_helpers = start.trusts_helpers
         self.has_abandoned_work = False
 
-        self._device = Device(loader.order.device)
+        self._steps_s: dict[str, float] = {}
+        if start.is_standby:
+            self._device = _stand_by(loader.order.device, channel)
+        else:
+            with self._timing("device"):
+                self._device = Device(loader.order.device)
         self._helpers = Helpers(heap, start.front_pid)
         find_helper = (lambda: None) if start.trusts_helpers else self._helpers.find
         replies = self._context._runtime = Replies(channel, self._shared, find_helper)
         self._interrupter = replies.interrupter
         on_interrupt_signal(fds, self._interrupter.on_signal)
 
-        self._handler = loader.finish()
+        with self._timing("upload" if loader.upload else "load"):
+            self._handler = loader.finish()
         batcher = Batcher(self._handler, self._context)
         self._warmup = Warmup(batcher, self._context, may_round=self._device.name == "cuda")
-        self._warmup.run()
-        self._device.probe()
+        with self._timing("warmup"):
+            self._warmup.run()
+            self._device.probe()
         self._handler.check_health(self._context)
         self._device.remember_streams()
         close_hub_connection()  # Or it would count as a helper.
@@ -103,13 +134,14 @@ class _Worker:
             self._interrupter,
             replies,
             self._meter,
+            was_deferred=loader.upload is not None,
         )
 
     def serve(self) -> None:
         batch_size = self._context.system_properties["batch_size"]
-        self._channel.send(
-            wire.Ready(self._meter.baseline, self._inherited_bytes, self._has_baseline, batch_size)
-        )
+        memory, is_warm = self._meter.baseline, self._has_baseline
+        ready = wire.Ready(memory, self._inherited_bytes, is_warm, batch_size, self._steps_s)
+        self._channel.send(ready)
         is_busy = False
         while True:
             requests, order = read_order(self._channel.reader, is_batching=batch_size > 1)
@@ -124,6 +156,12 @@ class _Worker:
                 case wire.Check(kind):
                     is_busy = False
                     self._channel.send(self._check(kind))
+
+    @contextmanager
+    def _timing(self, step: str) -> Iterator[None]:
+        started_at = time.monotonic()
+        yield
+        self._steps_s[step] = time.monotonic() - started_at
 
     def _run(self, job_id: int, requests: list[HandlerRequest]) -> wire.Done:
         snapshot, before = Snapshot(), self._meter.begin_job()

@@ -62,12 +62,11 @@ class _Exported(ModelFile):
             self._preloaded = torch.export.load(file)
 
     def load(self, device: torch.device) -> Any:
-        from torch.export.passes import move_to_device_pass
         from torch.utils import _pytree as pytree
 
         if self._preloaded is None:
             self.preload()
-        program = move_to_device_pass(self._preloaded, device)
+        program = _move_program(self._preloaded, device)
         self._types = {
             node.name: getattr(node.meta.get("val"), "dtype", None)
             for node in program.graph.nodes
@@ -121,6 +120,20 @@ class _Compiled(ModelFile):
                 raise
         # The checks take every dynamic size to be 2 or more, although one row is the usual request.
         return pytree.tree_map(_one_of_twins, self.call(model, torch.cat([data, data])))
+
+
+def _move_program(program: Any, device: torch.device) -> Any:
+    """torch's pass moves the fake tensors that describe shapes too, which would initialise CUDA."""
+    from torch.export.passes import move_to_device_pass
+
+    graphs = [each.graph for each in program.graph_module.modules() if hasattr(each, "graph")]
+    shapes = {node: node.meta["val"] for g in graphs for node in g.nodes if "val" in node.meta}
+    for node in shapes:
+        node.meta["val"] = 0
+    program = move_to_device_pass(program, device)
+    for node, shape in shapes.items():
+        node.meta["val"] = shape
+    return program
 
 
 def _one_of_twins(rows: torch.Tensor) -> torch.Tensor:

@@ -120,9 +120,7 @@ def test_the_dialect_is_logged_and_the_model_is_loaded_before_the_fork(server, r
     dialect = request.node.callspec.params["server"]
     assert server.event("preloaded")["dialect"] == server.status()["model"]["dialect"] == dialect
     identity = server.invoke().json
-    template = server.status()["template"]["pid"]
-    assert template != identity["pid"]
-    assert identity["loaded_in"] == (identity["pid"] if server.workers()[0]["gpus"] else template)
+    assert identity["loaded_in"] == server.status()["template"]["pid"] != identity["pid"]
 
 
 def test_work_stops_when_its_caller_leaves(server):

@@ -165,7 +165,7 @@ STAGES = {
 }
 INSPECT = """
 import ctypes, fcntl, json, os, socket, subprocess, sys, threading, time, torch
-from stoker.template._fork_safety import ForkInspector
+from stoker.template.loading._fork_safety import ForkInspector
 path = sys.argv[1]
 for name, source in json.loads(sys.argv[2]).items():
     if not os.fork():

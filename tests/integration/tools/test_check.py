@@ -76,6 +76,7 @@ def test_a_leak_on_the_gpu_is_found(check, simulated_gpus):
     assert (figures["memory"], figures["growth_per_request_mb"]) == ("gpu", pytest.approx(4, 0.1))
     assert figures["holders"][0]["name"] == "inference.HISTORY"
     assert report["pre-fork"]["verdict"] == "ok"
+    assert "All 2 tensors and the answer are as after" in report["pre-fork"]["summary"]
     assert report["peak memory"]["figures"]["gpu_total_mb"] == 8000
 
 

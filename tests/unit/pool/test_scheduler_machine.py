@@ -26,6 +26,7 @@ class Machine(RuleBasedStateMachine):
         gpus=st.sampled_from([(), ("a",), ("a", "b")]),
         workers=st.integers(1, 3),
         spare_workers=st.integers(0, 1),
+        standby=st.sampled_from(["off", "on"]),
         batch_size=st.sampled_from([1, 3]),
         max_batch_delay_ms=st.sampled_from([0, 200]),
         max_queue=st.sampled_from([0, 2, 256]),
@@ -114,6 +115,11 @@ class Machine(RuleBasedStateMachine):
         has_replied = self.world.jobs.get(worker) != self.world.job_members.get(worker)
         self.world.die(worker, had_started_job or has_replied)
 
+    @when(lambda world: world.standbys)
+    @rule(index=INDEX, dies=st.booleans())
+    def standby_reports(self, index, dies):
+        (self.world.die if dies else self.world.stand_by)(pick(self.world.standbys, index))
+
     @when(lambda world: world.leaving)
     @rule(index=INDEX)
     def reap(self, index):
@@ -165,7 +171,8 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def there_are_never_too_many_workers(self):
         world, wanted = self.world, self.world.settings
-        alive = len(world.loading + world.loaded + world.leaving)
+        alive = sum(not each.is_standby for each in world.loading + world.loaded + world.leaving)
+        assert len(world.standbys) <= len(world.fleet.groups)
         assert alive <= wanted.workers + wanted.spare_workers + 1
 
     def teardown(self):

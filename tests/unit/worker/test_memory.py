@@ -5,7 +5,7 @@ import torch
 
 from stoker.system._cgroup import Cgroup
 from stoker.worker import _out_of_memory as oom
-from tests.simulation import MB, Simulation, memory
+from tests.simulation import MB, Simulation, memory, on_gpu
 
 # The policy alone.
 
@@ -54,13 +54,6 @@ def test_no_room_is_kept_for_a_request_that_did_not_fit():
     for report in (memory(100), memory(100, 990, ran_out=True), memory(130), memory(160)):
         world.finish(world.submit().worker, report)
     assert not world.leaving
-
-
-def on_gpu(live_mb, others_mb, peak_mb=0):
-    live, total = live_mb * MB, 8000 * MB
-    sizes = dict.fromkeys(("cuda_live_bytes", "cuda_peak_bytes", "cuda_reserved_bytes"), live)
-    sizes["cuda_reserved_peak_bytes"] = live + peak_mb * MB
-    return memory(gpu_total_bytes=total, gpu_free_bytes=total - live - others_mb * MB, **sizes)
 
 
 @pytest.mark.parametrize(("neighbours_peak_mb", "is_a_leak"), [(3000, False), (0, True)])

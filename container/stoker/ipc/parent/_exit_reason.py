@@ -51,5 +51,5 @@ def explain_stack(dump: str, model_dir: str) -> dict[str, str]:
 
 def _is_ours(path: str) -> bool:
     return bool(
-        re.search(r"^<frozen |/stoker/(worker|template|ipc)/_\w+\.py$|/stoker_handler/_", path)
+        re.search(r"^<frozen |/stoker/(worker|template|ipc)/[\w/]+\.py$|/stoker_handler/_", path)
     )

@@ -18,7 +18,7 @@ from stoker.ipc.parent import Output
 from stoker.pool.io._invocation import Head, Invocation, Part
 from stoker.pool.io._link import Link, LinkContext
 from stoker.pool.io._template_link import FORK_WAIT_S, TemplateLink
-from stoker.pool.policy import Placement, Worker, events
+from stoker.pool.policy import Worker, act, events
 
 _LATE = object()
 _STACK_WAIT_S = 1.0
@@ -32,14 +32,13 @@ class WorkerLink(Link):
     def __init__(
         self,
         context: LinkContext,
-        worker: Worker,
-        placement: Placement,
+        fork: act.Fork,
         template: TemplateLink,
         on_gone: Callable[[Worker], object],
     ) -> None:
         super().__init__(context, self._on_output)
-        self._worker = worker  # Only to name it in events. Its state is the policy's.
-        self._gpus = placement.gpus
+        self._worker = fork.worker  # Only to name it in events. Its state is the policy's.
+        self._gpus = fork.placement.gpus
         self._job_id: int | None = None  # Until the worker says that the job has ended.
         self._members: dict[str, Invocation] = {}
         self._is_interrupted = False
@@ -48,8 +47,10 @@ class WorkerLink(Link):
         template.fork(self.process)
         folder = str(next(context.host.temporary_folders))
         trusts_helpers = context.settings.on_cancel == "keep"
-        shares_gpus = placement.workers + placement.spares > 1
-        start = wire.Start(self._gpus, folder, os.getpid(), trusts_helpers, shares_gpus)
+        shares_gpus = fork.placement.workers + fork.placement.spares > 1
+        start = wire.Start(
+            self._gpus, folder, os.getpid(), trusts_helpers, shares_gpus, fork.is_standby
+        )
         self.process.send([wire.frame(start)])
         self.listener = gevent.spawn(self._listen, template, folder, on_gone)
 
@@ -107,6 +108,10 @@ class WorkerLink(Link):
         self.is_dismissed = True
         self.process.hang_up()
         gevent.spawn(see_it_out)
+
+    def drop(self) -> None:
+        self.is_dismissed = True
+        self.process.kill()
 
     def leave_quietly(self) -> None:
         """Only a worker that is not stuck in a job or a load is given the time to exit."""

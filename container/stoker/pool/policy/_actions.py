@@ -23,6 +23,26 @@ class DiscardTemplate(Struct):
 class Fork(Struct):
     worker: Worker
     placement: Placement
+    is_standby: bool = False
+
+
+class Proceed(Struct):
+    """Have a standby finish its start."""
+
+    worker: Worker
+
+
+class Drop(Struct):
+    """Kill a standby, which has nothing to lose."""
+
+    worker: Worker
+
+
+class FlagStandby(Struct):
+    """Tell a worker whether a standby holds some of its GPU."""
+
+    worker: Worker
+    has_standby: bool
 
 
 class Run(Struct):
@@ -95,5 +115,5 @@ class Stop(Struct):
 
 Action = (
     StartTemplate | DiscardTemplate | Fork | Run | Join | Check | Flag | Interrupt | Retire | Kill
-    | Deliver | Fail | Note | Stop
+    | Deliver | Fail | Note | Stop | Proceed | Drop | FlagStandby
 )  # fmt: skip

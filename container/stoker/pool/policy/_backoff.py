@@ -16,9 +16,12 @@ class Backoff:
     _uses: int = 0
     _due_at: float = -inf
 
+    def is_due(self, now: float) -> bool:
+        return now >= self._due_at
+
     def take(self, now: float, scale: float = 1.0) -> bool:
         """Whether the remedy may be used now. If so, this counts as a use."""
-        if now < self._due_at:
+        if not self.is_due(now):
             return False
         if now > self._due_at + _QUIET_WAITS_THAT_RESET * self.longest_wait_s:
             self._uses = 0

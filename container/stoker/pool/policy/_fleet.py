@@ -15,6 +15,7 @@ from stoker.pool.policy import _memory_budget, _recycling
 from stoker.pool.policy._failing import FAILURES_THAT_RAISE_DOUBT, FailureWatch
 from stoker.pool.policy._latency_estimate import LatencyEstimate
 from stoker.pool.policy._placement import Placement
+from stoker.pool.policy._standby import Standbys
 from stoker.pool.policy._state import (
     ABLE_TO_SERVE,
     TRANSITIONS,
@@ -34,6 +35,7 @@ _NEAR_LIMIT_FRACTION = 0.8
 # Below this a pause is cheaper than holding two copies.
 _WORTH_OVERLAPPING_S = 0.25
 _LEAST_IDLE_MOMENT_S = 2.0
+_OUTDATED = "Another worker of the same deferred load found tensors on different devices."
 
 
 class Fleet:
@@ -53,6 +55,7 @@ class Fleet:
         self._may_overlap = True
         self._overlapped: Worker | None = None  # Its replacement was started early.
         self.template = TemplatePolicy(settings.preload, clock, actions)
+        self.standbys = Standbys(settings.standby, clock, actions, self.template)
         self.latency = LatencyEstimate()
         self._failures = FailureWatch(self.latency)
         self.batch_size = 1
@@ -83,8 +86,8 @@ class Fleet:
     def template_said(self, message: wire.Message) -> None:
         self.has_changed = True
         match message:
-            case wire.Loaded(stage, dialect):
-                self.template.loaded(stage, dialect, any(g.placement.gpus for g in self.groups))
+            case wire.Loaded(stage, dialect, obstacle):
+                self.template.loaded(stage, dialect, obstacle)
                 if any(worker.is_loaded for worker in self.workers):
                     self.template.failed_starts.clear()
             case wire.Tainted(safe_stage, reason, cause, is_exclusive):
@@ -97,11 +100,19 @@ class Fleet:
         owed_forks = any(w.state is WorkerState.LOADING and not w.pid for w in self.workers)
         if self.template.is_ready and not owed_forks:
             self.note(LogEvent.TEMPLATE_DIED, message=message, **details)
+        elif self._may_have_died_of_deferring(details):
+            self.template.stop_deferring(f"the load ended in {details['signal']} when deferred")
         else:
             self.note(LogEvent.START_FAILED, message=message, **details)
             self._count_failure(self.template.failed_starts, message)
         self.template.discard()
         self.has_changed = True
+
+    def _may_have_died_of_deferring(self, details: dict[str, Any]) -> bool:
+        is_on_gpu = any(group.placement.gpus for group in self.groups)
+        is_deferring = is_on_gpu and self.template.stage is PreforkStage.MODEL
+        is_suspect = details.get("oom_killed") or ("signal" in details and not self.was_ready)
+        return is_deferring and not self.template.is_ready and bool(is_suspect)
 
     def worker_ready(self, worker: Worker, ready: wire.Ready, host_free_bytes: int) -> None:
         if worker.state is not WorkerState.LOADING:
@@ -123,12 +134,17 @@ class Fleet:
         worker.usage.start(ready.memory, ready.inherited_bytes, ready.is_warm)
         _memory_budget.account_for_new_worker(worker, ready.memory, now)
         _memory_budget.share_host_memory(self.workers, host_free_bytes)
-        self.note(LogEvent.WORKER_READY, worker, start_ms=to_ms(worker.start_s))
+        steps_s = {"fork": worker.fork_s, **ready.steps_s}
+        steps_ms = {step: to_ms(time_s) for step, time_s in steps_s.items() if time_s is not None}
+        self.note(LogEvent.WORKER_READY, worker, start_ms=to_ms(worker.start_s), steps_ms=steps_ms)
 
     def worker_failed_to_load(self, worker: Worker, message: str, details: dict[str, Any]) -> None:
         if worker.state is WorkerState.LOADING:
             self.note(LogEvent.START_FAILED, worker, message=message, **details)
-            self._start_failed(worker, message)
+            if details.get("cause") == wire.MIXED_DEVICES:
+                self._distrust_deferred_loads(message)
+            else:
+                self._start_failed(worker, message)
             self._dismiss(worker, act.Retire(worker))
 
     def worker_gone(self, worker: Worker, host_free_bytes: int) -> None:
@@ -190,7 +206,9 @@ class Fleet:
         )
 
     def worker_faulted(self, worker: Worker, fault: wire.Fault, *, had_job: bool) -> None:
-        if not had_job and not worker.is_replaying:
+        if fault.reason == wire.MIXED_DEVICES:
+            self._distrust_deferred_loads(fault.message)
+        elif not had_job and not worker.is_replaying:
             self._lose(worker, fault.message, is_own_fault=True)
             self.template.fork_lost(worker.stage, had_job=False)
         self.recycle(worker, fault.reason, fault.message, fault.traceback)
@@ -199,6 +217,11 @@ class Fleet:
         """The worker has nothing to do. Let it take more, unless it is failing or at a limit."""
         if worker.is_replaying:
             worker.is_replaying, worker.failures = False, 0.0
+        if worker.is_outdated:
+            self.recycle(worker, wire.MIXED_DEVICES, _OUTDATED)
+            return
+        if worker.usage.memory.crowded_out_by_bytes:
+            self.standbys.make_room(worker.group)
         is_in_doubt = worker.is_condemned or worker.failures >= FAILURES_THAT_RAISE_DOUBT
         if is_in_doubt and self._doubt(worker):
             return
@@ -237,12 +260,16 @@ class Fleet:
         self._end_overdue_starts()
         if self.has_given_up:
             return
+        for worker in self.workers:
+            if worker.is_outdated and worker.state is WorkerState.IDLE:
+                self.recycle(worker, wire.MIXED_DEVICES, _OUTDATED)
         self._replace_workers_near_a_limit(is_queue_empty)
         if all(w.is_loaded and w.usage.fits_a_copy(self._settings) for w in self.workers):
             self.template.retry_given_up_stage()
         self.template.start_if_due(self._start_limit_s())
         for group in self.groups:
             self._promote_spares(group)
+            self.standbys.reconcile(group, self._new_worker)
             if self.template.is_ready and not group.lost:
                 self._fork_missing(group)
 
@@ -269,6 +296,13 @@ class Fleet:
                     f"A killed worker has not exited in {_STUCK_AFTER_S:g} s." if is_stuck else None
                 )
             )
+
+    def _distrust_deferred_loads(self, error: str) -> None:
+        """The last net: a tensor may have been left on the host, unnoticed."""
+        first_line = error.partition("\n")[0][:200]
+        self.template.stop_deferring(f"a worker whose uploads were deferred raised {first_line!r}")
+        for worker in self.workers:
+            worker.is_outdated = worker.stage is PreforkStage.MODEL
 
     def _doubt(self, worker: Worker) -> bool:
         """Test or replace a worker that keeps failing. False if that has to wait."""
@@ -337,12 +371,20 @@ class Fleet:
         now, wanted = self._clock(), group.placement.workers + group.placement.spares
         wanted += self._overlapped is not None and self._overlapped.group is group
         while len(group.workers) < wanted and now >= group.failed_starts.retry_at:
-            limit_at = now + self._start_limit_s()
-            worker = Worker(next(self._ids), group, self.template.stage, now, limit_at)
+            if worker := self.standbys.take(group):
+                worker.limit_at = now + self._start_limit_s()
+            else:
+                worker = self._new_worker(group)
+                self._actions.append(act.Fork(worker, group.placement))
             worker.is_replacement = self._has_lost_a_worker
             self.workers.append(worker)
             group.workers.append(worker)
-            self._actions.append(act.Fork(worker, group.placement))
+
+    def _new_worker(self, group: DeviceGroup) -> Worker:
+        now, template = self._clock(), self.template
+        worker = Worker(next(self._ids), group, template.stage, now, now + self._start_limit_s())
+        worker.template_number = template.number
+        return worker
 
     def _start_limit_s(self) -> float:
         usual_s = max(_LEAST_OVERDUE_S, 3 * self._slowest_start_s) if self._slowest_start_s else inf

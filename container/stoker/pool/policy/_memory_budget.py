@@ -9,12 +9,15 @@ The group's level moves only when a bound forces it to, so nobody is blamed for 
 from collections.abc import Sequence
 from math import inf
 
+from stoker.common import MB
 from stoker.ipc import Memory
 from stoker.pool.policy._recycling import COPY_MARGIN
 from stoker.pool.policy._state import DeviceGroup, Worker, WorkerState
 
 # A report may have been made this long before the front reads it.
 _REPORT_AGE_S = 0.1
+# More than a context and its libraries take on any GPU. Later readings find the real size.
+_MOST_STANDBY_BYTES = 1536 * MB
 
 
 def share_host_memory(workers: Sequence[Worker], free_bytes: int) -> None:
@@ -30,6 +33,9 @@ def account_for_gpu(worker: Worker, memory: Memory, now: float) -> None:
     peak_bytes = max(each.cuda_reserved_peak_bytes for each in (memory, worker.usage.memory))
     for awaited in [each for each in group.open_readings if worker in each]:
         _note_least(group, awaited - {worker}, group.open_readings.pop(awaited) - peak_bytes)
+    if worker.has_succeeded and not memory.ran_out:
+        used_bytes = memory.cuda_peak_bytes - memory.cuda_live_bytes
+        group.largest_peak_bytes = max(group.largest_peak_bytes, used_bytes)
     if memory.gpu_total_bytes:
         _take_reading(worker, memory, now)
         _share_gpu_memory(worker, memory)
@@ -39,6 +45,8 @@ def _take_reading(worker: Worker, memory: Memory, now: float) -> None:
     group, awaited = worker.group, set()
     most_bytes = memory.gpu_total_bytes - memory.gpu_free_bytes - memory.cuda_reserved_bytes
     least_bytes: float = most_bytes
+    if group.standby and group.standby.state is not WorkerState.IDLE:
+        least_bytes -= _most_standby_bytes(group)
     for neighbour in (each for each in group.workers if each is not worker):
         report = neighbour.usage.memory
         if neighbour.state is WorkerState.LOADING:
@@ -103,3 +111,14 @@ def account_for_new_worker(worker: Worker, memory: Memory, now: float) -> None:
     worker.usage.gpu.copy_bytes = group.copy_bytes
     group.outside_torch_bytes, group.is_level_exact = None, False
     account_for_gpu(worker, memory, now)
+
+
+def account_for_standby(group: DeviceGroup) -> None:
+    """Its context is nobody's growth either."""
+    if group.outside_torch_bytes is not None:
+        group.outside_torch_bytes += _most_standby_bytes(group)
+    group.is_level_exact = False
+
+
+def _most_standby_bytes(group: DeviceGroup) -> int:
+    return _MOST_STANDBY_BYTES * len(group.placement.gpus)

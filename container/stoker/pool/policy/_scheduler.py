@@ -14,7 +14,14 @@ from collections.abc import Callable
 from itertools import count
 from math import ceil, inf
 
-from stoker.common import Failure, LogEvent, ModelSettings, TemplateStatus, WorkerStatus
+from stoker.common import (
+    Failure,
+    LogEvent,
+    ModelSettings,
+    StandbyStatus,
+    TemplateStatus,
+    WorkerStatus,
+)
 from stoker.ipc import wire
 from stoker.pool.policy import _actions as act
 from stoker.pool.policy import _admission, _health, _memory_budget
@@ -59,6 +66,12 @@ class Scheduler:
                 self._replied(event)
             case events.WorkerSaid() if isinstance(done := event.message, wire.Done):
                 self._done(event.worker, done.memory, done.fault)
+            case events.WorkerSaid(worker, message) if worker.is_standby:
+                self._fleet.standbys.said(worker, message)
+            case events.WorkerDied(worker, text) if worker.is_standby:
+                self._fleet.standbys.died(worker, text)
+            case events.WorkerGone(worker) if worker.is_standby:
+                self._fleet.standbys.gone(worker)
             case events.WorkerSaid(worker, message, host_free_bytes):
                 self._worker_said(worker, message, host_free_bytes)
             case events.SlotsOffered(worker, free_slots):
@@ -111,6 +124,10 @@ class Scheduler:
     def worker_statuses(self) -> tuple[WorkerStatus, ...]:
         return tuple(worker.status(self._clock()) for worker in self._fleet.workers)
 
+    def standby_statuses(self) -> tuple[StandbyStatus, ...]:
+        standbys = (group.standby for group in self._fleet.groups)
+        return tuple(self._fleet.standbys.status(each) for each in standbys if each)
+
     # Events from callers.
 
     def _submit(self, request: Request) -> None:
@@ -147,7 +164,7 @@ class Scheduler:
             case wire.Split(size, text):
                 self._note_split(worker, size, text)
             case wire.Forked(pid):
-                worker.pid = pid
+                worker.pid, worker.fork_s = pid, self._clock() - worker.since
             case wire.Ready():
                 self._fleet.worker_ready(worker, message, host_free_bytes)
             case wire.LoadFailed(text, details):

@@ -95,6 +95,8 @@ class DeviceGroup:
     workers: list[Worker] = field(default_factory=list)
     failed_starts: FailedStarts = field(default_factory=lambda: FailedStarts())
     lost: str | None = None
+    standby: Worker | None = None  # It is not among the workers.
+    largest_peak_bytes: int = 0  # Of any job that has fitted its GPUs.
     copy_bytes: int = 0  # The GPU memory that it takes to start a worker.
     outside_torch_bytes: int | None = None  # GPU memory that no worker's torch accounts for.
     is_level_exact: bool = False  # If not, that is too high, and a fall in it is no worker's doing.
@@ -116,6 +118,7 @@ class Worker:
     state: WorkerState = WorkerState.LOADING
     pid: int | None = None  # Once it has been forked.
     is_spare: bool = True  # Until it is given a place.
+    is_standby: bool = False  # Then it is only ever LOADING, IDLE or EXITING.
     job: Job | None = None
     batch_size: int = 1
     start_s: float = 0.0
@@ -130,6 +133,9 @@ class Worker:
     is_replaying: bool = False  # Its present check is a sample.
     is_replacement: bool = False
     is_condemned: bool = False  # Its failures have cost its template.
+    is_outdated: bool = False  # Its deferred load is no longer trusted.
+    template_number: int = 0
+    fork_s: float | None = None
     earlier_failed_starts: int = 0
     usage: MemoryUsage = field(default_factory=MemoryUsage)
 

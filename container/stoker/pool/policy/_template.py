@@ -13,6 +13,7 @@ from stoker.pool.policy._state import FailedStarts, Request
 
 _STAGE_BY_SETTING = {
     "auto": PreforkStage.MODEL,
+    "weights": PreforkStage.WEIGHTS,
     "imports": PreforkStage.IMPORTS,
     "off": PreforkStage.TORCH,
 }
@@ -39,6 +40,7 @@ class TemplatePolicy:
         self.load_s = 0.0
         self.overdue_at = inf
         self.started_at = 0.0
+        self.number = 0  # How many have been started.
         self._has_answered = False
         self._lost_forks = 0
         self._renewals = Backoff(60.0, _HOUR_S)
@@ -57,12 +59,12 @@ class TemplatePolicy:
         now = self._clock()
         if not self.is_running and now >= self.failed_starts.retry_at:
             self.is_running, self.started_at, self.overdue_at = True, now, now + limit_s
+            self.number += 1
             self._actions.append(act.StartTemplate(self.stage))
 
-    def loaded(self, stage: PreforkStage, dialect: str | None, is_on_gpu: bool) -> None:
-        if is_on_gpu and not self.limit.cause:
-            reason = "model_fn runs in each worker, since CUDA does not survive a fork"
-            self.limit = Limit("gpu", reason)
+    def loaded(self, stage: PreforkStage, dialect: str | None, obstacle: str | None) -> None:
+        if obstacle:
+            self.limit = Limit("gpu", obstacle)
         self.stage, self.dialect, self.is_ready, self.overdue_at = stage, dialect, True, inf
         load_s = self._clock() - self.started_at
         self.load_s = max(self.load_s, load_s)
@@ -74,6 +76,11 @@ class TemplatePolicy:
         self.stage, self.limit = stage, limit
         self._has_answered, self._lost_forks = False, 0
         self.discard()
+
+    def stop_deferring(self, reason: str) -> None:
+        self._given_up = None
+        if self.stage is PreforkStage.MODEL:
+            self.fall_back(PreforkStage.WEIGHTS, Limit("gpu", f"{reason}; set preload=weights"))
 
     def discard(self, overdue: str | None = None) -> None:
         if self.is_running:

@@ -6,4 +6,4 @@ from stoker.tools.check._growth import find_growth
 from stoker.tools.check._judge import judge, recommended_settings
 from stoker.tools.check._judge_start import clears_the_handler, may_be_the_forks_fault
 from stoker.tools.check._record import Record, Sample
-from stoker.tools.check._tracing import trace_leak
+from stoker.tools.check._tracing import compare_loads, trace_leak

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator
 from math import ceil
+from typing import Any
 
 from stoker.common import Settings
 from stoker.tools.check._findings import Finding, Terms, Verdict, duration
-from stoker.tools.check._record import Record
+from stoker.tools.check._record import Comparison, Record
 from stoker_aws import SERVERLESS
 
 _REMEDY_BY_DOUBT = {
@@ -90,7 +91,7 @@ def pre_fork(record: Record, terms: Terms) -> Iterator[Finding]:
     summary = f"Stage `{stage}`, because {reason}." if reason else f"Stage `{stage}`, the deepest."
     figures = {"stage": stage, "reason": reason or None}
     # Going straight to the stage that works saves a load at each start.
-    settings = {"torch": {"preload": "off"}, "imports": {"preload": "imports"}}.get(stage, {})
+    settings = {} if stage == "model" else {"preload": "off" if stage == "torch" else stage}
     remedy = "Create threads, connections and processes on first use, not while loading."
     if call := record.call_in_a_fork:
         summary = (
@@ -105,6 +106,8 @@ def pre_fork(record: Record, terms: Terms) -> Iterator[Finding]:
         )
         remedy = "Set preload, or the first callers after every start will fail."
         yield Finding(Verdict.PROBLEM, summary, remedy, settings or {"preload": "imports"}, figures)
+    elif record.comparison:
+        yield _compared(record.comparison, summary, figures)
     elif cause in ("", "setting"):
         yield Finding(Verdict.OK, summary, figures=figures)
     elif cause != "gpu":
@@ -114,12 +117,30 @@ def pre_fork(record: Record, terms: Terms) -> Iterator[Finding]:
         yield Finding(Verdict.WARNING, summary, remedy, settings, figures)
     else:
         start_s = record.logged("worker_ready")[0]["start_ms"] / 1000
-        is_script = events[-1].get("dialect") != "torchserve"
-        if stage == "imports" and is_script and start_s > _SLOW_WORKER_START_S:
-            remedy = f"A worker takes {duration(start_s)} to start. Read the weights in preload_fn."
-            yield Finding(Verdict.WARNING, summary, remedy, figures=figures)
+        if start_s > _SLOW_WORKER_START_S:
+            remedy = f"A worker takes {duration(start_s)} to start. Remove that cause if you can."
+            if stage == "imports" and events[-1].get("dialect") != "torchserve":
+                remedy += " Or read the weights in preload_fn."
+            yield Finding(Verdict.WARNING, summary, remedy, settings, figures)
         else:
             yield Finding(Verdict.OK, summary, figures=figures)
+
+
+def _compared(comparison: Comparison, summary: str, figures: dict[str, Any]) -> Finding:
+    figures = figures | {"tensors": comparison.tensors, "differences": comparison.differences}
+    if comparison.failure:
+        summary += f" It could not be compared with an ordinary load: {comparison.failure}"
+        remedy = "Compare a few answers with those of preload=weights."
+        return Finding(Verdict.WARNING, summary, remedy, figures=figures)
+    if differences := comparison.differences:
+        summary = (
+            "With its uploads deferred, the model is not the same as after an ordinary load: "
+            f"{'; '.join(differences[:3])}{'; and more' * (len(differences) > 3)}."
+        )
+        remedy = "Set preload=weights, so that model_fn runs in each worker."
+        return Finding(Verdict.PROBLEM, summary, remedy, {"preload": "weights"}, figures)
+    summary += f" All {comparison.tensors} tensors and the answer are as after an ordinary load."
+    return Finding(Verdict.OK, summary, figures=figures)
 
 
 def _lost_handler(record: Record) -> str | None:

@@ -62,6 +62,22 @@ class Holder:
     line: str | None = None
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    """A model just after its load."""
+
+    tensors: dict[str, dict[str, str]] = field(default_factory=dict)  # The facts of each, by name.
+    answer: bytes = b""
+    fallback: str | None = None  # Why it could not be loaded that way.
+
+
+@dataclass(frozen=True)
+class Comparison:
+    tensors: int = 0
+    differences: list[str] = field(default_factory=list)
+    failure: str | None = None
+
+
 @dataclass
 class Record:
     """Whatever the drill did not get as far as keeps its default."""
@@ -81,6 +97,7 @@ class Record:
     can_compare: bool = False  # Whether any part of the answer repeats.
     holders: list[Holder] = field(default_factory=list)
     trace_failure: str | None = None
+    comparison: Comparison | None = None  # Of a deferred load with an ordinary one.
     breakdown: str | None = None  # Why the drill could not go on.
 
     def logged(self, *names: str, **fields: object) -> list[Event]:
@@ -89,6 +106,10 @@ class Record:
             for event in self.events[:]
             if event["event"] in names and fields.items() <= event.items()
         ]
+
+    @property
+    def was_deferred(self) -> bool:
+        return bool(self.gpus) and any(e["stage"] == "model" for e in self.logged("preloaded")[-1:])
 
     @property
     def usual_call_s(self) -> float:

@@ -13,13 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
-import msgspec
-
-from stoker.ipc import leave
-from stoker.system import start_process_tree
 from stoker.tools.check._heap_walk import Holding, walk_heap
-from stoker.tools.check._record import Holder
-from stoker.tools.check._tracing import Order
+from stoker.tools.check._record import Holder, Sample
+from stoker.tools.check._side_process import Order, carry_out_order
 from stoker.worker import Device, Loader, whole_answer
 from stoker_handler._batching import Batcher
 from stoker_handler._dialects.protocol import Handler
@@ -39,33 +35,36 @@ _ADDERS = (
 _LAST_WORD = re.compile(r"(\w+)'?\]?$")
 
 
-def main() -> None:
-    start_process_tree(lifeline_fd=0)
-    order_path, result_path = map(Path, sys.argv[1:])
-    del sys.argv[1:]  # A handler may parse its command line.
-    order = msgspec.msgpack.decode(order_path.read_bytes(), type=Order)
-    result_path.write_bytes(msgspec.msgpack.encode(_trace(order)))
-    leave(0)
+def answer_sample(loader: Loader, sample: Sample) -> bytes:
+    assert loader.handler
+    headers = {name.upper(): value for name, value in sample.headers.items()}
+    request = HandlerRequest(os.urandom(8).hex(), bytearray(sample.body), headers)
+    return whole_answer(Batcher(loader.handler, loader.context), loader.context, request)
+
+
+def users_objects(loader: Loader) -> dict[str, object]:
+    """The model, the handler's own modules and the context, by name."""
+    assert loader.handler
+    modules = list(sys.modules.items())
+    own = {name: each for name, each in modules if _file_in(each, loader.order.model_dir)}
+    return {**_held_for_the_user(loader.handler), **own, "context": loader.context}
 
 
 def _trace(order: Order) -> list[Holder]:
     Device(order.load.device)
     loader, folder = Loader(order.load), order.load.model_dir
-    handler = loader.finish()
-    batcher = Batcher(handler, loader.context)
-    headers = {name.upper(): value for name, value in order.sample.headers.items()}
+    loader.finish()
 
     def walk_after(calls: int, first: dict[str, Holding] | None) -> dict[str, Holding]:
         for _ in range(calls):
-            request = HandlerRequest(
-                os.urandom(8).hex(), bytearray(order.sample.body), dict(headers)
-            )
-            whole_answer(batcher, loader.context, request)
+            answer_sample(loader, order.sample)
         gc.collect()
-        modules = {name: each for name, each in list(sys.modules.items()) if name != "__main__"}
-        own = {name: each for name, each in modules.items() if _file_in(each, folder)}
-        users = {**_held_for_the_user(handler), **own, "context": loader.context}
-        return walk_heap(users, {n: each for n, each in modules.items() if n not in own}, first)
+        libraries = {
+            name: each
+            for name, each in list(sys.modules.items())
+            if name != "__main__" and not _file_in(each, folder)
+        }
+        return walk_heap(users_objects(loader), libraries, first)
 
     before = walk_after(2, None)
     holders = []
@@ -140,4 +139,4 @@ def _last_word(node: ast.AST) -> object:
 
 
 if __name__ == "__main__":
-    main()
+    carry_out_order(_trace)

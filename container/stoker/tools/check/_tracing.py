@@ -1,27 +1,12 @@
-"""Starting the tracer, once the server has stopped and its memory is free."""
+"""The measurements that need the model in a process of their own."""
 
-import os
-import subprocess
-import tempfile
-from pathlib import Path
-
-import msgspec
-
-from stoker._logs import Log
 from stoker.common import Settings, StartError
-from stoker.ipc import Load, PreforkStage
-from stoker.model import prepare_model
-from stoker.system import kill_process_tree
-from stoker.tools.check._record import Holder, Record, Sample
+from stoker.ipc import PreforkStage
+from stoker.tools.check._comparison import differences_due_to_deferring, has_differences
+from stoker.tools.check._record import Comparison, Holder, Record, Sample, Snapshot
+from stoker.tools.check._side_process import side_processes
 
 _LEAST_CALLS, _MOST_CALLS = 2, 5
-_PATIENCE_S = 120
-
-
-class Order(msgspec.Struct):
-    load: Load
-    sample: Sample
-    calls: int
 
 
 def trace_leak(
@@ -29,49 +14,27 @@ def trace_leak(
 ) -> None:
     """Fill in the record's `holders`, or else its `trace_failure`."""
     calls = max(_LEAST_CALLS, min(_MOST_CALLS, int(budget_s / 4 / record.usual_call_s)))
-    limit_s = _PATIENCE_S + 3 * (record.load_s + (calls + 2) * record.calls[0].duration_s)
-    with tempfile.TemporaryDirectory(prefix="stoker-", ignore_cleanup_errors=True) as folder:
-        scratch = Path(folder)
-        try:
-            model = prepare_model(source, scratch, _silent_log(), settings)
-            device = "cuda" if record.gpus else "cpu"
-            limits = 1, 0, settings.max_batch_size  # One thread, and a cleanup after each call.
-            load = Load(model.folder, device, PreforkStage.MODEL, *limits, settings.dialect)
-            environ = {**os.environ, **model.environ, "CUDA_VISIBLE_DEVICES": ",".join(record.gpus)}
-            order = Order(load, sample, calls)
-            record.holders = _run_tracer(model.python, order, environ, scratch, limit_s)
-        except (StartError, OSError) as error:
-            record.trace_failure = str(error)
+    try:
+        with side_processes(source, settings, record) as side:
+            record.holders = side.run("_tracer", sample, calls, PreforkStage.MODEL, list[Holder])
+    except (StartError, OSError) as error:
+        record.trace_failure = str(error)
 
 
-def _run_tracer(
-    python: str, order: Order, environ: dict[str, str], scratch: Path, limit_s: float
-) -> list[Holder]:
-    order_path, result_path, errors_path = (scratch / n for n in ("order", "result", "errors"))
-    order_path.write_bytes(msgspec.msgpack.encode(order))
-    with (
-        errors_path.open("wb") as errors,
-        subprocess.Popen(
-            [python, "-P", "-m", "stoker.tools.check._tracer", order_path, result_path],
-            env=environ,
-            stdin=subprocess.PIPE,  # Its lifeline.
-            stdout=subprocess.DEVNULL,
-            stderr=errors,
-            start_new_session=True,
-        ) as tracer,
-    ):
-        try:
-            tracer.wait(limit_s)
-        except subprocess.TimeoutExpired:
-            raise StartError(f"it took over {limit_s:.0f} s") from None
-        finally:
-            kill_process_tree(tracer.pid)
-    if not result_path.exists():
-        last_line = errors_path.read_text(errors="replace").strip().rpartition("\n")[2]
-        raise StartError(last_line or f"it ended with status {tracer.returncode}")
-    return msgspec.msgpack.decode(result_path.read_bytes(), type=list[Holder])
+def compare_loads(source: str, sample: Sample, settings: Settings, record: Record) -> None:
+    """Fill in the record's `comparison`, of a deferred load with an ordinary one."""
+    try:
+        with side_processes(source, settings, record) as side:
 
+            def load(stage: PreforkStage) -> Snapshot:
+                snapshot: Snapshot = side.run("_snapshot", sample, 1, stage, Snapshot)
+                return snapshot
 
-def _silent_log() -> Log:
-    """The server has already logged all that preparing the model has to say."""
-    return Log("json", os.open(os.devnull, os.O_WRONLY))
+            deferred, plain = load(PreforkStage.MODEL), load(PreforkStage.TORCH)
+            if deferred.fallback:
+                raise StartError(deferred.fallback)
+            again = load(PreforkStage.TORCH) if has_differences(plain, deferred) else plain
+        differences = differences_due_to_deferring(plain, again, deferred)
+        record.comparison = Comparison(len(plain.tensors), differences)
+    except (StartError, OSError) as error:
+        record.comparison = Comparison(failure=str(error))

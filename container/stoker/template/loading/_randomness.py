@@ -27,7 +27,8 @@ class Randomness:
         self._numpy_unseeded: list[Any] = []
         self._is_numpy_global_seeded = False
         self._torch_mark = secrets.randbits(63)  # Seeding erases it.
-        torch.manual_seed(self._torch_mark)
+        # Only the CPU's. A GPU's generator is made after the fork, with a seed of its own.
+        torch.default_generator.manual_seed(self._torch_mark)
         self._libraries_seeds = {_TORCHS_DEFAULT_SEED, *map(_seed_of, _find_generators())}
         self._watch_python()
         self._watch_numpy()
@@ -53,7 +54,7 @@ class Randomness:
     def reseed(self) -> None:
         """Call in each new worker."""
         if torch.initial_seed() == self._torch_mark:
-            torch.manual_seed(secrets.randbits(63))
+            torch.default_generator.manual_seed(secrets.randbits(63))
         if not self._is_numpy_global_seeded:
             np.random.seed()
         for bits in self._numpy_unseeded:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from stoker.template._randomness import Randomness
+from stoker.template.loading._randomness import Randomness
 from stoker.worker import Heap, flush_files
 
 

@@ -1,0 +1,75 @@
+"""Loading as much of the model as a fork can carry, one stage at a time."""
+
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+
+from stoker.ipc import PreforkStage, wire
+from stoker.template.loading._after_fork import AfterFork
+from stoker.template.loading._fork_safety import ForkInspector, Taint
+from stoker.template.loading.deferral import CannotDefer, Deferral, find_obstacle
+from stoker.worker import Loader, require_cuda_build
+
+_ACTIVITIES = {
+    PreforkStage.IMPORTS: "importing the handler",
+    PreforkStage.WEIGHTS: "preloading the weights",
+    PreforkStage.MODEL: "loading the model",
+}
+
+
+class StagedLoad:
+    """`abandon` reports to the front and exits, from any thread."""
+
+    def __init__(
+        self, loader: Loader, after_fork: AfterFork, abandon: Callable[[wire.Message], object]
+    ) -> None:
+        self._loader = loader
+        self._after_fork = after_fork
+        self._abandon = abandon
+        self._safe_stage = PreforkStage.TORCH  # Known to be forkable, even with nothing deferred.
+
+    def run(self) -> wire.Message:
+        order = self._loader.order
+        if order.device != "cuda":
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # So that "cuda if available" agrees with us.
+            return self._load(order.stage)
+        require_cuda_build()
+        # NVML may start a thread, and would count every GPU where a worker sees only its own.
+        # The name is private. If it moves, asking for the count costs a stage, and nothing worse.
+        torch.cuda._device_count_nvml = lambda: order.gpus_per_worker
+        if order.stage < PreforkStage.MODEL:
+            return self._load(order.stage)
+        if obstacle := find_obstacle(order):
+            return self._load(PreforkStage.WEIGHTS, obstacle=obstacle)
+        try:
+            with Deferral(order, lambda why: self._abandon(self._fallback(why))) as deferral:
+                return self._load(order.stage, deferral)
+        except CannotDefer as failure:
+            return self._fallback(str(failure))
+
+    def _load(
+        self, limit: PreforkStage, deferral: Deferral | None = None, obstacle: str | None = None
+    ) -> wire.Message:
+        loader, after_fork, inspector = self._loader, self._after_fork, ForkInspector()
+        while stage := loader.next_stage(limit):
+            if not (deferral and deferral.has_used_gpu):
+                self._safe_stage = loader.stage
+            with after_fork.loading(), deferral.step() if deferral else nullcontext():
+                loader.load(stage)
+            taint = inspector.find_taint()
+            if not taint and (generator := after_fork.randomness.inspect()):
+                taint = Taint(generator)
+            if taint:
+                reason = f"{_ACTIVITIES[stage]} {taint.what}"
+                return wire.Tainted(self._safe_stage, reason, taint.cause, taint.is_exclusive)
+        if deferral:
+            loader.upload = deferral.finish()
+        after_fork.settle(inspector.files_being_read())
+        return wire.Loaded(
+            loader.stage, loader.handler.dialect if loader.handler else None, obstacle
+        )
+
+    def _fallback(self, reason: str) -> wire.Tainted:
+        return wire.Tainted(self._safe_stage, reason, "gpu", is_exclusive=False)

@@ -1,0 +1,115 @@
+"""A deferred load, from its start to the upload that it leaves for each worker."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from traceback import walk_stack, walk_tb
+from typing import Self
+
+import torch
+
+from stoker.ipc import Load
+from stoker.system import is_cuda_initialised
+from stoker.template.loading.deferral._attempt import MOVE_IT, Attempt, CannotDefer
+from stoker.template.loading.deferral._device_queries import DeviceQueries
+from stoker.template.loading.deferral._file_loaders import FileLoaders
+from stoker.template.loading.deferral._storages import Storages
+from stoker.template.loading.deferral._tensor_calls import DispatchMode, FunctionMode, TensorCalls
+from stoker.template.loading.deferral._upload import upload
+from stoker.worker import describe
+
+# This leans on torch's private names. Add a version once tests/gpu/test_deferred.py passes on it.
+_TRIED_VERSIONS = ("2.7", "2.14")
+_WATCH_INTERVAL_S = 0.01
+_UNWIND_S = 3.0
+
+
+def find_obstacle(order: Load) -> str | None:
+    """Why no load could be deferred here."""
+    if order.gpus_per_worker > 1:
+        return "uploads are deferred only for workers that have one GPU"
+    if ".".join(torch.__version__.split(".")[:2]) not in _TRIED_VERSIONS:
+        tried = ", ".join(_TRIED_VERSIONS)
+        return f"uploads are deferred only with torch {tried}, and this is {torch.__version__}"
+    return None
+
+
+class Deferral:
+    """Load within a `with` block. `on_stuck` must exit, if a load that has failed does not end."""
+
+    def __init__(self, order: Load, on_stuck: Callable[[str], object]) -> None:
+        self._order = order
+        self._on_stuck = on_stuck
+        self._attempt = attempt = Attempt(order.model_dir)
+        self._storages = Storages(attempt)
+        self._calls = TensorCalls(attempt, self._storages)
+        self._queries = DeviceQueries(attempt, self._storages, self._calls, order.gpus)
+        self._has_ended = threading.Event()
+
+    def __enter__(self) -> Self:
+        attempt, start = self._attempt, threading.Thread.start
+        watcher = threading.Thread(target=self._watch, name="stoker-deferral", daemon=True)
+        watcher.start()
+        attempt.cleanups.callback(watcher.join)
+        attempt.cleanups.callback(self._has_ended.set)
+
+        def start_in_modes(thread: threading.Thread) -> None:
+            thread.run = self._modes()(thread.run)  # type: ignore[method-assign]
+            start(thread)
+
+        attempt.replace(threading.Thread, "start", start_in_modes)
+        self._queries.install()
+        FileLoaders(attempt, self._storages, self._calls).install()
+        attempt.cleanups.enter_context(self._modes())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._attempt.end()
+
+    @property
+    def has_used_gpu(self) -> bool:
+        """Whether an ordinary load would have initialised CUDA by now."""
+        return self._attempt.has_used_gpu
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Raises CannotDefer, whatever the load has made of that in the meantime."""
+        attempt = self._attempt
+        try:
+            yield
+        except CannotDefer:
+            raise
+        except BaseException as error:
+            if not attempt.has_used_gpu:
+                attempt.check()
+                raise
+            # It may be our doing. If it is not, the ordinary load will say so.
+            frames = list(walk_tb((error.__cause__ or error).__traceback__))
+            what = f"raised {describe(error)[:200]!r} with its uploads deferred"
+            attempt.fail(what, "set preload=weights", attempt.where(reversed(frames)))
+        attempt.check()
+
+    def finish(self) -> Callable[[], None]:
+        """Call at the end of the load. Returns the upload, for a process that may use CUDA."""
+        with torch._C.DisableTorchFunction():
+            groups = self._storages.find_tensors()
+        self._queries.check_fit(self._order.workers_per_gpu)
+        return partial(upload, groups)
+
+    @contextmanager
+    def _modes(self) -> Iterator[None]:
+        """They hold for one thread."""
+        with FunctionMode(self._calls), DispatchMode(self._calls):
+            yield
+
+    def _watch(self) -> None:
+        """Native code can go to the driver unseen, and a library can swallow any exception."""
+        attempt, main = self._attempt, threading.main_thread().ident or 0
+        while not self._has_ended.wait(_WATCH_INTERVAL_S):
+            if is_cuda_initialised():
+                where = attempt.where(walk_stack(sys._current_frames()[main]))
+                attempt.fail("initialises CUDA from native code", MOVE_IT, f"the code near {where}")
+            if attempt.failure and not self._has_ended.wait(_UNWIND_S):
+                self._on_stuck(attempt.failure)

@@ -1,0 +1,1 @@
+"""Loading one model both ways, deferred and ordinary, to compare the two."""

@@ -1,0 +1,498 @@
+"""A handler that loads in whichever way $WAY names. files.py writes what it reads.
+
+Each way returns a model, and perhaps other things that it has made. One that is marked with words
+must fall back, for a reason that has those words. Any other must be deferred.
+"""
+
+import contextlib
+import copy
+import ctypes
+import json
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import nn
+
+WAYS = {}
+ON_IMPORT = torch.ones(2).cuda() if os.environ.get("WAY") == "on_import" else None
+
+
+def way(function=None, *, falls_back=None, needs=None):
+    def register(function):
+        function.falls_back, function.needs = falls_back, needs
+        WAYS[function.__name__] = function
+        return function
+
+    return register(function) if function else register
+
+
+def model_fn(model_dir):
+    made = WAYS[os.environ["WAY"]]()
+    return made if isinstance(made, tuple) else (made,)
+
+
+@torch.no_grad()
+def transform_fn(made, body, content_type, accept):
+    model = made[0]
+    if isinstance(model, nn.Module):
+        answer = model(torch.linspace(-1, 1, 24).view(3, 8).to(next(model.parameters())))
+    else:
+        answer = model()
+    return json.dumps(answer, default=lambda each: each.tolist()), "application/json"
+
+
+def net(**options):
+    layers = (
+        nn.Linear(8, 300, **options),
+        nn.BatchNorm1d(300, **options),
+        nn.Linear(300, 300, **options),
+    )
+    return nn.Sequential(*layers, nn.Linear(300, 2, **options)).eval()
+
+
+def loaded():
+    model = net()
+    model.load_state_dict(torch.load("state.pt"))
+    return model
+
+
+def assigned(state):
+    with torch.device("meta"):
+        model = net()
+    model.load_state_dict(state, assign=True)
+    return model
+
+
+# As people write it.
+
+
+@way
+def to_device():
+    return loaded().to(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+@way
+def cuda_then_half():
+    return loaded().cuda().half()
+
+
+@way
+def to_device_and_type():
+    return loaded().to(0, torch.bfloat16, non_blocking=True)
+
+
+@way
+def state_copied_into_a_model_on_the_gpu():
+    model = net().cuda()
+    model.load_state_dict(torch.load("state.pt"))
+    return model
+
+
+@way
+def state_loaded_to_the_gpu_and_copied_to_the_cpu():
+    model = net()
+    model.load_state_dict(torch.load("state.pt", map_location="cuda"))
+    return model.cuda()
+
+
+@way
+def state_assigned():
+    return assigned(torch.load("state.pt", map_location=torch.device("cuda:0"), mmap=True))
+
+
+@way
+def state_in_the_old_format():
+    return assigned(torch.load("old.pt", map_location={"cpu": "cuda:0"}))
+
+
+@way
+def state_that_was_saved_from_a_gpu():
+    return assigned(torch.load("from_gpu.pt"))
+
+
+@way
+def whole_pickled_model():
+    return torch.load("whole.pt", map_location="cuda", weights_only=False)
+
+
+@way
+def saved_views():
+    return loaded().cuda(), torch.load("views.pt", map_location="cuda")
+
+
+@way
+def to_empty():
+    model = net(device="meta").to_empty(device="cuda")
+    model.load_state_dict(torch.load("state.pt"))
+    return model
+
+
+@way
+def safetensors_file():
+    return assigned(safetensors.torch.load_file("state.safetensors", device="cuda"))
+
+
+@way
+def safetensors_by_hand():
+    with safetensors.safe_open("state.safetensors", framework="pt", device=0) as file:
+        state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        return assigned(state), file.get_slice("2.weight")[1:3]
+
+
+@way
+def torchscript_with_map_location():
+    return torch.jit.load("script.pt", map_location="cuda")
+
+
+@way
+def torchscript_moved():
+    return torch.jit.load("script.pt").to("cuda")
+
+
+@way
+def scripted_after_the_move():
+    return torch.jit.script(loaded().cuda())
+
+
+@way
+def factories():
+    like = torch.ones(2, 3, 4, 5, device="cuda").to(memory_format=torch.channels_last)
+    return loaded().cuda(), [
+        torch.zeros(300, 300, device=0),
+        torch.full((2,), 0.1, device="cuda", dtype=torch.half),
+        torch.tensor([[1, 2]], device="cuda"),
+        torch.tensor(2.0, device="cuda", requires_grad=True),
+        torch.as_tensor(np.ones((2, 3)).T, device="cuda"),
+        torch.arange(3, 20, 2, device="cuda"),
+        torch.eye(3, device="cuda").tril(),
+        torch.empty(0, device="cuda"),
+        torch.zeros_like(like),
+        torch.ones_like(like, device="cpu"),
+        like.new_ones(2),
+        like.new_tensor([1, 2]),
+        torch.ones(2).type_as(like),
+    ]
+
+
+@way
+def default_device():
+    with torch.device("cuda"):
+        mean = torch.tensor([0.5, 0.25]).view(1, 2)
+    model = loaded().cuda()
+    torch.set_default_device("cuda")
+    return (lambda: model(torch.ones(1, 8)) - mean), model
+
+
+@way
+def global_and_closure():
+    global MEAN
+    MEAN, scale, model = (
+        torch.tensor([2.0], device="cuda").view(1, 1),
+        torch.ones(2).cuda(),
+        loaded(),
+    )
+    return (lambda: model(torch.ones(1, 8).cuda()) * MEAN * scale), model.cuda()
+
+
+@way
+def on_import():
+    return loaded().cuda()
+
+
+@way
+def tied_weights():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).cuda()
+    model[1].weight = model[0].weight
+    return model
+
+
+@way
+def under_inference_mode():
+    with torch.inference_mode():
+        return loaded().cuda(), torch.ones(3, device="cuda")[1:]
+
+
+@way
+def asks_about_the_device():
+    torch.cuda.set_device(0)
+    card = torch.cuda.get_device_properties(torch.cuda.current_device())
+    with torch.cuda.device(0):
+        model = loaded().to("cuda", torch.bfloat16 if torch.cuda.is_bf16_supported() else None)
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    weight = model[0].weight
+    facts = [torch.cuda.get_device_name(), torch.cuda.get_device_capability(), card.total_memory]
+    facts += [str(weight.device), weight.is_cuda, weight.is_cpu, weight.get_device(), weight.type()]
+    return (lambda: [facts, card.warp_size, torch.cuda.get_arch_list()]), model
+
+
+@way
+def moved_by_a_pool():
+    with ThreadPoolExecutor(2) as pool:
+        state = torch.load("state.pt")
+        return assigned(dict(zip(state, pool.map(torch.Tensor.cuda, state.values()), strict=True)))
+
+
+@way
+def seeds_the_gpu():
+    torch.cuda.manual_seed(7)
+    return (lambda: torch.rand(3, device="cuda")), loaded().cuda()
+
+
+# Libraries.
+
+
+def ask_bert(model):
+    return (lambda: model(torch.tensor([[2, 5, 6, 3]], device=model.device))[0]), model
+
+
+@way(needs="transformers")
+def transformers_moved():
+    from transformers import AutoModel
+
+    return ask_bert(AutoModel.from_pretrained("bert").to("cuda"))
+
+
+@way(needs="accelerate")
+def transformers_device_map():
+    from transformers import AutoModel
+
+    return ask_bert(AutoModel.from_pretrained("bert", device_map="cuda", dtype=torch.half))
+
+
+@way(needs="accelerate")
+def transformers_device_map_auto():
+    from transformers import AutoModelForCausalLM
+
+    return ask_bert(AutoModelForCausalLM.from_pretrained("llama", device_map="auto"))
+
+
+@way(needs="transformers")
+def transformers_tied():
+    from transformers import AutoModelForCausalLM
+
+    return ask_bert(AutoModelForCausalLM.from_pretrained("gpt2").cuda())
+
+
+@way(needs="transformers")
+def transformers_pipeline():
+    from transformers import pipeline
+
+    classify = pipeline("text-classification", "bert", device=0)
+    return (lambda: classify("good fun")), classify.model
+
+
+@way(needs="sentence_transformers")
+def sentence_transformer():
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer("./bert")
+    return (lambda: [str(model.device), model.encode("good fun")]), model
+
+
+@way(needs="timm")
+def timm_channels_last():
+    import timm
+
+    model = timm.create_model("test_resnet").eval().to("cuda", memory_format=torch.channels_last)
+    return (lambda: model(torch.ones(1, 3, 32, 32).cuda())), model
+
+
+@way(needs="diffusers")
+def diffusers_pipeline():
+    from diffusers import DDPMPipeline
+
+    pipeline = DDPMPipeline.from_pretrained("ddpm").to("cuda")
+    return (lambda: pipeline.unet(torch.ones(1, 3, 8, 8).cuda(), 1).sample), pipeline.unet
+
+
+@way(needs="ts")
+def torchserve_base_handler():
+    from ts.torch_handler.base_handler import BaseHandler
+
+    from stoker_handler import Context
+
+    context, handler = Context(".", device="cuda"), BaseHandler()
+    context.manifest = {"model": {"serializedFile": "script.pt"}}
+    handler.initialize(context)
+    return handler.model
+
+
+# Meant to fool it, and still the same.
+
+
+@way
+def source_changed_after_the_move():
+    array, tensor = np.ones(3), torch.ones(3)
+    moved = torch.as_tensor(array, device="cuda"), tensor.cuda()
+    array[0] = tensor[0] = 5
+    back = moved[1].cpu()
+    back[1] = 7
+    return loaded().cuda(), moved, tensor, back
+
+
+@way
+def written_through_a_view():
+    table = torch.zeros(4, 6, device="cuda")
+    row, column = table[1], table.t()[2]
+    row[1:] = torch.arange(5)
+    column.fill_(9)
+    return (lambda: [column.add_(1), table]), table, row, column.expand(2, 4), table.reshape(-1)
+
+
+@way
+def data_swapped():
+    model = loaded()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to("cuda")
+    model.to(model[0].weight)
+    model[0].bias.data = torch.cat(model[0].bias.data.chunk(2)[::-1])
+    return model
+
+
+@way
+def there_and_back():
+    return loaded().cuda().cpu()
+
+
+# What cannot be known to be the same.
+
+
+@way(falls_back="computes on the GPU .linear.*warmup/")
+def forward_pass():
+    model = loaded().cuda()
+    model(torch.ones(2, 8).cuda())
+    return model
+
+
+@way(falls_back="computes on the GPU .linear")
+def forward_pass_that_swallows_everything():
+    model = loaded().cuda()
+    with contextlib.suppress(BaseException):
+        model(torch.ones(2, 8).cuda())
+    return model
+
+
+@way(falls_back="computes on the GPU")
+def forward_pass_in_torchscript():
+    model = torch.jit.load("script.pt", map_location="cuda")
+    with contextlib.suppress(RuntimeError):
+        model(torch.ones(2, 8).cuda())
+    return model
+
+
+@way(falls_back="computes on the GPU .mul")
+def arithmetic_in_a_thread():
+    model = loaded().cuda()
+    thread = threading.Thread(target=lambda: model[0].weight.data.mul_(2))
+    thread.start()
+    thread.join()
+    return model
+
+
+@way(falls_back="random numbers")
+def built_on_the_gpu():
+    return net(device="cuda")
+
+
+@way(falls_back="arange")
+def range_of_fractions():
+    return loaded().cuda(), torch.arange(0, 1, 0.1, device="cuda")
+
+
+@way(falls_back="cast to integers")
+def floats_to_integers():
+    return loaded().cuda(), torch.tensor([1e20], device="cuda").int()
+
+
+@way(falls_back="has constants")
+def frozen_torchscript():
+    model = torch.jit.load("frozen.pt", map_location="cuda")
+    return lambda: model(torch.ones(1, 8).cuda())
+
+
+@way(falls_back="freezes")
+def frozen_after_the_move():
+    model = torch.jit.freeze(torch.jit.script(loaded().cuda()))
+    return lambda: model(torch.ones(1, 8).cuda())
+
+
+class Keeper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.kept = torch.ones(1)
+
+    def forward(self, x):
+        self.kept = x[1:]
+
+
+@way(falls_back="native code then holds")
+def held_only_by_native_code():
+    keeper = torch.jit.script(Keeper())
+    keeper(torch.ones(3).cuda())
+    return loaded().cuda(), keeper
+
+
+@way(falls_back="autograd graph")
+def moved_with_its_graph():
+    return loaded().cuda(), torch.ones(2, requires_grad=True).cuda()
+
+
+@way(falls_back="address")
+def keeps_an_address():
+    model = loaded().cuda()
+    return model, model[0].weight.data_ptr()
+
+
+@way(falls_back="numpy")
+def tells_the_device_by_an_error():
+    try:
+        torch.ones(1).cuda().numpy()
+    except TypeError:
+        return loaded().cuda()
+    return loaded()
+
+
+@way(falls_back="how much GPU memory")
+def sized_by_free_memory():
+    return loaded().cuda(), torch.cuda.mem_get_info()
+
+
+@way(falls_back="needs CUDA itself")
+def makes_a_stream():
+    return loaded().cuda(), torch.cuda.current_stream()
+
+
+@way(falls_back="sparse")
+def sparse():
+    return loaded().cuda(), torch.eye(2).to_sparse().cuda()
+
+
+@way(falls_back="__deepcopy__")
+def deep_copy():
+    return copy.deepcopy(loaded().cuda())
+
+
+@way(falls_back="initialises CUDA from native code")
+def native_library():
+    ctypes.CDLL("libcuda.so.1").cuInit(0), time.sleep(0.5)  # As long as a context takes.
+    return loaded().cuda()
+
+
+# For tests/gpu/test_deferred.py to fill in.
+
+
+@way
+def program():
+    """$PROGRAM is a list of expressions, each over the tensors that the earlier ones gave."""
+    made = [torch.arange(24.0).view(2, 3, 4) / 7, torch.arange(6).view(2, 3).cuda()]
+    for expression, *picks in json.loads(os.environ["PROGRAM"]):
+        a, b = (made[-1 - pick % len(made)] for pick in picks)
+        with contextlib.suppress(RuntimeError, IndexError):  # It does not fit these tensors.
+            made.append(eval(expression, {"torch": torch, "a": a, "b": b}))
+    return (lambda: [each.float().sum() for each in made]), made

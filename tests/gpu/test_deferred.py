@@ -1,0 +1,100 @@
+"""The differential test: a deferred load gives what an ordinary one does, or else falls back."""
+
+import importlib.util
+import json
+import re
+import subprocess
+import sys
+
+import msgspec
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from stoker.tools.check._record import Snapshot
+from tests.gpu.loads.ways import WAYS
+from tests.harness import ROOT, clean_environ
+
+
+@pytest.fixture(scope="module")
+def load_both_ways(one_gpu, tmp_path_factory):
+    command = [sys.executable, "-m", "tests.gpu.loads", tmp_path_factory.mktemp("model")]
+    environ = clean_environ(**one_gpu, PYTORCH_NVML_BASED_CUDA_CHECK="1")
+    environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=ROOT, env=environ, **pipes) as process:
+
+        def load(**variables):
+            print(json.dumps(variables), file=process.stdin, flush=True)
+            lines = [process.stdout.readline() for _ in range(2)]
+            return [msgspec.json.decode(line, type=Snapshot) for line in lines]
+
+        yield load
+
+
+@pytest.mark.parametrize("name", [name for name in WAYS if name != "program"])
+def test_a_way_of_loading(load_both_ways, name):
+    way = WAYS[name]
+    if way.needs and not importlib.util.find_spec(way.needs):
+        pytest.skip(f"needs {way.needs}")
+    plain, deferred = load_both_ways(WAY=name)
+    if way.falls_back:
+        assert re.search(rf"code/inference.py:\d+ .*{way.falls_back}", deferred.fallback or "")
+        return
+    assert deferred.fallback is None
+    assert deferred.tensors == plain.tensors
+    assert json.loads(deferred.answer) == json.loads(plain.answer)
+    devices = {facts["device"] for facts in plain.tensors.values()}
+    assert ("cuda:0" in devices) == (name != "there_and_back")
+
+
+# Each makes a tensor, or changes one, from two earlier ones.
+EXPRESSIONS = """
+    a.cuda()
+    a.cpu()
+    a.to(b)
+    a.to(b.device)
+    a.to("cuda", torch.half)
+    a.to("cuda", copy=True)
+    a.to(memory_format=torch.contiguous_format)
+    a[None].to("cuda", memory_format=torch.channels_last)
+    a.type_as(b)
+    a.bfloat16()
+    a.double()
+    a.clone()
+    a.contiguous()
+    a.detach()
+    torch.nn.Parameter(a, requires_grad=False)
+    torch.as_tensor(a, device="cuda")
+    torch.zeros_like(a)
+    torch.ones_like(a, device="cuda")
+    a.new_full((2, 2), 3)
+    a.transpose(0, -1)
+    a.reshape(-1)
+    a[1:]
+    a[..., ::2]
+    a[-1]
+    a[None].expand(2, *a.shape)
+    torch.cat([a, a])
+    torch.stack([a, b])
+    a.fill_(5)
+    a[0].zero_()
+    a.copy_(b)
+    a.__setitem__(0, b[0]) or a
+    setattr(a, "data", a.data.to(b.device)) or a
+""".strip().splitlines()
+STEPS = st.tuples(st.sampled_from(EXPRESSIONS).map(str.strip), st.integers(0, 5), st.integers(0, 5))
+
+
+def test_random_copies_casts_views_and_changes(load_both_ways):
+    fallbacks = []
+
+    @settings(max_examples=40, phases=[Phase.generate])  # Shrinking would take many minutes.
+    @given(st.lists(STEPS, min_size=10, max_size=25))
+    def compare(program):
+        plain, deferred = load_both_ways(WAY="program", PROGRAM=json.dumps(program))
+        fallbacks.append(deferred.fallback)
+        assert deferred.fallback or deferred == plain
+
+    compare()
+    assert fallbacks.count(None) >= len(fallbacks) / 2, fallbacks
