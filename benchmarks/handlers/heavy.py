@@ -27,4 +27,4 @@ def transform_fn(model, body, content_type, accept):
         os._exit(1)
     if body == b"large":
         torch.empty(2**30, dtype=torch.uint8, device="cuda")
-    return str(next(model.parameters()).flatten()[:1000].sum().item()), "text/plain"
+    return str(int(next(model.parameters()).flatten()[:1000].sum())), "text/plain"

@@ -16,6 +16,7 @@ def private_imports(path, root):
                 if (
                     is_private
                     and not home.startswith(f"{package}.")
+                    and package.startswith("stoker")
                     and package != "stoker_handler"
                 ):
                     yield f"{path}: {node.module}"

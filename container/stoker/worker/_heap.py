@@ -8,6 +8,7 @@ import weakref
 from _thread import LockType
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
+from itertools import compress, filterfalse
 from types import FunctionType
 from typing import Any
 
@@ -45,15 +46,19 @@ class Heap:
 
 
 def find_unfrozen(kinds: Kinds) -> list[Any]:
-    """A slower search for any kind, even one that the collector does not track."""
+    """Of the objects that the collector tracks, as it does all but the simplest."""
+    return _of_wanted_type(gc.get_objects(), lambda kind: issubclass(kind, kinds))
+
+
+def find_untracked(kind: type) -> list[Any]:
+    """A slower search, for a kind that the collector does not track."""
     found, holders = [], gc.get_objects()
     while holders:
-        found += _of_wanted_type(holders, lambda kind: issubclass(kind, kinds))
-        untracked = [each for each in gc.get_referents(*holders) if not gc.is_tracked(each)]
-        holders = _of_wanted_type(
-            untracked, lambda kind: kind in (tuple, dict) or issubclass(kind, kinds)
+        wanted = _of_wanted_type(
+            gc.get_referents(*holders), lambda each: each in (tuple, dict) or issubclass(each, kind)
         )
-        holders = list({id(each): each for each in holders}.values())
+        holders = list({id(each): each for each in filterfalse(gc.is_tracked, wanted)}.values())
+        found += _of_wanted_type(holders, lambda each: issubclass(each, kind))
     return found
 
 
@@ -67,8 +72,9 @@ def _is_remembered(kind: type) -> bool:
 
 def _of_wanted_type(objects: Iterable[Any], is_wanted: Callable[[type], bool]) -> list[Any]:
     # Not isinstance, which would wake lazy modules and other proxies by asking for __class__.
-    wanted = set(filter(is_wanted, set(map(type, objects))))
-    return [each for each in objects if type(each) in wanted]
+    types = list(map(type, objects))
+    wanted = set(filter(is_wanted, set(types)))
+    return list(compress(objects, map(wanted.__contains__, types))) if wanted else []
 
 
 def _reference(target: Any) -> Callable[[], Any]:

@@ -32,6 +32,7 @@ def test_it_becomes_the_replacement_once_the_old_worker_has_gone():
     world = started()
     (standby,), (worker,) = world.standbys, world.loaded
     world.stand_by(standby)
+    world.advance(2)
     world.die(worker)
     assert (world.state, world.loading) == ("recovering", [])
     world.reap(worker)

@@ -10,6 +10,8 @@ import torch
 from stoker.template.loading._randomness import Randomness
 from stoker.worker import Heap, flush_files
 
+_NEVER = 2**30
+
 
 class AfterFork:
     """Made in the template before user code runs, and claimed by each worker."""
@@ -27,13 +29,18 @@ class AfterFork:
     def loading(self) -> Iterator[None]:
         """Give user code its share of the cores, then stop torch's pools and note its choice."""
         torch.set_num_threads(self._threads)
+        # Large imports would set off many full collections, and one is to come anyway.
+        usual = gc.get_threshold()
+        gc.set_threshold(*usual[:2], _NEVER)
         yield
+        if gc.get_threshold()[2] == _NEVER:
+            gc.set_threshold(*usual)
         self._threads = torch.get_num_threads()
         torch.set_num_threads(1)
 
     def settle(self, open_files: list[int]) -> None:
+        """Call after collecting garbage."""
         self._open_files = open_files
-        gc.collect()
         self.heap.freeze()
         flush_files(self.heap)  # Or every worker would write the same bytes again.
 

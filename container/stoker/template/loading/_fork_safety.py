@@ -23,7 +23,12 @@ import psutil
 import torch
 
 from stoker.system import is_cuda_initialised
-from stoker.worker import close_hub_connection, open_descriptors, stop_progress_monitors
+from stoker.worker import (
+    close_hub_connection,
+    find_unfrozen,
+    open_descriptors,
+    stop_progress_monitors,
+)
 
 # Long enough for a pool that was told to shut down, as transformers' loader is, to finish.
 _THREAD_EXIT_WAIT_S = 0.3
@@ -85,8 +90,8 @@ class ForkInspector:
             what = "a lock" if path.startswith("/dev/shm/sem.") else "writable memory"
             return Taint(f"made {what} that every worker would share")
         compressors = [name for name in ("gzip", "bz2", "lzma") if name in sys.modules]
-        for file in gc.get_objects():
-            if type(file).__module__ in compressors and isinstance(file, io.IOBase):
+        for file in find_unfrozen(io.IOBase):
+            if type(file).__module__ in compressors:
                 with suppress(ValueError):  # It is closed.
                     if not file.closed and file.writable():
                         return Taint("left a compressed file open for writing")

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
-from stoker.worker import find_unfrozen
+from stoker.worker import find_unfrozen, find_untracked
 
 _TORCHS_DEFAULT_SEED = torch.Generator().initial_seed()
 _LARGEST_LIKELY_CHOICE = 2**32
@@ -106,7 +106,8 @@ class Randomness:
 
 
 def _find_generators() -> list[Any]:
-    return [torch.default_generator, *find_unfrozen((torch.Generator, np.random.BitGenerator))]
+    tracked = find_unfrozen((torch.Generator, np.random.BitGenerator))
+    return [torch.default_generator, *tracked, *find_untracked(torch.Generator)]
 
 
 def _seed_of(generator: Any) -> int:

@@ -1,5 +1,6 @@
 """Loading as much of the model as a fork can carry, one stage at a time."""
 
+import gc
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -64,6 +65,7 @@ class StagedLoad:
             if taint:
                 reason = f"{_ACTIVITIES[stage]} {taint.what}"
                 return wire.Tainted(self._safe_stage, reason, taint.cause, taint.is_exclusive)
+        gc.collect()
         if deferral:
             loader.upload = deferral.finish()
         after_fork.settle(inspector.files_being_read())

@@ -92,7 +92,7 @@ class Deferral:
         attempt.check()
 
     def finish(self) -> Callable[[], None]:
-        """Call at the end of the load. Returns the upload, for a process that may use CUDA."""
+        """Call last, after collecting garbage. Returns the upload, for a worker to run."""
         with torch._C.DisableTorchFunction():
             groups = self._storages.find_tensors()
         self._queries.check_fit(self._order.workers_per_gpu)

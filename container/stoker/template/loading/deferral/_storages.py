@@ -1,7 +1,6 @@
 """The host memory that stands in for the GPU's until a worker uploads it."""
 
 import fcntl
-import gc
 import os
 import shutil
 import tempfile
@@ -13,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from stoker.common import MB
 from stoker.system import Cgroup
 from stoker.template.loading.deferral._attempt import Attempt
+from stoker.worker import find_unfrozen
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _LEAST_FILE_BYTES = MB // 4
@@ -62,13 +62,10 @@ class Storages:
 
     def find_tensors(self) -> list[list[torch.Tensor]]:
         """For each storage, every tensor over it. Gives up if one is out of Python's reach."""
-        gc.collect()
         self._forget_freed()
-        objects = gc.get_objects()
-        found = [each for each in objects if issubclass(type(each), torch.Tensor)]
-        for module in (e for e in objects if issubclass(type(e), torch.jit.RecursiveScriptModule)):
+        found = find_unfrozen(torch.Tensor)
+        for module in find_unfrozen(torch.jit.RecursiveScriptModule):
             found += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        del objects
         groups: dict[int, dict[int, torch.Tensor]] = {key: {} for key in self._entries}
         for tensor in filter(self.holds, found):  # It grows.
             tensor._fix_weakref()
