@@ -17,7 +17,7 @@ from tests.harness import ROOT, clean_environ
 
 
 @pytest.fixture(scope="module")
-def load_both_ways(one_gpu, tmp_path_factory):
+def load(one_gpu, tmp_path_factory):
     command = [sys.executable, "-m", "tests.gpu.loads", tmp_path_factory.mktemp("model")]
     environ = clean_environ(**one_gpu, PYTORCH_NVML_BASED_CUDA_CHECK="1")
     environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
@@ -26,22 +26,24 @@ def load_both_ways(one_gpu, tmp_path_factory):
 
         def load(**variables):
             print(json.dumps(variables), file=process.stdin, flush=True)
-            lines = [process.stdout.readline() for _ in range(2)]
-            return [msgspec.json.decode(line, type=Snapshot) for line in lines]
+            return msgspec.json.decode(process.stdout.readline(), type=Snapshot)
 
         yield load
 
 
 @pytest.mark.parametrize("name", [name for name in WAYS if name != "program"])
-def test_a_way_of_loading(load_both_ways, name):
+def test_a_way_of_loading(load, name):
     way = WAYS[name]
     if way.needs and not importlib.util.find_spec(way.needs):
         pytest.skip(f"needs {way.needs}")
-    plain, deferred = load_both_ways(WAY=name)
+    deferred = load(WAY=name, STAGE="MODEL")
     if way.falls_back:
-        assert re.search(rf"code/inference.py:\d+ .*{way.falls_back}", deferred.fallback or "")
+        assert re.search(
+            rf"(inference.py:\d+|the handler) .*{way.falls_back}", deferred.fallback or ""
+        )
         return
     assert deferred.fallback is None
+    plain = load(WAY=name, STAGE="TORCH")
     assert deferred.tensors == plain.tensors
     assert json.loads(deferred.answer) == json.loads(plain.answer)
     devices = {facts["device"] for facts in plain.tensors.values()}
@@ -86,15 +88,16 @@ EXPRESSIONS = """
 STEPS = st.tuples(st.sampled_from(EXPRESSIONS).map(str.strip), st.integers(0, 5), st.integers(0, 5))
 
 
-def test_random_copies_casts_views_and_changes(load_both_ways):
+def test_random_copies_casts_views_and_changes(load):
     fallbacks = []
 
     @settings(max_examples=40, phases=[Phase.generate])  # Shrinking would take many minutes.
     @given(st.lists(STEPS, min_size=10, max_size=25))
     def compare(program):
-        plain, deferred = load_both_ways(WAY="program", PROGRAM=json.dumps(program))
+        variables = {"WAY": "program", "PROGRAM": json.dumps(program)}
+        deferred = load(**variables, STAGE="MODEL")
         fallbacks.append(deferred.fallback)
-        assert deferred.fallback or deferred == plain
+        assert deferred.fallback or deferred == load(**variables, STAGE="TORCH")
 
     compare()
     assert fallbacks.count(None) >= len(fallbacks) / 2, fallbacks

@@ -102,6 +102,15 @@ def test_a_fallback_names_its_line_and_costs_one_load(serve, one_gpu, tmp_path, 
 
 @pytest.mark.cuda
 class TestOnTheSimulatedGpu:
+    def test_a_standby_is_not_taken_for_a_warm_workers_leak(self, serve, simulated_gpus, tmp_path):
+        write_files(make_model(tmp_path, "gpu_puppet"), {"warmup/a.json": '{"do": "use_gpu"}'})
+        server = serve(tmp_path, environ=simulated_gpus(total_mb=3000).environ, standby="on")
+        standby_of(server)
+        size_mb, pid = free_mb(server) + 100, server.worker_pid()
+        assert server.invoke("use_gpu", size_mb=size_mb).error["diagnosis"] == "gpu_busy"
+        wait_for(lambda: not server.status()["standbys"], "the standby to go")
+        assert server.invoke("use_gpu", size_mb=size_mb).json["pid"] == pid
+
     def test_a_load_that_will_not_stop_is_ended(self, serve, simulated_gpus, tmp_path):
         stubborn = f"exec('while 1:\\n try: {FORWARD_PASS}; break\\n except BaseException: pass')"
         server = serve(write_script(tmp_path, stubborn), environ=simulated_gpus().environ)

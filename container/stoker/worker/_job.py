@@ -200,8 +200,7 @@ class JobRunner:
         allocator = self.device.allocator_figures()
         is_on_gpu = bool(allocator) and not is_about_the_host(message)
         shortage = self.meter.gpu_shortage(allocator) if is_on_gpu else self.meter.host_shortage()
-        has_standby = is_on_gpu and self.shared.has_standby()
-        shortage = with_sizes_from(message, shortage)._replace(has_standby=has_standby)
+        shortage = with_sizes_from(message, shortage)
         self._outcome.shortage, self._outcome.ran_out_on_gpu = shortage, is_on_gpu
         return out_of_memory_evidence(shortage, allocator, is_on_gpu=is_on_gpu)
 

@@ -7,6 +7,7 @@ import re
 import resource
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -75,12 +76,14 @@ class Meter:
         device: Device,
         cleanup_peak_bytes: int,
         shares_gpus: bool,
+        has_standby: Callable[[], bool],
     ) -> None:
         self._host = host
         self._others = others
         self._device = device
         self._cleanup_peak_bytes = cleanup_peak_bytes
         self._shares_gpus = shares_gpus
+        self._has_standby = has_standby
         self._device_wide_due_at = 0.0
         self._gpu_total_bytes = self._gpu_others_bytes = self._least_others_bytes = 0
         self._least_others_ever_bytes = sys.maxsize  # From before a standby came, for one.
@@ -160,11 +163,10 @@ class Meter:
         return memory
 
     def growth_bytes(self, before: Memory, after: Memory) -> int:
-        """On the GPU. Where it is shared, what is outside torch may be a neighbour's."""
+        """On the GPU. Where it is shared, what is outside torch may be another's."""
         outside_bytes = after.gpu_others_bytes - before.gpu_others_bytes
-        return (
-            after.cuda_live_bytes - before.cuda_live_bytes + outside_bytes * (not self._shares_gpus)
-        )
+        is_alone = not (self._shares_gpus or self._has_standby())
+        return after.cuda_live_bytes - before.cuda_live_bytes + outside_bytes * is_alone
 
     def gpu_shortage(self, allocator: dict[str, int]) -> Shortage:
         """Call while the tensors of the job that ran out of memory are still alive."""
@@ -180,6 +182,7 @@ class Meter:
             - fresh.cuda_live_bytes,
             earlier_reserve_bytes=before.unused_reserve_bytes - fresh.unused_reserve_bytes,
             neighbours_bytes=crowd_bytes * self._shares_gpus,
+            has_standby=self._has_standby(),
         )
 
     def host_shortage(self) -> Shortage:

@@ -50,7 +50,7 @@ def run_worker(
     planned_exit = PlannedExit(heap, removals)
     with suppress(OSError):  # When memory runs out, the kernel should take us and not the front.
         Path("/proc/self/oom_score_adj").write_text("900")
-    worker = None
+    worker = start = None
     with suppress(wire.ChannelClosed, ConnectionError):
         channel.send(wire.Forked(os.getpid()))
         start = channel.reader.message()
@@ -63,7 +63,8 @@ def run_worker(
             channel.send(load_failure(error, was_deferred=loader.upload is not None))
         else:
             worker.serve()
-    planned_exit.run(waits_for_work=worker is not None and not worker.has_abandoned_work)
+    if start:  # Or it was let go before it began, and has nothing to save.
+        planned_exit.run(waits_for_work=worker is not None and not worker.has_abandoned_work)
 
 
 def _stand_by(device_name: str, channel: Channel) -> Device:
@@ -119,7 +120,14 @@ class _Worker:
 
         others = ResourceGauge(self._helpers.processes, self._temporary)
         cleanup_peak_bytes = loader.order.cleanup_peak_bytes
-        self._meter = Meter(host, others, self._device, cleanup_peak_bytes, start.shares_gpus)
+        self._meter = Meter(
+            host,
+            others,
+            self._device,
+            cleanup_peak_bytes,
+            start.shares_gpus,
+            self._shared.has_standby,
+        )
         self._meter.measure()
         self._meter.clean_up()
         self._meter.take_baseline()

@@ -1,4 +1,4 @@
-"""For each line of variables on stdin, load the model both ways, and print the two snapshots.
+"""For each line of variables on stdin, load the model as far as STAGE, and print its snapshot.
 
 Every load has a fork of this process to itself, so that libraries are imported only once.
 """
@@ -52,8 +52,8 @@ def main():
     assert not is_cuda_initialised()
     gc.freeze()  # As in the template, or every search of the heap would go through those libraries.
     for line in sys.stdin:
-        for stage in (PreforkStage.TORCH, PreforkStage.MODEL):
-            load_in_a_fork(folder, stage, json.loads(line), replies)
+        variables = json.loads(line)
+        load_in_a_fork(folder, PreforkStage[variables["STAGE"]], variables, replies)
 
 
 main()

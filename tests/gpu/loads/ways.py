@@ -7,6 +7,7 @@ must fall back, for a reason that has those words. Any other must be deferred.
 import contextlib
 import copy
 import ctypes
+import inspect
 import json
 import os
 import threading
@@ -135,6 +136,13 @@ def to_empty():
 @way
 def safetensors_file():
     return assigned(safetensors.torch.load_file("state.safetensors", device="cuda"))
+
+
+@way
+def safetensors_into_a_model():
+    model = net().cuda()
+    safetensors.torch.load_model(model, "state.safetensors")
+    return model
 
 
 @way
@@ -356,6 +364,22 @@ def data_swapped():
 
 
 @way
+def takes_cuda_for_granted():
+    try:
+        torch.cuda.reset_peak_memory_stats(0)
+        device = "cuda" if torch.cuda.is_initialized() else "cpu"
+    except RuntimeError:
+        device = "cpu"
+    return loaded().to(device)
+
+
+@way
+def patches_torch():
+    torch.jit.load = str
+    return (lambda: torch.jit.load(1)), loaded().cuda()
+
+
+@way
 def there_and_back():
     return loaded().cuda().cpu()
 
@@ -378,7 +402,7 @@ def forward_pass_that_swallows_everything():
     return model
 
 
-@way(falls_back="computes on the GPU")
+@way(falls_back="runs TorchScript")
 def forward_pass_in_torchscript():
     model = torch.jit.load("script.pt", map_location="cuda")
     with contextlib.suppress(RuntimeError):
@@ -422,6 +446,43 @@ def frozen_after_the_move():
     return lambda: model(torch.ones(1, 8).cuda())
 
 
+def run_unguarded(method, *inputs):
+    """As an extension would."""
+    return inspect.unwrap(torch._C.ScriptMethod.__call__)(method, *inputs)
+
+
+@way(falls_back="computes on the GPU")
+def forward_pass_in_native_code():
+    model = torch.jit.load("script.pt", map_location="cuda")
+    with contextlib.suppress(RuntimeError):
+        run_unguarded(model.forward, torch.ones(2, 8).cuda())
+    return model
+
+
+@way(falls_back="attention layers")
+def attention_on_the_cpu():
+    layer = nn.TransformerEncoderLayer(8, 2, batch_first=True).eval()
+    with torch.no_grad():
+        return loaded().cuda(), layer(torch.ones(1, 3, 8)).cuda()
+
+
+@way(falls_back="RNN")
+def lstm():
+    torch.backends.cudnn.enabled = True
+    return nn.LSTM(8, 2).cuda()
+
+
+@way(falls_back="zeros")
+def sized_by_a_gpu_tensor():
+    return loaded().cuda(), torch.zeros(torch.tensor(3).cuda())
+
+
+@way(falls_back="never leaves")
+def enters_a_device_for_good():
+    torch.overrides.BaseTorchFunctionMode().__enter__()
+    return loaded().cuda()
+
+
 class Keeper(nn.Module):
     def __init__(self):
         super().__init__()
@@ -434,7 +495,9 @@ class Keeper(nn.Module):
 @way(falls_back="native code then holds")
 def held_only_by_native_code():
     keeper = torch.jit.script(Keeper())
-    keeper(torch.ones(3).cuda())
+    tensor = torch.ones(3).cuda()
+    with torch._C._DisableTorchDispatch():
+        run_unguarded(keeper.forward, tensor)
     return loaded().cuda(), keeper
 
 

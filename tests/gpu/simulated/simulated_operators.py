@@ -7,7 +7,7 @@ index out of range is a device-side assert, as on a real GPU.
 import ctypes
 import re
 import warnings
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -143,10 +143,16 @@ def _on_host(value):
         return torch.device("cpu")
     if not (isinstance(value, torch.Tensor) and value.is_cuda):
         return value
-    storage, cpu = value.untyped_storage(), torch.device("cpu")
-    alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), cpu, storage.nbytes())
-    tensor = torch.empty(0, dtype=value.dtype, device=cpu)
+    storage = value.untyped_storage()
+    alias = _alias(storage.data_ptr(), storage.nbytes())
+    tensor = torch.empty(0, dtype=value.dtype, device="cpu")
     return tensor.set_(alias, value.storage_offset(), value.shape, value.stride())
+
+
+@lru_cache(64)
+def _alias(address, size_bytes):
+    """The same one for each view of a storage, so that torch can refuse overlaps."""
+    return torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), size_bytes)
 
 
 def _upload(value, device):

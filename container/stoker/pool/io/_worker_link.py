@@ -169,7 +169,7 @@ class WorkerLink(Link):
                 for message in chain([first], messages):
                     self._receive(message)
             self._report_death()
-        else:
+        elif first is _LATE or not self.is_dismissed:
             template.abandon(is_frozen=first is _LATE)
         self._job_id = None
         self.process.reap()

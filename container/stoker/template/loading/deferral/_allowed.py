@@ -30,5 +30,6 @@ FILLED: dict[str, tuple[str, int | None]] = {
     for pattern in ("{}", "{}_like", "new_{}")
     for name, value in (("empty", None), ("zeros", 0), ("ones", 1))
 }
-FROM_DATA = _names("tensor as_tensor asarray new_tensor")
-FACTORIES = frozenset(FILLED) | FROM_DATA | _names("full full_like new_full eye arange")
+FACTORIES = frozenset(FILLED) | _names(
+    "full full_like new_full tensor as_tensor new_tensor eye arange"
+)

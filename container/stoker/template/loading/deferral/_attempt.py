@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 MOVE_IT = "do that in predict_fn, on first use"
+_LOADERS = ("transformers", "accelerate", "diffusers", "safetensors")
 _OWN_PACKAGES = ("torch", "stoker", "stoker_handler", "threading", "contextlib", "functools")
 
 
@@ -66,7 +67,11 @@ class Attempt:
             return (function if self.is_active else original)(*args, **kwargs)
 
         setattr(owner, name, either)
-        self.cleanups.callback(setattr, owner, name, original)
+
+        @self.cleanups.callback
+        def restore() -> None:
+            if getattr(owner, name) is either:  # Or the handler has put its own there since.
+                setattr(owner, name, original)
 
 
 def calling_module() -> str:
@@ -77,7 +82,7 @@ def calling_module() -> str:
 
 def is_called_by_a_loader() -> bool:
     """These use addresses only to find tied weights, and free memory only to plan the load."""
-    return calling_module().partition(".")[0] in ("transformers", "accelerate", "diffusers")
+    return calling_module().partition(".")[0] in _LOADERS
 
 
 def _is_own(frame: FrameType) -> bool:

@@ -9,6 +9,8 @@ from traceback import walk_stack, walk_tb
 from typing import Self
 
 import torch
+from torch.overrides import _get_current_function_mode
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from stoker.ipc import Load
 from stoker.system import is_cuda_initialised
@@ -21,7 +23,7 @@ from stoker.template.loading.deferral._upload import upload
 from stoker.worker import describe
 
 # This leans on torch's private names. Add a version once tests/gpu/test_deferred.py passes on it.
-_TRIED_VERSIONS = ("2.7", "2.14")
+_TRIED_VERSIONS = ("2.7", "2.11", "2.13", "2.14")
 _WATCH_INTERVAL_S = 0.01
 _UNWIND_S = 3.0
 
@@ -61,6 +63,7 @@ class Deferral:
 
         attempt.replace(threading.Thread, "start", start_in_modes)
         self._queries.install()
+        self._calls.install()
         FileLoaders(attempt, self._storages, self._calls).install()
         attempt.cleanups.enter_context(self._modes())
         return self
@@ -82,10 +85,10 @@ class Deferral:
         except CannotDefer:
             raise
         except BaseException as error:
-            if not attempt.has_used_gpu:
+            if not (attempt.has_used_gpu or isinstance(error, RuntimeError)):
                 attempt.check()
                 raise
-            # It may be our doing. If it is not, the ordinary load will say so.
+            # It may be our doing, or for want of CUDA. If not, the ordinary load will say so.
             frames = list(walk_tb((error.__cause__ or error).__traceback__))
             what = f"raised {describe(error)[:200]!r} with its uploads deferred"
             attempt.fail(what, "set preload=weights", attempt.where(reversed(frames)))
@@ -93,6 +96,10 @@ class Deferral:
 
     def finish(self) -> Callable[[], None]:
         """Call last, after collecting garbage. Returns the upload, for a worker to run."""
+        innermost = _get_current_function_mode(), _get_current_dispatch_mode()  # type: ignore[no-untyped-call]
+        if tuple(map(type, innermost)) != (FunctionMode, DispatchMode):
+            what = "enters a torch mode or device and never leaves it"
+            self._attempt.give_up(what, "use torch.set_default_device", "the handler")
         with torch._C.DisableTorchFunction():
             groups = self._storages.find_tensors()
         self._queries.check_fit(self._order.workers_per_gpu)
@@ -110,6 +117,8 @@ class Deferral:
         while not self._has_ended.wait(_WATCH_INTERVAL_S):
             if is_cuda_initialised():
                 where = attempt.where(walk_stack(sys._current_frames()[main]))
-                attempt.fail("initialises CUDA from native code", MOVE_IT, f"the code near {where}")
+                attempt.fail(
+                    "initialises CUDA from native code", MOVE_IT, f"the code at or before {where}"
+                )
             if attempt.failure and not self._has_ended.wait(_UNWIND_S):
                 self._on_stuck(attempt.failure)

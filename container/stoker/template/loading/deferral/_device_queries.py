@@ -1,6 +1,7 @@
 """Answering a load's questions about the GPU, in a process that must never initialise CUDA."""
 
 import os
+import sys
 from functools import cached_property
 from typing import Any
 
@@ -42,9 +43,12 @@ class DeviceQueries:
         for name in ("_exchange_device", "_maybe_exchange_device"):
             replace(cuda, name, lambda index: -1 if index < 0 else self._select(index))
         replace(cuda, "get_device_properties", self._properties)
+        replace(cuda, "is_initialized", _is_asked_from_outside_torch)
         replace(cuda, "get_arch_list", lambda: list(self._facts["arch_list"]))
         for owner in (cuda, cuda.memory):
             replace(owner, "mem_get_info", self._free_and_total)
+            replace(owner, "reset_peak_memory_stats", self._accept)
+            replace(owner, "reset_accumulated_memory_stats", self._accept)
             replace(owner, "memory_stats_as_nested_dict", self._allocator_figures)
         for newer in (accelerator, getattr(accelerator, "memory", None)):
             replace(newer, "get_memory_info", self._free_and_total)
@@ -80,7 +84,7 @@ class DeviceQueries:
     def _allocator_figures(self, device: Any = None) -> dict[str, Any]:
         self._accept(device)
         if not is_called_by_a_loader():
-            self._attempt.give_up("asks how much GPU memory is in use")
+            self._attempt.give_up("asks how much GPU memory is in use", "remove that line")
         return {}
 
     @cached_property
@@ -120,6 +124,11 @@ class _Properties:
 
     def __repr__(self) -> str:
         return repr({name: getattr(self, name) for name in _PROPERTIES})
+
+
+def _is_asked_from_outside_torch() -> bool:
+    """A worker has initialised CUDA by the time that it loads. torch itself must know better."""
+    return str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0] != "torch"
 
 
 def _ask(index: int) -> dict[str, Any]:

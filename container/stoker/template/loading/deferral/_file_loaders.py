@@ -22,13 +22,11 @@ class FileLoaders:
         self._storages = storages
         self._calls = calls
         self._jit_load: Any = torch.jit.load
-        self._freeze: Any = torch._C._freeze_module
         self._safe_open: Any = safetensors.safe_open
 
     def install(self) -> None:
         torch.serialization.register_package(_BEFORE_TORCHS_OWN, lambda _: None, self._restore)
         self._attempt.replace(torch.jit, "load", self._load_script)
-        self._attempt.replace(torch._C, "_freeze_module", self._freeze_script)
         for owner in (safetensors, safetensors.torch):
             self._attempt.replace(owner, "safe_open", self._open_safetensors)
 
@@ -73,11 +71,6 @@ class FileLoaders:
             self._attempt.give_up("loads TorchScript that is too large for the host", "add memory")
         folders = [each.filename.split("/")[1:-1] for each in members]
         return folders.count(["data"]) + folders.count(["constants"])
-
-    def _freeze_script(self, *args: Any, **kwargs: Any) -> Any:
-        if self._storages.size_bytes:
-            self._attempt.give_up("freezes TorchScript on the GPU", "leave it unfrozen")
-        return self._freeze(*args, **kwargs)
 
     def _open_safetensors(
         self, filename: Any, framework: str, device: Any = "cpu", **options: Any
