@@ -54,6 +54,8 @@ def report(title, model, environ, rounds):
     starts_ms, crashes_ms, steps_ms = ({way: [] for way in WAYS} for _ in range(3))
     for is_first in (index == 0 for index in range(rounds)):
         for way, settings in WAYS.items():
+            if way == "deferred" and not is_first:
+                continue  # A standby comes after the first start, and so makes no difference to it.
             start_ms, crash_ms, steps = measure(model, environ, settings, crashes=3 * is_first)
             starts_ms[way].append(start_ms)
             crashes_ms[way] += crash_ms
