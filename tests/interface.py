@@ -96,6 +96,7 @@ def served_names(folder):
 def served_gpu_names(folder):
     environ = SimulatedGpus(build_runtime(folder), folder / "gpus").environ
     model = make_model(folder / "model", "gpu_puppet")
+    environ["STOKER_PRELOAD"] = "weights"  # So that `preloaded` has a reason.
     return _served(model, environ, {"do": "overfill", "hold_mb": 1, "size_mb": 99_000}, "leak_gpu")
 
 
