@@ -59,14 +59,16 @@ int charge(int gpu, long long change_bytes) {
     return is_overfull ? OUT_OF_MEMORY : 0;
 }
 
-/* A file's pages, because those do not count as the process's own host memory. */
+/* A file's pages, because those do not count as the process's own host memory. But writing to one
+ * can wait for a busy disk, which a worker's probe must not, so the smallest pieces are no file's. */
 void *map_device_memory(void *address, size_t size) {
+    int access = PROT_READ | PROT_WRITE, placement = address ? MAP_FIXED : 0;
+    if (size < 3 * MB) return mmap(address, size, access, MAP_PRIVATE | MAP_ANONYMOUS | placement, -1, 0);
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/memory-XXXXXX", getenv("SIMULATED_GPUS"));
     int fd = mkostemp(path, O_CLOEXEC);
     if (fd < 0 || unlink(path) || ftruncate(fd, size)) abort();
-    int flags = MAP_SHARED | (address ? MAP_FIXED : 0);
-    void *memory = mmap(address, size, PROT_READ | PROT_WRITE, flags, fd, 0);
+    void *memory = mmap(address, size, access, MAP_SHARED | placement, fd, 0);
     if (memory == MAP_FAILED) abort();
     close(fd);
     return memory;

@@ -53,6 +53,16 @@ def test_its_context_is_nobodys_growth_but_a_leak_beside_it_is():
     assert world.events("worker_recycled")[0]["outside_torch_mb"] == 150
 
 
+def test_a_report_from_before_its_context_may_arrive_after_it():
+    world = started(max_growth_mb=100)
+    world.finish(world.submit().worker, on_gpu(10, 300))
+    request = world.submit()
+    world.stand_by(world.standbys[0])
+    world.finish(request.worker, on_gpu(10, 300))
+    world.finish(world.submit().worker, on_gpu(10, 600))
+    assert not world.leaving
+
+
 def test_it_goes_for_good_when_requests_come_near_to_filling_the_gpu():
     world = started()
     world.stand_by(standby := world.standbys[0])

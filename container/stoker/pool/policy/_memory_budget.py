@@ -36,7 +36,9 @@ def account_for_gpu(worker: Worker, memory: Memory, now: float) -> None:
     if worker.has_succeeded and not memory.ran_out:
         used_bytes = memory.cuda_peak_bytes - memory.cuda_live_bytes
         group.largest_peak_bytes = max(group.largest_peak_bytes, used_bytes)
-    if memory.gpu_total_bytes:
+    if worker in group.behind:
+        group.behind.remove(worker)
+    elif memory.gpu_total_bytes:
         _take_reading(worker, memory, now)
         _share_gpu_memory(worker, memory)
 
@@ -109,7 +111,8 @@ def account_for_new_worker(worker: Worker, memory: Memory, now: float) -> None:
         # The least so far, since a neighbour's leak or job makes it seem larger.
         group.copy_bytes = min(copy_bytes, group.copy_bytes or copy_bytes)
     worker.usage.gpu.copy_bytes = group.copy_bytes
-    group.outside_torch_bytes, group.is_level_exact = None, False
+    group.outside_torch_bytes = None
+    _note_newcomer(group)
     account_for_gpu(worker, memory, now)
 
 
@@ -117,7 +120,12 @@ def account_for_standby(group: DeviceGroup) -> None:
     """Its context is nobody's growth either."""
     if group.outside_torch_bytes is not None:
         group.outside_torch_bytes += _most_standby_bytes(group)
+    _note_newcomer(group)
+
+
+def _note_newcomer(group: DeviceGroup) -> None:
     group.is_level_exact = False
+    group.behind = {e for e in group.workers if e.is_loaded and e.state is not WorkerState.IDLE}
 
 
 def _most_standby_bytes(group: DeviceGroup) -> int:

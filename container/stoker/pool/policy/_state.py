@@ -103,6 +103,9 @@ class DeviceGroup:
     # Lower bounds on it, from which the peaks of these busy workers have still to be taken.
     open_readings: dict[frozenset[Worker], float] = field(default_factory=dict)
 
+    # Their next reports may have been made before the level last had a process added to it.
+    behind: set[Worker] = field(default_factory=set)
+
     def forget_gpu_readings(self) -> None:
         self.is_level_exact = False
         self.open_readings.clear()
