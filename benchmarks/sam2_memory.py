@@ -28,7 +28,7 @@ KEPT, segment = [], predict_fn
 @torch.inference_mode()
 def predict_fn(prompt, model):
     image, regions = segment(prompt, model)
-    logits = torch.stack([region.logits for region in regions] * 10).to(model.device)
+    logits = torch.stack([region.logits for region in regions] * 3).to(model.device)
     KEPT.append(functional.interpolate(logits[None], (image.height, image.width)))
     return image, regions
 """

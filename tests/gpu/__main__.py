@@ -35,8 +35,8 @@ def main():
     if not has_gpu:
         sys.exit(f"There is no GPU that torch can use, so nothing was tested:\n{card}")
     parts = {
-        "Tests": ["-m", "pytest", "-m", "gpu", "-q", "--tb=short", "tests/gpu", *pytest_options],
         "Replacing a worker": ["-m", "benchmarks.replacement"],
+        "Tests": ["-m", "pytest", "-m", "gpu", "-q", "--tb=short", "tests/gpu", *pytest_options],
     }
     report, have_all_passed = f"# {card}\n", True
     for title, arguments in parts.items():

@@ -88,10 +88,11 @@ EXPRESSIONS = """
 STEPS = st.tuples(st.sampled_from(EXPRESSIONS).map(str.strip), st.integers(0, 5), st.integers(0, 5))
 
 
-def test_random_copies_casts_views_and_changes(load):
+def test_random_copies_casts_views_and_changes(load, one_gpu):
     fallbacks = []
+    count = 40 if "SIMULATED_GPUS" in one_gpu else 10  # Real contexts are slow to make.
 
-    @settings(max_examples=40, phases=[Phase.generate])  # Shrinking would take many minutes.
+    @settings(max_examples=count, phases=[Phase.generate])  # Shrinking would take many minutes.
     @given(st.lists(STEPS, min_size=10, max_size=25))
     def compare(program):
         variables = {"WAY": "program", "PROGRAM": json.dumps(program)}
