@@ -109,11 +109,14 @@ def test_an_exported_program_gets_its_arguments_in_their_order_and_types(load):
 @pytest.mark.filterwarnings("ignore")
 def test_an_aotinductor_package_takes_any_rows_and_refuses_a_misfit(load, tmp_path):
     program = torch.export.export(NETWORK, (torch.ones(2, 3),), dynamic_shapes=ANY_ROWS)
-    torch._inductor.aoti_compile_and_package(
-        program,
-        package_path=str(tmp_path / "m.pt2"),
-        # Searching for vector instructions takes longer than the compilation.
-        inductor_configs={"cpp.vec_isa_ok": False, "aot_inductor.precompile_headers": False},
+    from torch._inductor import aoti_compile_and_package, config
+
+    # Searching for vector instructions takes longer than the compilation.
+    options = {"cpp.vec_isa_ok": False}
+    if hasattr(config.aot_inductor, "precompile_headers"):
+        options["aot_inductor.precompile_headers"] = False
+    aoti_compile_and_package(
+        program, package_path=str(tmp_path / "m.pt2"), inductor_configs=options
     )
     model, expected = (
         load({"m.pt2": (tmp_path / "m.pt2").read_bytes()}),

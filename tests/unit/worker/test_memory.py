@@ -114,7 +114,8 @@ def test_an_early_replacement_that_fails_to_start_is_not_held_against_the_server
 
 
 def accelerator_error(code):
-    error = torch.AcceleratorError("CUDA error")
+    kind = getattr(torch, "AcceleratorError", None)  # torch 2.7 has none.
+    error = (kind or type("AcceleratorError", (RuntimeError,), {}))("CUDA error")
     error.error_code = code
     return error
 
