@@ -86,8 +86,11 @@ def one_gpu(request):
 
 @pytest.fixture(scope="module", params=["cpu", _SIMULATED])
 def either_device(request):
-    """The environment for a server on the CPU, and then for one on a simulated GPU."""
-    return {} if request.param == "cpu" else request.getfixturevalue("simulated_gpus")().environ
+    """Gives the environment for a server on the CPU, and then on a simulated GPU of its own."""
+    if request.param == "cpu":
+        return dict
+    simulated_gpus = request.getfixturevalue("simulated_gpus")
+    return lambda: simulated_gpus().environ
 
 
 @pytest.fixture

@@ -80,28 +80,32 @@ def make_mar(path, files):
 
 @pytest.fixture(scope="module")
 def pytorch(serve_for_module, either_device):
-    return serve_for_module(**LIMITS, environ=either_device | {"SAGEMAKER_MAX_PAYLOAD_IN_MB": "20"})
+    return serve_for_module(
+        **LIMITS, environ=either_device() | {"SAGEMAKER_MAX_PAYLOAD_IN_MB": "20"}
+    )
 
 
 @pytest.fixture(scope="module")
 def huggingface(serve_for_module, either_device, tmp_path_factory):
     folder = make_model(tmp_path_factory.mktemp("model"), "puppet")
     write_files(folder, {"code/inference.py": HUGGING_FACE_SCRIPT})
-    return serve_for_module(folder, **LIMITS, dialect="huggingface", environ=either_device)
+    return serve_for_module(folder, **LIMITS, dialect="huggingface", environ=either_device())
 
 
 @pytest.fixture(scope="module")
 def torchserve(serve_for_module, either_device, tmp_path_factory):
     path = tmp_path_factory.mktemp("store") / "demo.mar"
     mar = make_mar(path, torchserve_files(TORCHSERVE_HANDLER, CONFIG))
-    return serve_for_module(mar, **LIMITS, environ=either_device)
+    return serve_for_module(mar, **LIMITS, environ=either_device())
 
 
 @pytest.fixture(scope="module")
 def no_script(serve_for_module, either_device, tmp_path_factory):
     files = {"model.pt": torchscript(torch.nn.ReLU())}
     folder = write_files(tmp_path_factory.mktemp("model"), files)
-    return serve_for_module(folder, max_batch_size=4, max_batch_delay_ms=200, environ=either_device)
+    return serve_for_module(
+        folder, max_batch_size=4, max_batch_delay_ms=200, environ=either_device()
+    )
 
 
 @pytest.fixture(params=["pytorch", "huggingface", "torchserve"])
