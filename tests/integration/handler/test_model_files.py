@@ -106,6 +106,7 @@ def test_an_exported_program_gets_its_arguments_in_their_order_and_types(load):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="AOTInductor needs a C++ compiler")
+@pytest.mark.xfail(torch.__version__ < "2.8", reason="its errors do not say why", strict=True)
 @pytest.mark.filterwarnings("ignore")
 def test_an_aotinductor_package_takes_any_rows_and_refuses_a_misfit(load, tmp_path):
     program = torch.export.export(NETWORK, (torch.ones(2, 3),), dynamic_shapes=ANY_ROWS)
