@@ -7,6 +7,5 @@ from stoker.worker._heap import Heap, find_unfrozen, find_untracked
 from stoker.worker._helpers import close_hub_connection, open_descriptors, stop_progress_monitors
 from stoker.worker._loading import Loader, load_failure
 from stoker.worker._removals import DeferredRemovals
-from stoker.worker._rounding import differ_only_by_rounding
 from stoker.worker._warmup import whole_answer
 from stoker.worker._worker import run_worker

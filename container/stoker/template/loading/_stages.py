@@ -4,15 +4,20 @@ import gc
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import TYPE_CHECKING
 
 import torch
 
 from stoker.ipc import PreforkStage, wire
 from stoker.template.loading._after_fork import AfterFork
 from stoker.template.loading._fork_safety import ForkInspector, Taint
-from stoker.template.loading.deferral import CannotDefer, Deferral, find_obstacle
 from stoker.worker import Loader, require_cuda_build
 
+if TYPE_CHECKING:
+    from stoker.template.loading.deferral import Deferral
+
+# Deferring leans on torch's private names. Add a version once test_deferred.py passes on it.
+_TRIED_VERSIONS = ("2.7", "2.11", "2.13", "2.14")
 _ACTIVITIES = {
     PreforkStage.IMPORTS: "importing the handler",
     PreforkStage.WEIGHTS: "preloading the weights",
@@ -42,8 +47,11 @@ class StagedLoad:
         torch.cuda._device_count_nvml = lambda: order.gpus_per_worker
         if order.stage < PreforkStage.MODEL:
             return self._load(order.stage)
-        if obstacle := find_obstacle(order):
+        if obstacle := _find_obstacle(order):
             return self._load(PreforkStage.WEIGHTS, obstacle=obstacle)
+        # Only now, so that a private name that has moved stops no server on another version.
+        from stoker.template.loading.deferral import CannotDefer, Deferral
+
         try:
             with Deferral(order, lambda why: self._abandon(self._fallback(why))) as deferral:
                 return self._load(order.stage, deferral)
@@ -51,7 +59,7 @@ class StagedLoad:
             return self._fallback(str(failure))
 
     def _load(
-        self, limit: PreforkStage, deferral: Deferral | None = None, obstacle: str | None = None
+        self, limit: PreforkStage, deferral: "Deferral | None" = None, obstacle: str | None = None
     ) -> wire.Message:
         loader, after_fork, inspector = self._loader, self._after_fork, ForkInspector()
         while stage := loader.next_stage(limit):
@@ -75,3 +83,13 @@ class StagedLoad:
 
     def _fallback(self, reason: str) -> wire.Tainted:
         return wire.Tainted(self._safe_stage, reason, "gpu", is_exclusive=False)
+
+
+def _find_obstacle(order: wire.Load) -> str | None:
+    """Why no load could be deferred here."""
+    if order.gpus_per_worker > 1:
+        return "uploads are deferred only for workers that have one GPU"
+    if ".".join(torch.__version__.split(".")[:2]) not in _TRIED_VERSIONS:
+        tried = ", ".join(_TRIED_VERSIONS)
+        return f"uploads are deferred only with torch {tried}, and this is {torch.__version__}"
+    return None

@@ -6,4 +6,4 @@ attempt, and the model is then loaded in each worker.
 """
 
 from stoker.template.loading.deferral._attempt import CannotDefer
-from stoker.template.loading.deferral._deferral import Deferral, find_obstacle
+from stoker.template.loading.deferral._deferral import Deferral

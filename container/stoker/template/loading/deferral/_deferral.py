@@ -22,20 +22,8 @@ from stoker.template.loading.deferral._tensor_calls import DispatchMode, Functio
 from stoker.template.loading.deferral._upload import upload
 from stoker.worker import describe
 
-# This leans on torch's private names. Add a version once tests/gpu/test_deferred.py passes on it.
-_TRIED_VERSIONS = ("2.7", "2.11", "2.13", "2.14")
 _WATCH_INTERVAL_S = 0.01
 _UNWIND_S = 3.0
-
-
-def find_obstacle(order: Load) -> str | None:
-    """Why no load could be deferred here."""
-    if order.gpus_per_worker > 1:
-        return "uploads are deferred only for workers that have one GPU"
-    if ".".join(torch.__version__.split(".")[:2]) not in _TRIED_VERSIONS:
-        tried = ", ".join(_TRIED_VERSIONS)
-        return f"uploads are deferred only with torch {tried}, and this is {torch.__version__}"
-    return None
 
 
 class Deferral:
