@@ -42,6 +42,18 @@ RUN mkdir -p handler/stoker_handler infra/stoker_aws \
     && find /opt/venv -name model-server.jar -delete \
     && rm /tmp/installed.txt
 
+# `huggingface` adds the packages of AWS's last Hugging Face image. Its toolkit's own requirements
+# would bring in speech libraries and an old numpy.
+ARG DIALECT=auto
+COPY image/huggingface.txt image/
+RUN if [ "$DIALECT" = huggingface ]; then \
+        grep -E '^(torch(vision|audio)?|numpy|pillow)==' constraints.txt > /tmp/kept.txt \
+        && pip install --no-cache-dir --constraint /tmp/kept.txt --requirement image/huggingface.txt \
+        && pip install --no-cache-dir --no-deps sagemaker-huggingface-inference-toolkit==2.6.0 \
+        && rm /tmp/kept.txt; \
+    fi
+ENV STOKER_DIALECT=$DIALECT
+
 COPY image/entrypoint.sh /usr/local/bin/stoker-entrypoint
 COPY container container
 COPY handler handler

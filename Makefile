@@ -13,7 +13,7 @@ SHORT_SOAK := --seconds 60 --least-requests 500 --least-faults 20
 CUDA_TESTS := $(sort $(wildcard tests/gpu/test_*.py) $(shell grep -rlE 'mark.cuda|either_device' --include='test_*.py' tests))
 GPU_PATH := $(CURDIR)/container:$(CURDIR)/handler:$(CURDIR)/infra:$(CURDIR)/build/gpu-packages$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: serve serve-sam2 test test-unit test-cuda test-gpu gpu-wheels test-image soak soak-short fuzz lint docs bench bench-faults bench-peer-faults bench-replacement bench-sam2 bench-transform compat clean bytecode
+.PHONY: serve serve-sam2 test test-unit test-cuda test-gpu gpu-wheels test-image soak soak-short fuzz lint docs bench bench-codecs bench-faults bench-peer-faults bench-replacement bench-sam2 bench-transform compat clean bytecode
 
 serve: $(VENV)/.serve  ## Serve the segment example, or MODEL=folder
 	$(BIN)/stoker serve $(MODEL)
@@ -79,13 +79,16 @@ bench-replacement: $(CUDA_VENV)/.installed  ## Replacing a worker, on a simulate
 	$(CUDA_VENV)/bin/python -m tests.gpu.simulated --context-ms 2000 -- \
 		$(CUDA_VENV)/bin/python -m benchmarks.replacement --hub --rounds 3 $(ARGS)
 
+bench-codecs: $(VENV)/.dev  ## The codecs' time and memory, at the usual size and ten times that
+	$(BIN)/python -m benchmarks.codecs $(ARGS)
+
 bench-sam2: $(VENV)/.dev  ## SAM 2's memory over 30 large images
 	$(BIN)/python -m benchmarks.sam2_memory $(ARGS)
 
 bench-transform: $(VENV)/.dev  ## Batch transform's memory and time, and its output under kills
 	$(BIN)/python -m benchmarks.transform $(ARGS)
 
-compat: $(VENV)-compat/.installed  ## The same handlers on real TorchServe and on Stoker; needs Java
+compat: $(VENV)-compat/.installed  ## The same handlers on the real servers and on Stoker; needs Java
 	$(VENV)-compat/bin/python -m compat $(ARGS)
 
 clean:
@@ -119,7 +122,10 @@ $(VENV)-peers/.installed: benchmarks/peers/requirements.txt constraints.txt
 	touch $@
 
 # An environment of its own, since torchvision needs the build of torch that it was made for.
+# The archiver comes last, since Multi Model Server's has modules of the same names.
 $(VENV)-compat/.installed: compat/requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --requirement $<
+	$(@D)/bin/python -m pip install --quiet --no-deps --force-reinstall \
+		sagemaker-huggingface-inference-toolkit==2.6.0 torch-model-archiver==0.12.0
 	touch $@

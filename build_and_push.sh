@@ -12,7 +12,8 @@ Build the Stoker image, push it to the ECR repository REPOSITORY (default: stoke
 its address with its digest. The repository is created if need be. Progress goes to stderr.
 
   --cpu            Build the CPU image, for Serverless Inference.
-  --tag TAG        Default: gpu, or cpu with --cpu.
+  --huggingface    Add the packages of AWS's last Hugging Face image, and default to its dialect.
+  --tag TAG        Default: gpu, or cpu with --cpu, and then -huggingface with that option.
   --region REGION  Default: the AWS CLI's. Any partition works.
   --registry HOST  Log in and push here, such as a VPC endpoint, instead of ECR's own address.
   --engine ENGINE  docker or podman. Default: the first of them that works.
@@ -33,10 +34,11 @@ has() {
 }
 
 read_arguments() {
-    repository='' tag='' region='' registry='' engine='' kind=gpu should_push=true
+    repository='' tag='' region='' registry='' engine='' kind=gpu dialect='' should_push=true
     while (($#)); do
         case $1 in
         --cpu) kind=cpu ;;
+        --huggingface) dialect=huggingface ;;
         --no-push) should_push=false ;;
         --tag=* | --region=* | --registry=* | --engine=*)
             set -- "${1%%=*}" "${1#*=}" "${@:2}"
@@ -63,7 +65,7 @@ read_arguments() {
         esac
         shift
     done
-    repository=${repository:-stoker} tag=${tag:-$kind}
+    repository=${repository:-stoker} tag=${tag:-$kind${dialect:+-$dialect}}
     [[ $repository =~ ^[a-z0-9]+([._/-][a-z0-9]+)*$ ]] ||
         fail "$repository is not a repository's name. Use a-z and 0-9, joined by . _ - or /." 2
     [[ $tag =~ ^[[:alnum:]_][[:alnum:]_.-]{0,127}$ ]] ||
@@ -74,6 +76,10 @@ read_arguments() {
     build_options=(--platform linux/amd64)
     if [[ $kind == cpu ]]; then
         build_options+=(--build-arg BASE_IMAGE=ubuntu:24.04)
+    fi
+    if [[ -n $dialect ]]; then
+        build_options+=(--build-arg DIALECT=huggingface)
+        build_options+=(--build-arg "TORCH_PACKAGES=torch==2.7.1 torchvision==0.22.1 torchaudio==2.7.1")
     fi
     build_options+=("$@")
 }

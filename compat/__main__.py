@@ -6,13 +6,13 @@ import json
 import math
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from compat.cases import CASES
-from compat.peer import torchserve
 from tests.harness import ROOT, Call, Server
 
 
@@ -61,16 +61,24 @@ def judge(probe, theirs, ours, table):
 
 def ask(port, case):
     path = "/invocations" if case.with_toolkit else "/predictions/demo"
-    return [
-        Call(port, "POST", probe.path or path, probe.body, probe.headers).reply()
-        for probe in case.probes
-    ]
+
+    def send(probe):
+        return Call(port, "POST", probe.path or path, probe.body, probe.headers)
+
+    replies = []
+    for probe in case.probes:
+        if probe.after_leaving:
+            abandoned = send(probe.after_leaving)
+            time.sleep(0.3)  # Part of the way into its work.
+            abandoned.leave()
+        replies.append(send(probe).reply())
+    return replies
 
 
 def run(case, table):
     with tempfile.TemporaryDirectory() as scratch:
         source = case.pack(Path(scratch))
-        with torchserve(source, Path(scratch), case.with_toolkit, case.environ) as port:
+        with case.peer(source, Path(scratch), case.with_toolkit, case.environ) as port:
             expected = ask(port, case)
         with Server(source, environ=case.environ) as server:
             answers = ask(server.wait_ready().port, case)

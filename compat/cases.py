@@ -13,7 +13,7 @@ import numpy as np
 
 from compat import models
 from compat.handlers.network import Network
-from compat.peer import BIN
+from compat.peer import BIN, multi_model_server, torchserve
 from tests.harness import PHOTO
 from tests.local_handler import CSV, JSON, NPY, multipart, npy
 
@@ -38,6 +38,7 @@ class Probe:
         path=None,
         headers=(),
         compares=(),
+        after_leaving=None,
     ):
         body = body if isinstance(body, str | bytes) else json.dumps(body)
         self.body = body.encode() if isinstance(body, str) else body
@@ -45,6 +46,7 @@ class Probe:
         self.headers = {name: value for name, value in headers.items() if value}
         self.status, self.differs, self.path = status, differs, path
         self.compares = compares
+        self.after_leaving = after_leaving  # A call whose caller leaves just before this one.
 
 
 @dataclass
@@ -53,6 +55,7 @@ class Case:
     probes: Sequence[Probe]
     files: Sequence[Callable] = ()
     environ: dict = field(default_factory=dict)
+    peer = staticmethod(torchserve)
 
     def gather(self, scratch):
         folder = scratch / "files"
@@ -106,6 +109,18 @@ class Script(Case):
         return scratch / "model.tar.gz"
 
 
+@dataclass
+class HuggingFace(Script):
+    peer = staticmethod(multi_model_server)
+
+
+def between_cancellations(make):
+    """Each answer must be its own, although a helper was left with the one before."""
+    slow = Probe(make({"n": -1, "sleep_s": 1}))
+    return [Probe(make({"n": n}), after_leaving=slow if n % 2 else None) for n in range(5)]
+
+
+TEXT = {"inputs": "A joy to watch."}
 BODIES = [
     Probe({"a": [1, "é"]}),
     Probe("[1]", f"{JSON}; charset=utf-8"),
@@ -226,5 +241,41 @@ CASES = [
             Probe("x", "text/html", status=415, differs="An unsupported type"),
         ],
         [models.scripted(Network)],
+    ),
+    Archive("micro_batching", between_cancellations(dict)),
+    Script("helper_thread", between_cancellations(dict)),
+    HuggingFace("hf_helper_pool", between_cancellations(lambda inputs: {"inputs": inputs})),
+    HuggingFace(
+        "hf_no_script",
+        [
+            Probe(TEXT, **TYPED),
+            Probe({"inputs": ["Dull.", "Fine."], "parameters": {"top_k": 2}}),
+            Probe(TEXT, JSON, CSV),
+            Probe("{", status=400, differs="A body that cannot be read"),
+            Probe("x", "video/mp4", status=415, differs="An unsupported type"),
+        ],
+        [models.distilbert],
+    ),
+    HuggingFace(
+        "hf_describe",
+        [
+            Probe(TEXT),
+            Probe(ROWS),
+            Probe(JPEG, "image/jpeg"),
+            Probe(b"RIFF", "audio/x-audio"),
+            Probe("question,context\nq,c\n", CSV),
+            Probe(npy(np.float32(ROWS)), NPY),
+            Probe({"fail": 1}, status=500, differs="An exception in a Hugging Face script"),
+        ],
+        environ={"HF_TASK": "feature-extraction"},
+    ),
+    HuggingFace(
+        "hf_toolkit_imports",
+        [
+            Probe(TEXT, headers={ATTRIBUTES: "trace=7"}, compares=[ATTRIBUTES, "Content-Type"]),
+            Probe(
+                {"inputs": ""}, status=422, differs="`PredictionException` in a Hugging Face script"
+            ),
+        ],
     ),
 ]

@@ -1,7 +1,7 @@
-"""Real TorchServe on loopback, alone or set up as AWS's PyTorch image sets it up.
+"""The real servers on loopback: TorchServe alone, and each of AWS's two toolkits on its server.
 
-The toolkit's own launcher would listen on every address and write to /etc, so this passes
-TorchServe the toolkit's handler service and properties itself.
+A toolkit's own launcher would listen on every address and write to /etc, so this passes the
+server the toolkit's handler service and properties itself.
 """
 
 import os
@@ -45,8 +45,7 @@ def torchserve(source, scratch, with_toolkit, environ):
     store = scratch / "store"
     store.mkdir()
     if with_toolkit:
-        with tarfile.open(source) as archive:  # As SageMaker does before the container starts.
-            archive.extractall(source := scratch / "ml" / "model", filter="data")
+        source = unpack(source, scratch)
         properties += (files(TOOLKIT) / "etc" / "default-ts.properties").read_text()
         properties += f"\ndefault_service_handler={files(TOOLKIT)}/handler_service.py:handle\n"
         environ |= {"SAGEMAKER_BASE_DIR": str(source.parent), "PYTHONPATH": str(source / "code")}
@@ -57,23 +56,57 @@ def torchserve(source, scratch, with_toolkit, environ):
     command = [BIN / "torchserve", "--start", "--foreground", "--ncs", "--disable-token-auth"]
     command += ["--ts-config", "ts.properties", "--model-store", store]
     command += ["--models", f"{name}={source}"]
+    with running(command, scratch, environ, management, name):
+        yield inference
 
+
+@contextmanager
+def multi_model_server(source, scratch, with_toolkit, environ):
+    """With the Hugging Face toolkit. Yields the port, once the model's worker is ready."""
+    (port,), folder = free_ports(1), unpack(source, scratch)
+    (scratch / "mms.properties").write_text(f"""
+        inference_address=http://127.0.0.1:{port}
+        management_address=http://127.0.0.1:{port}
+        enable_envvars_config=true
+        decode_input_request=false
+        default_workers_per_model=1
+        default_service_handler=sagemaker_huggingface_inference_toolkit.handler_service
+        vmargs=-XX:-UseContainerSupport
+    """)
+    environ = clean_environ(**environ, TMPDIR=str(scratch), TEMP=str(scratch))
+    environ |= {"PATH": f"{BIN}:{os.environ['PATH']}", "PYTHONPATH": str(folder / "code")}
+    command = [BIN / "multi-model-server", "--start", "--foreground", "--model-store", "/"]
+    command += ["--mms-config", "mms.properties", "--models", f"model={folder}"]
+    with running(command, scratch, environ, port, "model"):
+        yield port
+
+
+def unpack(source, scratch):
+    """As SageMaker does before the container starts."""
+    with tarfile.open(source) as archive:
+        archive.extractall(scratch / "ml" / "model", filter="data")
+    return scratch / "ml" / "model"
+
+
+@contextmanager
+def running(command, scratch, environ, management, name):
     def is_ready():
-        assert process.poll() is None, "TorchServe exited"
+        assert process.poll() is None, "the server exited"
         with suppress(OSError, LookupError):
             description = Call(management, "GET", f"/models/{name}").reply().json
-            return description[0]["workers"][0]["status"] == "READY"
+            description = description[0] if isinstance(description, list) else description
+            return description["workers"][0]["status"] == "READY"
 
-    log = scratch / "torchserve.log"
+    log = scratch / "server.log"
     with log.open("wb") as output:
         process = psutil.Popen(
             command, cwd=scratch, env=environ, stdout=output, stderr=subprocess.STDOUT
         )
     try:
         # Asking the management port in a tight loop would starve the worker that is loading.
-        wait_for(lambda: process.poll() is not None or "WORKER_MODEL_LOADED" in log.read_text())
-        wait_for(is_ready, "TorchServe's worker")
-        yield inference
+        wait_for(lambda: process.poll() is not None or "Backend response time" in log.read_text())
+        wait_for(is_ready, "the server's worker")
+        yield
     except AssertionError:
         print(log.read_text()[-4000:])
         raise

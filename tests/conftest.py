@@ -27,6 +27,14 @@ os.environ.clear()
 os.environ.update(_environ)
 
 
+@pytest.fixture(autouse=True)
+def _keep_python_path():
+    """A handler that is loaded in this process adds its folders to the variable."""
+    yield
+    os.environ.pop("PYTHONPATH", None)
+    os.environ.update({name: _environ[name] for name in _environ.keys() & {"PYTHONPATH"}})
+
+
 @contextmanager
 def _servers(tmp_path_factory):
     servers = []

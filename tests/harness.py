@@ -50,7 +50,7 @@ def make_model(folder, handler):
 
 def clean_environ(**extra):
     """None of the developer's own settings, and no way to reach a real AWS account."""
-    foreign = ("STOKER_", "SAGEMAKER_", "TS_", "AWS_", "OMP_NUM_THREADS", "PYTORCH_")
+    foreign = ("STOKER_", "SAGEMAKER_", "TS_", "MMS_", "AWS_", "OMP_NUM_THREADS", "PYTORCH_")
     return {name: value for name, value in os.environ.items() if not name.startswith(foreign)} | {
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_ACCESS_KEY_ID": "testing",

@@ -1,16 +1,20 @@
 """The context that handler functions may take: TorchServe's members, and Stoker's own."""
 
+import os
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from stoker_handler._metrics import Metrics
 from stoker_handler._protocol import CUSTOM_ATTRIBUTES, HandlerRequest, Runtime
-from stoker_handler._torchserve_parts import ChunkSocket, Headers, Metrics, RequestProcessor
+from stoker_handler._torchserve_parts import ChunkSocket, Headers, RequestProcessor
 
 if TYPE_CHECKING:
     import torch
+
+_T = TypeVar("_T")
 
 
 class Context:
@@ -29,16 +33,18 @@ class Context:
             "server_version": "0.12.0",
             "limit_max_image_pixels": True,
         }
-        self.metrics = Metrics(lambda *metric: self._runtime.record_metric(*metric))
+        self.metrics = Metrics(self, lambda *metric: self._runtime.record_metric(*metric))
         self.cl_socket = ChunkSocket(self._send_chunk)
         self.stopping_criteria = None
-        self.header_key_sequence_id = "ts_request_sequence_id"
-        self.header_key_sequence_start = "ts_request_sequence_start"
-        self.header_key_sequence_end = "ts_request_sequence_end"
+        self.header_key_sequence_id = _sequence_header("id")
+        self.header_key_sequence_start = _sequence_header("start")
+        self.header_key_sequence_end = _sequence_header("end")
         self.preloaded: Any = None
         self._device = device
         self._runtime = Runtime()
         self._requests: Sequence[HandlerRequest] = ()
+        # What a handler has put in place of a request member, and the requests that it holds for.
+        self._assigned: dict[str, tuple[Sequence[HandlerRequest], Any]] = {}
 
     @property
     def device(self) -> "torch.device":
@@ -50,7 +56,7 @@ class Context:
     @property
     def request_id(self) -> str | None:
         """The id that the log and any error give this request."""
-        return self.get_request_id()
+        return self._requests[0].id if self._requests else None
 
     @property
     def custom_attributes(self) -> str | None:
@@ -89,18 +95,32 @@ class Context:
             if request.id == request_id:
                 self._runtime.send_chunk(request, chunk)
 
+    def _unless_assigned(self, name: str, value: _T) -> _T:
+        requests, assigned = self._assigned.get(name, (None, value))
+        return assigned if requests is self._requests else value
+
     # TorchServe's members keep TorchServe's names and argument order.
 
     @property
     def request_ids(self) -> dict[int, str] | None:
-        return {index: request.id for index, request in enumerate(self._requests)} or None
+        ids = {index: request.id for index, request in enumerate(self._requests)}
+        return self._unless_assigned("request_ids", ids or None)
+
+    @request_ids.setter
+    def request_ids(self, value: dict[int, str] | None) -> None:
+        self._assigned["request_ids"] = self._requests, value
 
     def get_request_id(self, idx: int = 0) -> str | None:
-        return self._requests[idx].id if idx < len(self._requests) else None
+        return (self.request_ids or {}).get(idx)
 
     @property
     def request_processor(self) -> list[RequestProcessor] | None:
-        return [RequestProcessor(request) for request in self._requests] or None
+        processors = [RequestProcessor(request) for request in self._requests]
+        return self._unless_assigned("request_processor", processors or None)
+
+    @request_processor.setter
+    def request_processor(self, value: list[RequestProcessor] | None) -> None:
+        self._assigned["request_processor"] = self._requests, value
 
     def get_sequence_id(self, idx: int) -> str | None:
         return self._requests[idx].header(self.header_key_sequence_id)
@@ -118,14 +138,14 @@ class Context:
         return self._requests[idx].reply_headers
 
     def set_response_content_type(self, idx: int, value: str) -> None:
-        self.set_response_header(idx, "Content-Type", value)
+        self.set_response_header(idx, "content-type", value)
 
     def get_response_content_type(self, idx: int) -> str | None:
         return self._requests[idx].reply_header("Content-Type")
 
     def set_response_status(self, code: int = 200, phrase: str = "", idx: int = 0) -> None:
-        self._requests[idx].status = code
-        self._requests[idx].phrase = phrase
+        if self._requests:  # A function handler is called at load too.
+            RequestProcessor(self._requests[idx]).report_status(code, phrase)
 
     def set_all_response_status(self, code: int = 200, phrase: str = "") -> None:
         for idx in range(len(self._requests)):
@@ -133,6 +153,11 @@ class Context:
 
     def get_response_status(self, idx: int) -> tuple[int, str]:
         return self._requests[idx].status, self._requests[idx].phrase
+
+
+def _sequence_header(part: str) -> str:
+    default = f"ts_request_sequence_{part}"
+    return os.environ.get(default.upper(), default)
 
 
 class _View:

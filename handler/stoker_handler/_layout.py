@@ -4,6 +4,7 @@ import difflib
 import json
 import os
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -19,6 +20,13 @@ _HANDLER_SOURCE = re.compile(
     rb"|[ \t]*def handle\(|from ts\.torch_handler)",
     re.MULTILINE,
 )
+# Those of Inference Endpoints, Triton, Cog, LitServe and KServe.
+_OTHER_HANDLER_SOURCE = re.compile(
+    rb"class (EndpointHandler|PreTrainedPipeline|TritonPythonModel)\b"
+    rb"|class \w+\((BasePredictor|(\w+\.)?LitAPI|kserve\.Model)\)"
+)
+# The second is the older form.
+ENDPOINT_CLASSES = {"handler.py": "EndpointHandler", "pipeline.py": "PreTrainedPipeline"}
 _SEARCH_DEPTH = 4
 _SEARCH_LIMIT_FILES = 5000
 _LISTED_FILES = 30
@@ -67,22 +75,80 @@ def read_transformers_config(folder: Path) -> dict[str, Any] | None:
 
 
 def trusts_remote_code() -> bool:
-    return os.environ.get("HF_TRUST_REMOTE_CODE", "").lower() in ("1", "true", "yes", "on")
+    return os.environ.get("HF_TRUST_REMOTE_CODE", "").lower() in (
+        "1",
+        "t",
+        "true",
+        "y",
+        "yes",
+        "on",
+    )
+
+
+def fetched_folder() -> str | None:
+    """The server sets HF_MODEL_DIR once it has fetched HF_MODEL_ID. Alone, it is the user's."""
+    return os.environ.get("HF_MODEL_DIR") if os.environ.get("HF_MODEL_ID") else None
+
+
+def is_from_the_hub(folder: Path) -> bool:
+    """Whether the model was saved by transformers or diffusers, or is to be fetched."""
+    return bool(
+        os.environ.get("HF_MODEL_ID")
+        or read_transformers_config(folder)
+        or (folder / "model_index.json").exists()
+    )
 
 
 def find_script(folder: Path) -> Path | None:
     """The SageMaker script, if it is where the toolkits would import it from."""
-    for place in script_places():
+    places = script_places()
+    if "/" not in (module := script_module()):
+        places += [f"{root}{module.replace('.', '/')}.py" for root in ("code/", "")]
+    for place in places:
         for path in (folder / place, folder / place.removesuffix(".py") / "__init__.py"):
             if path.is_file():
                 return path
     return None
 
 
+def script_module() -> str:
+    return (os.environ.get("SAGEMAKER_PROGRAM", "").strip() or _DEFAULT_PROGRAM).removesuffix(".py")
+
+
 def script_places() -> list[str]:
-    program = os.environ.get("SAGEMAKER_PROGRAM", "").strip() or _DEFAULT_PROGRAM
-    name = program.removesuffix(".py") + ".py"
+    name = f"{script_module()}.py"
     return [name] if Path(name).is_absolute() else [f"code/{name}", name]
+
+
+def find_endpoint_handler(folder: Path, dialect: str = "auto") -> Path | None:
+    """The handler of Hugging Face Inference Endpoints, if it is the one to serve with."""
+    has_script = find_script(folder) or os.environ.get("SAGEMAKER_PROGRAM", "").strip()
+    if dialect != "endpoints" and (dialect != "auto" or has_script):
+        return None
+    for name, kind in ENDPOINT_CLASSES.items():
+        for path in (folder / name, folder / "code" / name):
+            if _holds(path, re.compile(rf"\b{kind}\b".encode())):
+                return path
+    return None
+
+
+def find_other_handlers(folder: Path, used: Path | None) -> list[Path]:
+    """Files that look like handlers, other than the one in use and those that it names."""
+    if used:  # Deeper folders are then likely to hold libraries.
+        files = sorted([*folder.glob("*.*"), *folder.glob("code/*.*")])
+    else:
+        files = [folder / path for path in _files(folder)]
+
+    def is_imported(name: str) -> bool:
+        statement = rf"(import|from) .*\b{re.escape(name)}\b"
+        return used is not None and _holds(used, re.compile(os.fsencode(statement)))
+
+    return [
+        path
+        for path in files
+        if path != used and not is_clutter(path.name)
+        if path.suffix == ".mar" or (_looks_like_a_handler(path) and not is_imported(path.stem))
+    ]
 
 
 def refuse_lost_script(folder: Path) -> None:
@@ -108,8 +174,16 @@ def _looks_like_a_script(path: Path) -> bool:
     name = path.name.lower()
     if ".py" in name and difflib.get_close_matches(name, [_DEFAULT_PROGRAM], cutoff=0.85):
         return True
+    return _holds(path, _HANDLER_SOURCE)
+
+
+def _looks_like_a_handler(path: Path) -> bool:
+    return _holds(path, _HANDLER_SOURCE) or _holds(path, _OTHER_HANDLER_SOURCE)
+
+
+def _holds(path: Path, source: re.Pattern[bytes]) -> bool:
     try:
-        return path.suffix == ".py" and bool(_HANDLER_SOURCE.search(path.read_bytes()))
+        return path.suffix == ".py" and bool(source.search(path.read_bytes().lstrip(BOM_UTF8)))
     except OSError:
         return False
 

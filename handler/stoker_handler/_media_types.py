@@ -11,6 +11,7 @@ JSON = "application/json"
 CSV = "text/csv"
 NPY = "application/x-npy"
 BINARY = "application/octet-stream"
+GZIP_MAGIC = b"\x1f\x8b\x08"
 JSON_LINES_TYPES = (
     "application/jsonlines",
     "application/x-jsonlines",
@@ -21,6 +22,7 @@ SAFETENSORS_TYPES = ("application/x-safetensors", "application/safetensors")
 
 # The spellings that SageMaker's SDK and toolkits use, where mimetypes has another or none.
 _TYPES_BY_SUFFIX = {
+    ".avif": "image/avif",
     ".jsonl": JSON_LINES_TYPES[0],
     ".npy": NPY,
     ".safetensors": SAFETENSORS_TYPES[0],

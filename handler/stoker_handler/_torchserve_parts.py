@@ -7,7 +7,6 @@ from typing import Any
 
 from stoker_handler._protocol import HandlerRequest
 
-_Record = Callable[[str, float, str, bool], None]
 # TorchServe tells a handler which route was called through headers of its own.
 _HEADERS_BY_OPERATION = {
     "predict": {"EXPLAIN": "False"},
@@ -101,90 +100,3 @@ class ChunkSocket:
             for _ in range(2 * number()):
                 sized()
             self._send_chunk(request_id, sized())
-
-
-@dataclass
-class Metric:
-    _record: _Record
-    metric_name: str
-    unit: str
-    is_counter: bool
-
-    def add_or_update(self, value: float, dimension_values: Any = (), request_id: str = "") -> None:
-        self._record(self.metric_name, value, self.unit, self.is_counter)
-
-    def update(self, value: float, request_id: str = "", dimensions: Any = ()) -> None:
-        self.add_or_update(value)
-
-
-class Metrics:
-    """`context.metrics`. Dimensions are accepted and dropped."""
-
-    def __init__(self, record: _Record) -> None:
-        self._record = record
-        self._cached: dict[str, Metric] = {}
-
-    def add_metric(
-        self,
-        name: str,
-        value: float,
-        unit: str,
-        idx: Any = None,
-        dimensions: Any = (),
-        metric_type: Any = "counter",
-    ) -> None:
-        self.add_metric_to_cache(name, unit, (), metric_type).add_or_update(value)
-
-    def add_counter(self, name: str, value: float, idx: Any = None, dimensions: Any = ()) -> None:
-        self.add_metric(name, value, "count")
-
-    def add_error(self, name: str, value: float, dimensions: Any = ()) -> None:
-        self.add_metric(name, value, "")
-
-    def add_percent(
-        self,
-        name: str,
-        value: float,
-        idx: Any = None,
-        dimensions: Any = (),
-        metric_type: Any = "gauge",
-    ) -> None:
-        self.add_metric(name, value, "percent", metric_type=metric_type)
-
-    def add_time(
-        self,
-        name: str,
-        value: float,
-        idx: Any = None,
-        unit: str = "ms",
-        dimensions: Any = (),
-        metric_type: Any = "gauge",
-    ) -> None:
-        self.add_metric(name, value, unit, metric_type=metric_type)
-
-    def add_size(
-        self,
-        name: str,
-        value: float,
-        idx: Any = None,
-        unit: str = "MB",
-        dimensions: Any = (),
-        metric_type: Any = "gauge",
-    ) -> None:
-        self.add_metric(name, value, unit, metric_type=metric_type)
-
-    def add_metric_to_cache(
-        self, metric_name: str, unit: str, dimension_names: Any = (), metric_type: Any = "counter"
-    ) -> Metric:
-        metric = Metric(self._record, metric_name, unit, _is_counter(metric_type))
-        self._cached[metric_name] = metric
-        return metric
-
-    def get_metric(self, metric_name: str, metric_type: Any = "counter") -> Metric:
-        """A metric that TorchServe's metrics.yaml would have declared is made on first use."""
-        known = self._cached.get(metric_name)
-        return known or self.add_metric_to_cache(metric_name, "", (), metric_type)
-
-
-def _is_counter(metric_type: Any) -> bool:
-    return bool(getattr(metric_type, "value", metric_type) == "counter")

@@ -34,6 +34,7 @@ class JsonPath:
         self._steps: list[tuple[_Step, bool]] = []
         position = 1
         while position < len(text):
+            position += text.startswith(".[", position)  # AWS's guide writes $.a.['b'].
             if not (token := _TOKEN.match(text, position)):
                 raise ValueError(f"cannot be read from {text[position:]!r}. Filters take {_SYNTAX}")
             self._steps.append(_step_of(token))

@@ -6,7 +6,7 @@ import sys
 import time
 from collections import Counter
 from dataclasses import asdict
-from typing import BinaryIO
+from typing import Any
 
 import click
 from rich.console import Console
@@ -16,10 +16,14 @@ from rich.text import Text
 from stoker._logs import Event, printable
 from stoker.cli._local_server import local_server
 from stoker.cli._options import EXAMPLE_NAMES, model_source
+from stoker.cli._samples import read_samples, sample_options
 from stoker.common import StartError, variable_of
 from stoker.tools.check import (
+    TOLERANCE,
+    Budget,
     Drill,
     Finding,
+    OtherServer,
     Record,
     Sample,
     Terms,
@@ -34,8 +38,6 @@ from stoker.tools.check import (
     trace_leak,
 )
 from stoker_aws import LIMITS, REALTIME
-from stoker_handler._media_types import type_of_file
-from stoker_handler._protocol import CUSTOM_ATTRIBUTES
 
 _DRILL_FLAGS = ("--workers=1", "--cleanup-peak-mb=0")
 _STYLES = {
@@ -46,25 +48,18 @@ _STYLES = {
 }
 
 
-def _header_value(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
-    if text and not (text.isascii() and text.isprintable()):
-        raise click.BadParameter("a header takes printable ASCII only")
-    return text
-
-
 @click.command()
 @click.argument("model", required=False)
 @click.option("--example", type=EXAMPLE_NAMES, help="Check a bundled example.")
+@sample_options
+@click.option("--against", metavar="URL", help="Compare the answers with this server's.")
 @click.option(
-    "--sample",
-    "file",
-    type=click.File("rb"),
-    required=True,
-    help="A request's body, as large as the largest that you expect.",
+    "--tolerance",
+    type=click.FloatRange(0),
+    default=TOLERANCE,
+    show_default=True,
+    help="How far a float may be from that server's, relative to its size.",
 )
-@click.option("--content-type", callback=_header_value, help="By default, from the suffix.")
-@click.option("--accept", callback=_header_value, help="The type of reply to ask for.")
-@click.option("--custom-attributes", callback=_header_value, help="Passed to the handler.")
 @click.option(
     "--mode",
     type=click.Choice(list(LIMITS)),
@@ -77,37 +72,33 @@ def _header_value(context: click.Context, option: click.Parameter, text: str | N
     type=click.IntRange(1),
     default=60,
     show_default=True,
-    help="Roughly how long to spend on calls. More finds a slower leak.",
+    help="How long to spend, loads aside. More finds a slower leak.",
 )
 @click.option("--strict", is_flag=True, help="Fail on a warning too.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def check(
     model: str | None,
     example: str | None,
-    file: BinaryIO,
-    content_type: str | None,
-    accept: str | None,
-    custom_attributes: str | None,
+    against: str | None,
+    tolerance: float,
     mode: str,
     budget_s: int,
     strict: bool,
     as_json: bool,
+    **sample_flags: Any,
 ) -> None:
     """Drill MODEL on a real server before you deploy it. Exits with 1 on a problem.
 
-    The sample is sent up to about 220 times. STOKER_* variables reach the server.
+    The samples are sent some hundreds of times. STOKER_* variables reach the server.
     """
     source = model_source(model, example)
     try:
         terms = Terms.of(mode, os.environ)
     except StartError as error:
         raise click.UsageError(str(error)) from None
-    headers = {
-        "Content-Type": content_type or type_of_file(str(file.name)),
-        "Accept": accept or "*/*",
-        **({CUSTOM_ATTRIBUTES: custom_attributes} if custom_attributes else {}),
-    }
-    findings = judge(_measure(source, Sample(file.read(), headers), terms, budget_s), terms)
+    samples = read_samples(**sample_flags)
+    other = OtherServer(against, terms.settings.deadline_s, tolerance) if against else None
+    findings = judge(_measure(source, samples, terms, Budget(budget_s), other), terms)
 
     counts = Counter(finding.verdict for _, finding in findings)
     has_passed = not (counts[Verdict.PROBLEM] or (strict and counts[Verdict.WARNING]))
@@ -122,24 +113,35 @@ def check(
     sys.exit(0 if has_passed else 1)
 
 
-def _measure(source: str, sample: Sample, terms: Terms, budget_s: float) -> Record:
+def _measure(
+    source: str, samples: list[Sample], terms: Terms, budget: Budget, other: OtherServer | None
+) -> Record:
+    def drill(*flags: str) -> Record:
+        return _drill([*flags, "--", source], samples, terms, budget, other)
+
     _announce("Starting the server")
-    record = _drill(source, sample, terms, budget_s)
+    record = drill()
     if may_be_the_forks_fault(record):
         _announce("The first call failed. Starting again with preload=off")
-        unforked = _drill(source, sample, terms, budget_s, "--preload=off")
+        unforked = drill("--preload=off")
         if clears_the_handler(unforked, terms):
             unforked.call_in_a_fork, record = record.calls[0], unforked
     if record.was_deferred and record.calls and not record.calls[0].error:
         _announce("Comparing its deferred load with an ordinary one")
-        compare_loads(source, sample, terms.settings, record)
+        compare_loads(source, samples[0], terms.settings, record)
     if (growth := find_growth(record)) and growth.is_leak:
         _announce("Looking for what holds the leak")
-        trace_leak(source, sample, terms.settings, budget_s, record)
+        trace_leak(source, samples[0], terms.settings, budget, record)
     return record
 
 
-def _drill(source: str, sample: Sample, terms: Terms, budget_s: float, *flags: str) -> Record:
+def _drill(
+    arguments: list[str],
+    samples: list[Sample],
+    terms: Terms,
+    budget: Budget,
+    other: OtherServer | None,
+) -> Record:
     record = Record()
 
     def keep(event: Event) -> None:
@@ -148,9 +150,10 @@ def _drill(source: str, sample: Sample, terms: Terms, budget_s: float, *flags: s
 
     started_at = time.monotonic()
     try:
-        with local_server([*_DRILL_FLAGS, *flags, "--", source], terms.environ, keep) as server:
+        with local_server([*_DRILL_FLAGS, *arguments], terms.environ, keep) as server:
             record.load_s = time.monotonic() - started_at
-            Drill(server.url, sample, terms.settings, budget_s, record).run(_announce)
+            budget.restart()
+            Drill(server.url, samples, terms.settings, budget, record).run(_announce, other)
     except click.ClickException as error:
         record.start_failure = error.message
     return record

@@ -16,6 +16,7 @@ from stoker.cli._aws import (
     take_hosting,
     telling_errors,
 )
+from stoker.tools.transform import type_of_input
 from stoker_aws import InvalidJob, Job, ModelData, TransformJob, run_transform_job
 
 _ONLY_THERE = ("instance_count", "region", "profile", *HOSTING_OPTIONS)
@@ -58,6 +59,7 @@ def _run_there(options: dict[str, Any]) -> None:
         raise click.UsageError("--on-sagemaker needs --model.")
     if options["workers"]:
         options["env"] = {**options["env"], "STOKER_WORKERS": str(options["workers"])}
+    options["content_type"] = options["content_type"] or type_of_input(options["input"])
     try:
         job = Job(**{field.name: options[field.name] for field in fields(Job)})
     except InvalidJob as error:

@@ -13,7 +13,15 @@ from stoker._logs import Event, as_json, printable
 from stoker.cli._aws import say
 from stoker.cli._local_server import local_server
 from stoker.cli._on_sagemaker import also_on_sagemaker
-from stoker.tools.transform import Container, JobFailed, Plan, Runner, counted, make_plan
+from stoker.tools.transform import (
+    Container,
+    JobFailed,
+    Plan,
+    Runner,
+    common_type,
+    counted,
+    make_plan,
+)
 from stoker_aws import (
     ASSEMBLY_TYPES,
     BATCH_STRATEGIES,
@@ -43,7 +51,9 @@ def _choice(flag: str, choices: tuple[str, ...], help: str) -> Callable[[Any], A
 @click.argument("output")
 @click.option("--model", help="Start a server for this model. STOKER_* variables reach it.")
 @click.option("--url", help="Use a running server or container instead.")
-@click.option("--content-type", help="The Content-Type of every request.")
+@click.option(
+    "--content-type", help="The Content-Type of every request. By default, from each suffix."
+)
 @click.option("--accept", help="The Accept of every request.")
 @_choice("--compression-type", COMPRESSION_TYPES, "How the inputs are compressed.")
 @_choice("--split-type", SPLIT_TYPES, "What a record is. None is a whole file.")
@@ -83,6 +93,8 @@ def transform(
         raise click.UsageError("--workers and --server-log need --model.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Both remove unfinished output.
     try:
+        if not options["content_type"]:
+            options["content_type"] = common_type(options["input"], options["output"])
         job = Job(**options)
         plan = make_plan(job, skip_finished)
         if not plan.files:

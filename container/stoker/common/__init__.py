@@ -1,5 +1,6 @@
 """What every process needs to agree on: settings, errors, log events and /status. No I/O."""
 
+from stoker.common._doubts import warnings_about
 from stoker.common._errors import STATUS_BY_CODE, Failure, StartError, encodable
 from stoker.common._log_events import Level, LogEvent
 from stoker.common._settings import (
@@ -14,7 +15,6 @@ from stoker.common._settings import (
     resolve,
     variable_of,
     variables_for,
-    warnings_about,
 )
 from stoker.common._status import (
     GpuStatus,

@@ -39,7 +39,9 @@ class LogEvent(StrEnum):
     LATE_ERROR = ("late_error", "warning", f"request_id {_WORKER} {_DETAILS}",
         "The handler raised after its request had ended.")
     HANDLER_OUTPUT = ("handler_output", "info debug warning error",
-        "stream logger request_id worker", "The handler printed or logged something.")
+        "stream logger fields request_id worker",
+        "The handler printed or logged something. `fields` holds a log call's `extra`, or a "
+        "line of JSON.")
     CUDA_COMPAT_USED = ("cuda_compat_used", "info", "driver compat",
         "The image's entry point found an older driver, and uses cuda-compat.")
     SERVER_STARTED = ("server_started", "info", "url model version", "The port is open.")

@@ -10,7 +10,13 @@ from stoker.common._errors import StartError
 
 _T = TypeVar("_T")
 _PREFIX = "STOKER_"
-_HOST_LIMIT_S = 60
+# What other servers take to mean "choose for me".
+_MEANS_UNSET = {
+    "TS_DEFAULT_WORKERS_PER_MODEL": "0",
+    "MMS_DEFAULT_WORKERS_PER_MODEL": "0",
+    "SAGEMAKER_MODEL_SERVER_WORKERS": "0",
+    "MMS_DEFAULT_RESPONSE_TIMEOUT_SECONDS": "-1",
+}
 MAX_BATCH_SIZE = 1024
 
 
@@ -98,7 +104,11 @@ class ServerSettings:
         32.0,
         _NOT_NEGATIVE,
         "The largest request body. 0 means no limit.",
-        inherits={"SAGEMAKER_MAX_PAYLOAD_IN_MB": 1, "TS_MAX_REQUEST_SIZE": 2**-20},
+        inherits={
+            "MMS_MAX_REQUEST_SIZE": 2**-20,
+            "SAGEMAKER_MAX_PAYLOAD_IN_MB": 1,
+            "TS_MAX_REQUEST_SIZE": 2**-20,
+        },
         in_batch=100.0,
     )
     max_queue_mb: float = _setting(
@@ -133,6 +143,7 @@ class ModelSettings:
         inherits={
             "SAGEMAKER_TS_MIN_WORKERS": 1,
             "TS_DEFAULT_WORKERS_PER_MODEL": 1,
+            "MMS_DEFAULT_WORKERS_PER_MODEL": 1,
             "SAGEMAKER_MODEL_SERVER_WORKERS": 1,
         },
     )
@@ -161,7 +172,9 @@ class ModelSettings:
         inherits={
             "SAGEMAKER_TS_RESPONSE_TIMEOUT": 1,
             "TS_DEFAULT_RESPONSE_TIMEOUT": 1,
+            "MMS_DEFAULT_RESPONSE_TIMEOUT_SECONDS": 1,
             "SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS": 1,
+            "MMS_DEFAULT_RESPONSE_TIMEOUT": 60,
             "SAGEMAKER_MODEL_SERVER_TIMEOUT": 1,
         },
         in_batch=590.0,
@@ -202,7 +215,7 @@ class ModelSettings:
         256,
         _whole(0),
         "Requests that may wait for a worker.",
-        inherits={"TS_JOB_QUEUE_SIZE": 1},
+        inherits={"TS_JOB_QUEUE_SIZE": 1, "MMS_JOB_QUEUE_SIZE": 1},
     )
     overload: str = _setting(
         "refuse",
@@ -245,9 +258,9 @@ class ModelSettings:
     )
     dialect: str = _setting(
         "auto",
-        _one_of("auto", "pytorch", "huggingface", "torchserve"),
-        "Whose conventions the handler follows: one of AWS's two toolkits, or TorchServe. `auto` "
-        "tells from the model's files and variables.",
+        _one_of("auto", "pytorch", "huggingface", "torchserve", "endpoints"),
+        "Whose conventions the handler follows: one of AWS's two toolkits, TorchServe, or Hugging "
+        "Face Inference Endpoints. `auto` tells from the model's files and variables.",
     )
 
 
@@ -299,7 +312,7 @@ def resolve(
             *((environ.get(other), other, scale) for other, scale in declaration.inherits.items()),
         ]
         for text, source, scale in sources:
-            if text and text.strip():
+            if text and text.strip() not in ("", _MEANS_UNSET.get(source)):
                 value = _parse(declaration.kind, text.strip(), source)
                 values[name] = value if scale == 1 else value * scale
                 break
@@ -319,22 +332,6 @@ def variables_for(settings: Mapping[str, object], environ: Mapping[str, str]) ->
     }
 
 
-def warnings_about(settings: Settings, environ: Mapping[str, str]) -> list[str]:
-    """What is legal but probably not meant."""
-    warnings = [
-        f"{variable} is not a setting and is ignored. The nearest is {_nearest_variable(variable)}."
-        for variable in _unknown_variables(environ)
-    ]
-    # Queueing is what marks an asynchronous endpoint: the host gives no sign of its own.
-    is_real_time = settings.overload == "refuse" and not is_batch_transform(environ)
-    if settings.deadline_s >= _HOST_LIMIT_S and is_real_time:
-        warnings.append(
-            f"deadline_s is {settings.deadline_s:g}, but a real-time endpoint gives up after "
-            f"{_HOST_LIMIT_S} s while the work runs on. Only asynchronous endpoints wait longer."
-        )
-    return warnings
-
-
 def _parse(kind: Kind, text: str, source: str) -> Any:
     try:
         return kind.parse(text)
@@ -347,17 +344,17 @@ def _parse(kind: Kind, text: str, source: str) -> Any:
 def _refuse_misspelt(environ: Mapping[str, str]) -> None:
     # A name far from any setting draws only a warning: Kubernetes sets STOKER_SERVICE_HOST and
     # the like for a service called stoker.
-    for variable in _unknown_variables(environ):
-        if nearest := _nearest_variable(variable, cutoff=0.7):
+    for variable in unknown_variables(environ):
+        if nearest := nearest_variable(variable, cutoff=0.7):
             raise StartError(f"{variable} is not a setting. Did you mean {nearest}?")
 
 
-def _unknown_variables(environ: Mapping[str, str]) -> list[str]:
+def unknown_variables(environ: Mapping[str, str]) -> list[str]:
     known = set(map(variable_of, DECLARATIONS))
     return sorted(name for name in environ if name.startswith(_PREFIX) and name not in known)
 
 
-def _nearest_variable(variable: str, cutoff: float = 0) -> str | None:
+def nearest_variable(variable: str, cutoff: float = 0) -> str | None:
     nearest = _nearest(variable.removeprefix(_PREFIX).lower(), DECLARATIONS, cutoff)
     return nearest and variable_of(nearest)
 

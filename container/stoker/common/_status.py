@@ -29,6 +29,7 @@ class WorkerStatus(Struct, frozen=True):
     requests: int
     batch_size: int
     memory: dict[str, float] | None
+    resources: dict[str, int] = {}
 
 
 class StandbyStatus(Struct, frozen=True):

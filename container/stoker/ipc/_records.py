@@ -2,6 +2,8 @@
 
 import logging
 import os
+from contextlib import suppress
+from typing import Any
 
 import msgspec
 
@@ -10,6 +12,8 @@ from stoker.ipc import _wire as wire
 from stoker.ipc._shared_state import read_record_mark
 
 _MESSAGE_LIMIT_CHARS = 12_000
+_MOST_FIELDS, _FIELD_LIMIT_CHARS = 32, 400
+_USUAL_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _mark = b""
 
 
@@ -40,12 +44,31 @@ def write_record(record: wire.LogRecord | wire.Metric) -> None:
 
 class _RecordHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if _is_printed_elsewhere(record):
-            return
         try:
-            write_record(wire.LogRecord(_level(record), record.name, loggable(self.format(record))))
+            fields = _extra_fields(record)
+            if fields or not _is_printed_elsewhere(record):
+                message = loggable(self.format(record))
+                write_record(wire.LogRecord(_level(record), record.name, message, fields or None))
         except Exception:
             self.handleError(record)
+
+
+def _extra_fields(record: logging.LogRecord) -> dict[str, Any]:
+    extra = [item for item in vars(record).items() if item[0] not in _USUAL_ATTRIBUTES]
+    return {encodable(str(name)[:100]): _plain(value) for name, value in extra[:_MOST_FIELDS]}
+
+
+def _plain(value: object) -> Any:
+    """As JSON if that is possible and short, and otherwise as text."""
+    with suppress(TypeError, ValueError, RecursionError):
+        encoded = msgspec.json.encode(value, enc_hook=_as_number_or_text)
+        if len(encoded) <= _FIELD_LIMIT_CHARS:
+            return msgspec.Raw(encoded)
+    return encodable(str(value)[:_FIELD_LIMIT_CHARS])
+
+
+def _as_number_or_text(value: Any) -> Any:
+    return value.item() if getattr(value, "ndim", None) == 0 else str(value)
 
 
 def _is_printed_elsewhere(record: logging.LogRecord) -> bool:

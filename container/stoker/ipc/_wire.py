@@ -291,6 +291,7 @@ class LogRecord(Message):
     level: Level
     logger: str
     message: str
+    fields: dict[str, Any] | None = None  # The call's `extra`.
 
 
 class Metric(Message):

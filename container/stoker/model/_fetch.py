@@ -17,7 +17,7 @@ from stoker.common import StartError, to_mb
 from stoker.model._unpack import ARCHIVE_SUFFIXES, place_in, require_disk_space
 from stoker_aws import split_s3
 from stoker_handler._errors import LoadError
-from stoker_handler._missing_packages import naming_missing_packages
+from stoker_handler._remedies import naming_remedies
 
 _REPORT_INTERVAL_S = 5.0
 _REPOSITORY_ARN = re.compile(r"arn:[^:]+:codeartifact:([^:]+):([^:]+):repository/([^/]+)/(.+)")
@@ -89,11 +89,13 @@ def _size_of_object(client: Any, bucket: str, key: str) -> int | None:
 
 def hub(model_id: str) -> str:
     """Download a repository into the hub's cache, without weights that would not be read."""
-    with naming_missing_packages():
+    with naming_remedies():
         from huggingface_hub import snapshot_download
 
     def download(ignored: list[str]) -> Path:
-        revision, token = os.environ.get("HF_MODEL_REVISION"), os.environ.get("HF_API_TOKEN")
+        # The second of each is the name on Inference Endpoints.
+        revision = os.environ.get("HF_MODEL_REVISION") or os.environ.get("HF_REVISION")
+        token = os.environ.get("HF_API_TOKEN") or os.environ.get("HF_HUB_TOKEN")
         return Path(
             snapshot_download(
                 model_id, revision=revision or None, token=token or None, ignore_patterns=ignored

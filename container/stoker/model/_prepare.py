@@ -14,7 +14,13 @@ from stoker.model._torchserve_config import Config, read_config
 from stoker.model._unpack import open_model
 from stoker.system import Cgroup
 from stoker_handler._errors import LoadError
-from stoker_handler._layout import find_script, is_clutter, read_manifest, trusts_remote_code
+from stoker_handler._layout import (
+    find_endpoint_handler,
+    find_script,
+    is_clutter,
+    read_manifest,
+    trusts_remote_code,
+)
 
 _BESIDE_A_SCRIPT = ("code", "warmup", "requirements.txt")
 
@@ -45,18 +51,24 @@ def prepare_model(source: str, scratch: Path, log: Log, settings: Settings | Non
     environ |= config.environ
 
     _prefetch(folder)
-    python = sys.executable
-    if requirements := find_requirements(folder, config, log):
+    python, requirements = sys.executable, find_requirements(folder, config, settings.dialect, log)
+    if requirements:
         python = install_requirements(requirements, scratch / "environment", steps)
-        environ["PATH"] = f"{Path(python).parent}:{os.environ.get('PATH', os.defpath)}"
     hub_id = os.environ.get("HF_MODEL_ID", "").strip()
-    if hub_id and not config.is_torchserve and settings.dialect != "pytorch" and _is_bare(folder):
+    if hub_id and not config.is_torchserve and _wants_the_hubs_files(folder, settings.dialect):
         is_local = Path(hub_id).is_dir()
         fetched = Path(hub_id if is_local else steps.fetch("hub", hub_id, python=python)).resolve()
         environ["HF_MODEL_DIR"] = str(fetched)
         _prefetch(fetched)
-        if not find_script(folder) and _has_script_to_run(fetched, hub_id):
+        if settings.dialect == "endpoints" and not find_endpoint_handler(folder, "endpoints"):
             folder = fetched
+            if not requirements and (path := find_requirements(folder, config, "endpoints", log)):
+                python = install_requirements(path, scratch / "environment", steps)
+        elif not find_script(folder) and _has_script_to_run(fetched, hub_id):
+            folder = fetched
+    # So that `python`, to a handler's child process, is the handler's own.
+    if str(Path(python).parent) not in os.get_exec_path():
+        environ["PATH"] = os.pathsep.join([str(Path(python).parent), *os.get_exec_path()])
     return Model(str(folder), config.name, config.settings, environ, config.version, python)
 
 
@@ -80,10 +92,13 @@ def _prefetch(folder: Path) -> None:
     start_prefetch(folder, Cgroup().free_bytes() // 2)  # The load will want as much again.
 
 
-def _is_bare(folder: Path) -> bool:
-    """False for a script that loads files of its own, to which HF_MODEL_ID is just a variable."""
+def _wants_the_hubs_files(folder: Path, dialect: str) -> bool:
+    """False for a handler that loads files of its own, to which HF_MODEL_ID is just a variable."""
+    if dialect == "pytorch":
+        return False
     script = find_script(folder)
-    if script is None or b"model_fn" not in script.read_bytes():
+    has_loader = script and b"model_fn" in script.read_bytes()
+    if not (has_loader or find_endpoint_handler(folder, dialect)):
         return True
     return all(
         is_clutter(path.name) or path.suffix == ".py" or path.name in _BESIDE_A_SCRIPT

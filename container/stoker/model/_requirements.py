@@ -17,13 +17,13 @@ from stoker._logs import Log
 from stoker.common import LogEvent, StartError, to_ms
 from stoker.model._steps import Steps
 from stoker.model._torchserve_config import Config
-from stoker_handler._layout import find_script, is_clutter
+from stoker_handler._layout import find_endpoint_handler, find_script, is_clutter
 
 _NAME = "requirements.txt"
 
 
-def find_requirements(folder: Path, config: Config, log: Log) -> Path | None:
-    script = find_script(folder)
+def find_requirements(folder: Path, config: Config, dialect: str, log: Log) -> Path | None:
+    script = find_endpoint_handler(folder, dialect) or find_script(folder)
     places = [folder / "code" / _NAME]
     if config.requirements:
         places.insert(0, folder / config.requirements)

@@ -31,7 +31,9 @@ from stoker.worker._stream import Stream
 from stoker_handler._batching import Batcher
 from stoker_handler._context import Context
 from stoker_handler._errors import Cancelled, RequestError
+from stoker_handler._media_types import GZIP_MAGIC
 from stoker_handler._protocol import HandlerRequest
+from stoker_handler._remedies import remedy_for
 
 
 @dataclass(slots=True)
@@ -188,12 +190,15 @@ class JobRunner:
             status, code, message = error.status, error.code, describe(error, named=False)
             if status == 400 and not request.body:
                 message = f"The request's body was empty. {message}"
+            elif status == 400 and request.body.startswith(GZIP_MAGIC):
+                message = f"The request's body was gzipped, and Stoker leaves it so. {message}"
             if status < 500 and not error.is_inferred:
                 del details["traceback"]
             details["message"] = without_payload(message, error)
         else:
             status, code = 500, "handler_error"
             message = f"{stage or 'The handler'} raised {describe(error)}"
+            details["hint"] = remedy_for(error)
         self.replies.fail(request, status, code, message, details)
 
     def _explain_out_of_memory(self, message: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from stoker_handler._errors import BadInput
 
 _NUMBER_KINDS = "biuf"
 _NPY_HEADER_LIMIT_BYTES = 10_000
+_RAGGED = "The array is ragged: its rows differ in length or depth."
+_NOT_NUMBERS = "The array holds something, such as null or text, that is not a number."
 
 
 def holds_numbers(value: Any) -> bool:
@@ -26,12 +29,24 @@ def holds_numbers(value: Any) -> bool:
 
 def to_array(value: Any) -> NDArray[Any]:
     """A number, or nested lists of them, as an array of the type that holds them."""
+    # Flattened here, since NumPy would make room for the longest string in every element.
+    shape, items = [], [value]
+    while (kinds := set(map(type, items))) == {list}:
+        if len(lengths := set(map(len, items))) > 1:
+            raise BadInput(_RAGGED)
+        shape.append(lengths.pop())
+        items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
+    if list in kinds:
+        raise BadInput(_RAGGED)
+    if kinds & {str, bytes, dict, type(None)}:
+        raise BadInput(_NOT_NUMBERS)
     try:
-        array = np.asarray(value)
+        array = np.asarray(items if shape else value)
+        array = array.reshape(*shape, *array.shape[1:]) if shape else array
     except ValueError:
-        raise BadInput("The array is ragged: its rows differ in length or depth.") from None
+        raise BadInput(_RAGGED) from None
     if array.dtype.kind not in _NUMBER_KINDS:
-        raise BadInput("The array holds something, such as null or text, that is not a number.")
+        raise BadInput(_NOT_NUMBERS)
     if not array.size:
         raise BadInput("The array is empty.")
     return array
@@ -87,11 +102,11 @@ def to_numpy(value: Any) -> NDArray[Any]:
 
 
 def read_npy(body: Body) -> NDArray[Any]:
-    stream = io.BytesIO(body[: 2 * _NPY_HEADER_LIMIT_BYTES])
+    stream = io.BytesIO(body[:_NPY_HEADER_LIMIT_BYTES])
     try:
         is_first_version = npy.read_magic(stream) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        shape, is_fortran, dtype = read_header(stream, _NPY_HEADER_LIMIT_BYTES)
+        shape, is_fortran, dtype = read_header(stream)
     except Exception:  # The header is a Python literal, and its parser raises many things.
         raise BadInput("The body is not an NPY file, as numpy.save writes.") from None
     if dtype.hasobject:

@@ -3,6 +3,7 @@
 import base64
 import datetime
 import json
+from array import array
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ class Lines(NamedTuple):
     """The records of a JSON Lines body, and the line that each stood on."""
 
     records: list[Any]
-    numbers: list[int]
+    numbers: "array[int]"
 
 
 def read_json(body: Body, content_type: str | None = None) -> Any:
@@ -37,7 +38,7 @@ def read_json(body: Body, content_type: str | None = None) -> Any:
 
 
 def read_json_lines(body: Body, content_type: str | None, *, every_line_counts: bool) -> Lines:
-    lines = Lines([], [])
+    lines = Lines([], array("Q"))
     text = read_text(body, content_type)
     for number, line in numbered_lines(text, every_line_counts=every_line_counts):
         # Files that were joined end to end keep their byte-order marks.
@@ -110,3 +111,8 @@ def write_json(value: Any) -> bytes:
 
 def write_compact_json(value: Any) -> bytes:
     return _compact(value).encode(errors="backslashreplace")
+
+
+def write_json_with_nulls(value: Any) -> bytes:
+    """NaN and the infinities become null."""
+    return msgspec.json.encode(value, enc_hook=_plain)

@@ -21,6 +21,10 @@ from stoker_handler._media_types import (
 )
 
 _OFFERS = (JSON, *JSON_LINES_TYPES, CSV, NPY, *SAFETENSORS_TYPES, *images.FORMATS, BINARY)
+_SDK_ADVICE = (
+    "The SageMaker SDK's PyTorchPredictor asks for NPY by default: give it "
+    "deserializer=JSONDeserializer(). "
+)
 _ANY_IMAGE = "image/x-image"  # The Hugging Face toolkit's name.
 
 
@@ -53,7 +57,8 @@ def write_reply(
         try:
             return _write_binary(prediction, media_type), media_type
         except (TypeError, ValueError) as error:
-            reasons = reasons or f"The result does not fit {media_type}: {error}. "
+            advice = _SDK_ADVICE if media_type == NPY else ""
+            reasons = reasons or f"The result does not fit {media_type}: {error}. {advice}"
             offers.remove(media_type)
 
 

@@ -1,6 +1,8 @@
 """What stands in for the functions that a script leaves out. Each toolkit has its own subclass."""
 
+import logging
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,14 +13,22 @@ from stoker_handler._codecs.replies import write_reply
 from stoker_handler._context import Context
 from stoker_handler._dialects.script import Script
 from stoker_handler._errors import BadInput, RequestError, UnsupportedMediaType
+from stoker_handler._layout import fetched_folder, is_from_the_hub
 from stoker_handler._media_types import BINARY, CSV, JSON, JSON_LINES_TYPES, bare_type
 from stoker_handler._protocol import HandlerRequest
 
 _LINE_TYPES = (CSV, *JSON_LINES_TYPES)
+NUMBERS_DIFFER = (
+    "Numbers in JSON or NPY were a tensor under AWS's PyTorch toolkit, and a list or an array "
+    "under its Hugging Face toolkit."
+)
+
+_log = logging.getLogger("stoker")
 
 
 class Defaults(ABC):
     dialect: str
+    is_guessed = False  # Nothing showed for certain which toolkit the script was written for.
     unpacks_tuples = True
     can_preload = False
     can_batch = False
@@ -27,13 +37,13 @@ class Defaults(ABC):
     _to_json = staticmethod(write_json)
 
     def __init__(self, folder: Path, script: Script) -> None:
-        # The server sets HF_MODEL_DIR once it has fetched HF_MODEL_ID. Alone, it is the user's.
-        fetched = os.environ.get("HF_MODEL_ID") and os.environ.get("HF_MODEL_DIR")
-        self.model_dir = fetched or str(folder)
+        self.folder = folder
+        self.model_dir = fetched_folder() or str(folder)
         self.calls_model = not script.keys() & {"predict_fn", "batch_predict_fn", "transform_fn"}
         self.default_accept = os.environ.get("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT") or JSON
         # A transform job joins output to input by line number.
         self._every_line_counts = os.environ.get("SAGEMAKER_BATCH", "").lower() == "true"
+        self._doubts: set[str] = set()
 
     @abstractmethod
     def preload(self) -> None:
@@ -84,9 +94,24 @@ class Defaults(ABC):
             _check_lines(body, count + sent_header)
         return body, media_type
 
+    def note_doubt(self, difference: str) -> None:
+        """Call where the other toolkit would have done something else."""
+        if not self.is_guessed or difference in self._doubts:
+            return
+        self._doubts.add(difference)
+        if "transformers" in sys.modules or is_from_the_hub(self.folder):
+            _log.warning(
+                "%s Nothing shows which this script was written for, so the %s dialect is a guess. "
+                "Set STOKER_DIALECT to pytorch or huggingface.",
+                *(difference, self.dialect),
+            )
+
     def _unreadable(self, content_type: str | None) -> UnsupportedMediaType:
         what = f"Cannot read {content_type!r}" if content_type else "There is no Content-Type"
-        return UnsupportedMediaType(f"{what}. Send one of: {', '.join(self._readable)}.")
+        text = f"{what}. Send one of: {', '.join(self._readable)}."
+        if self.is_guessed and self.dialect == "pytorch":
+            text += " With STOKER_DIALECT=huggingface, text and audio are read too."
+        return UnsupportedMediaType(text)
 
 
 def _check_lines(body: bytes, sent: int) -> None:

@@ -3,6 +3,8 @@
 Classes are known by name, so that none of their packages has to be imported, or even present.
 """
 
+import re
+from traceback import walk_tb
 from typing import Any
 
 from stoker_handler._errors import (
@@ -12,6 +14,10 @@ from stoker_handler._errors import (
     UnsupportedMediaType,
 )
 
+_DAMAGE = re.compile(
+    r"truncated|broken|data stream|decoder error|(could not|failed to) .*decode|Out of bound read",
+    re.IGNORECASE,
+)
 _CODES = {
     404: "not_found",
     406: "not_acceptable",
@@ -33,7 +39,20 @@ def as_refusal(error: Exception, *, is_about_reply: bool = False) -> RequestErro
         return (NotAcceptable if is_about_reply else UnsupportedMediaType)(message.split("\n")[0])
     if "UnidentifiedImageError" in names:
         return BadInput("The body is not an image in a format that Pillow knows.")
+    if "DecompressionBombError" in names or _is_about_a_damaged_image(error):
+        refusal = BadInput(f"The image is damaged, cut short or too large: {message}")
+        refusal.is_inferred = True
+        return refusal
     return None
+
+
+def _is_about_a_damaged_image(error: Exception) -> bool:
+    """Pillow and torchvision have no class for that. An errno would mean a fault of the disk."""
+    if not isinstance(error, OSError | SyntaxError | RuntimeError) or getattr(error, "errno", None):
+        return False
+    modules = [frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__)]
+    is_decoding = any(str(name).startswith(("PIL.", "torchvision.io")) for name in modules)
+    return is_decoding and bool(_DAMAGE.search(str(error)))
 
 
 def _refusal(status: Any, message: str) -> RequestError:

@@ -11,7 +11,7 @@ from stoker_handler._codecs.json_ import read_json, read_json_lines, write_compa
 from stoker_handler._codecs.text import read_text
 from stoker_handler._context import Context
 from stoker_handler._dialects import pipelines
-from stoker_handler._dialects.defaults import Defaults
+from stoker_handler._dialects.defaults import NUMBERS_DIFFER, Defaults
 from stoker_handler._dialects.script import Script
 from stoker_handler._errors import BadInput
 from stoker_handler._layout import read_transformers_config
@@ -65,7 +65,10 @@ class HuggingFaceDefaults(Defaults):
         body, content_type = request.body, request.header("Content-Type")
         media_type = types.bare_type(content_type)
         if types.is_json(media_type):
-            return read_json(body, content_type)
+            value = read_json(body, content_type)
+            if self.is_guessed and arrays.holds_numbers(value):
+                self.note_doubt(NUMBERS_DIFFER)
+            return value
         if media_type in types.JSON_LINES_TYPES:
             lines = read_json_lines(body, content_type, every_line_counts=self._every_line_counts)
             request.record_count = len(lines.records)
@@ -77,6 +80,7 @@ class HuggingFaceDefaults(Defaults):
         if media_type == "text/plain":
             return {"inputs": read_text(body, content_type)}
         if media_type == types.NPY:
+            self.note_doubt(NUMBERS_DIFFER)
             return arrays.read_npy(body)
         if media_type in types.SAFETENSORS_TYPES:
             return arrays.read_safetensors(body)
@@ -90,13 +94,16 @@ class HuggingFaceDefaults(Defaults):
         header, rows = read_table(body, content_type, every_line_counts=self._every_line_counts)
         names = [name.strip() for name in header.fields]
         names = [name.lower() if name.lower() in _COLUMNS else name for name in names]
-        if not _COLUMNS & set(names) or len(set(names)) < len(names) or not rows:
+        records: list[Any] = []
+        if _COLUMNS & set(names) and len(set(names)) == len(names):
+            named = (dict(zip(names, row.fields, strict=True)) for row in rows)
+            records = [record.get("inputs", record) for record in named]
+        if not records:
             raise BadInput(
                 f"Line {header.line} must be a header that names `inputs`, or `question` and "
                 "`context`, once each, and rows must follow it."
             )
-        records = [dict(zip(names, row.fields, strict=True)) for row in rows]
-        return [record["inputs"] for record in records] if "inputs" in names else records
+        return records
 
     def predict(self, data: Any, model: Any) -> Any:
         return pipelines.call_pipeline(model, data)

@@ -17,6 +17,7 @@ from stoker_handler._errors import (
     bad_input_quoting,
 )
 from stoker_handler._layout import list_files, read_transformers_config, trusts_remote_code
+from stoker_handler._remedies import OLDER_TRANSFORMERS
 
 # By the end of an architecture's name. The first match counts.
 _TASKS = {
@@ -51,6 +52,7 @@ BATCHED_TASKS = (
 _GONE_IN_VERSION_5 = re.compile(
     r"(visual-)?question-answering|summarization|translation|text2text|image-to-(text|image)"
 )
+_MEDIA_PROCESSORS = ("image_processor", "feature_extractor", "processor")  # Not in every version.
 _MEDIA_KEYS = frozenset(("image", "images", "image_url", "audio", "video", "videos", "url", "path"))
 
 
@@ -83,8 +85,8 @@ def load_pipeline(task: str, model_dir: str, device: Any) -> Any:
     except KeyError as error:
         if _GONE_IN_VERSION_5.match(task):
             raise LoadError(
-                f"transformers {transformers.__version__} has no {task} pipeline. Add the line "
-                "`transformers<5` to the model's code/requirements.txt."
+                f"transformers {transformers.__version__} has no {task} pipeline. "
+                + OLDER_TRANSFORMERS
             ) from None
         if not trusts_remote_code():  # Such code may bring a task of its own.
             raise LoadError(f"HF_TASK: {error.args[0]}") from None
@@ -139,13 +141,13 @@ def _take_apart(data: Any, model: Any) -> tuple[Any, dict[str, Any]]:
         inputs = data.get("inputs", {k: v for k, v in data.items() if k != "parameters"})
     if not isinstance(parameters, dict | None):
         raise BadInput("`parameters` must be an object.")
-    if not _is_pipeline(model):
+    if not is_pipeline(model):
         return inputs, parameters or {}
     if inputs is None or (isinstance(inputs, dict | list | bytes) and not inputs):
         raise BadInput('There are no inputs. Send {"inputs": ..., "parameters": {...}}.')
     if parameters and "num_workers" in parameters:
         raise BadInput("`num_workers` would start processes, so a request may not set it.")
-    if model.image_processor or model.feature_extractor or getattr(model, "processor", None):
+    if any(getattr(model, name, None) for name in _MEDIA_PROCESSORS):
         is_audio = bool(re.search("audio|speech", model.task))
         if not model.task.startswith("text-to-"):
             inputs = _read_media(inputs, is_audio, is_media=True)
@@ -182,10 +184,12 @@ def _call(model: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
         # A pipeline checks its input in many places, with many classes of error.
         is_misfit = "size of" in str(error) or type(error).__name__ == "PipelineException"
         is_refusal = is_misfit or isinstance(error, ValueError | TypeError | LookupError)
-        if is_refusal and _is_pipeline(model):
-            raise bad_input_quoting("The pipeline refused the input: ", str(error), "") from error
+        if is_refusal and is_pipeline(model):
+            refusal = bad_input_quoting("The pipeline refused the input: ", str(error), "")
+            refusal.is_inferred = True
+            raise refusal from error
         raise
 
 
-def _is_pipeline(model: Any) -> bool:
+def is_pipeline(model: Any) -> bool:
     return any(kind.__module__ == "transformers.pipelines.base" for kind in type(model).__mro__)

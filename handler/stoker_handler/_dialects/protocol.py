@@ -11,6 +11,7 @@ class Handler(Protocol):
     """A user's model, whatever its dialect. Creating one imports the user's code, and no more."""
 
     dialect: str
+    path: str | None  # Of the user's code, if there is any.
     always_batches: bool  # Even a lone request goes to `predict_batch`.
     takes_latecomers: bool
 

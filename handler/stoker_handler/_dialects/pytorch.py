@@ -7,16 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from stoker_handler import _media_types as types
 from stoker_handler._codecs import arrays
-from stoker_handler._codecs.csv_ import read_numbers
-from stoker_handler._codecs.images import read_image
+from stoker_handler._codecs.csv_numbers import read_numbers
+from stoker_handler._codecs.images import image_to_tensor, read_image
 from stoker_handler._codecs.json_ import Lines, read_json, read_json_lines
 from stoker_handler._context import Context
-from stoker_handler._dialects.defaults import Defaults
+from stoker_handler._dialects.defaults import NUMBERS_DIFFER, Defaults
 from stoker_handler._dialects.model_files import ModelFile, find_model_file
 from stoker_handler._dialects.pipelines import call_pipeline
 from stoker_handler._dialects.script import Script
@@ -89,7 +88,10 @@ class PyTorchDefaults(Defaults):
         media_type = types.bare_type(content_type)
         if types.is_json(media_type):
             value = read_json(body, content_type)
-            return arrays.to_float32(value) if arrays.holds_numbers(value) else value
+            if not arrays.holds_numbers(value):
+                return value
+            self.note_doubt(NUMBERS_DIFFER)
+            return arrays.to_float32(value)
         if media_type in types.JSON_LINES_TYPES:
             lines = read_json_lines(body, content_type, every_line_counts=self._every_line_counts)
             request.record_count = len(lines.records)
@@ -101,12 +103,16 @@ class PyTorchDefaults(Defaults):
             request.record_count = len(numbers)
             return arrays.to_float32(numbers)
         if media_type == types.NPY:
+            self.note_doubt(NUMBERS_DIFFER)
             return arrays.to_tensor(arrays.read_npy(body))
         if media_type in types.SAFETENSORS_TYPES:
             return arrays.read_safetensors(body)
         if types.is_image_type(media_type):
-            pixels = torch.from_numpy(np.array(read_image(body)))
-            return pixels.permute(2, 0, 1)[None].contiguous() / 255
+            self.note_doubt(
+                "An image is a tensor in the pytorch dialect, and a Pillow image under `inputs` "
+                "in the huggingface dialect."
+            )
+            return image_to_tensor(read_image(body))
         if media_type == types.BINARY:
             return bytes(body)
         raise self._unreadable(content_type)

@@ -12,11 +12,13 @@ from stoker_handler._context import Context
 from stoker_handler._dialects.checked_ids import check_ids_on_the_gpu
 from stoker_handler._dialects.defaults import Defaults
 from stoker_handler._dialects.foreign import as_refusal
+from stoker_handler._dialects.huggingface import HuggingFaceDefaults
+from stoker_handler._dialects.pipelines import is_pipeline
 from stoker_handler._dialects.script import Script
 from stoker_handler._errors import BadInput
 from stoker_handler._media_types import CSV, JSON, preferred_type
-from stoker_handler._missing_packages import naming_missing_packages
 from stoker_handler._protocol import HandlerRequest, Result
+from stoker_handler._remedies import naming_remedies
 
 _DEFAULT_BATCH_SIZE = 32
 
@@ -26,6 +28,7 @@ class ScriptHandler:
 
     def __init__(self, script: Script, defaults: Defaults) -> None:
         self.dialect = defaults.dialect
+        self.path = script.path
         self._script = script
         self._defaults = defaults
         self._model: Any = None
@@ -42,7 +45,7 @@ class ScriptHandler:
         return (requested or 1) if not self._script and self._defaults.can_batch else 1
 
     def preload(self, context: Context) -> None:
-        with naming_missing_packages():
+        with naming_remedies():
             if "preload_fn" in self._script:
                 context.preloaded = self._call("preload_fn", context, self._defaults.model_dir)
             else:
@@ -50,18 +53,26 @@ class ScriptHandler:
 
     def load(self, context: Context) -> None:
         model_dir = self._defaults.model_dir
-        with naming_missing_packages():
+        with naming_remedies():
             if "pre_model_fn" in self._script:
                 self._call("pre_model_fn", context, model_dir)
             if "model_fn" in self._script:
                 self._model = self._call("model_fn", context, model_dir)
             else:
                 self._model = self._defaults.load(context)
+            if self._defaults.is_guessed and "input_fn" not in self._script:
+                self._reconsider_dialect()
             self._defaults.adopt(self._model, context)
             if self._defaults.calls_model and context.device.type == "cuda":
                 check_ids_on_the_gpu()
             if "model_warmup_fn" in self._script:
                 self._call("model_warmup_fn", context, model_dir, self._model)
+
+    def _reconsider_dialect(self) -> None:
+        """Only the Hugging Face toolkit's defaults could call a pipeline."""
+        if self._defaults.calls_model and is_pipeline(self._model):
+            self._defaults = HuggingFaceDefaults(self._defaults.folder, self._script)
+            self.dialect = self._defaults.dialect
 
     def check_health(self, context: Context) -> None:
         if "health_fn" not in self._script:
@@ -145,10 +156,13 @@ class ScriptHandler:
         return _to_chunks(output) if isinstance(output, Iterator) else write_item(output)
 
     def _is_body_and_type(self, output: tuple[Any, ...]) -> bool:
-        # The Hugging Face toolkit sent a tuple as a JSON array, and its callers take that apart.
-        return len(output) > 1 and (
-            self._defaults.unpacks_tuples or isinstance(output[0], bytes | bytearray | Iterator)
+        if len(output) < 2 or isinstance(output[0], bytes | bytearray | Iterator):
+            return len(output) > 1
+        self._defaults.note_doubt(
+            "A returned tuple was a body and its type under AWS's PyTorch toolkit, and a JSON "
+            "array under its Hugging Face toolkit."
         )
+        return self._defaults.unpacks_tuples
 
 
 def _body_and_type(request: HandlerRequest) -> tuple[str | bytearray, str | None]:

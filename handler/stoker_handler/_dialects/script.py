@@ -1,17 +1,17 @@
 """Importing a SageMaker script, and checking the functions that it defines."""
 
 import difflib
-import importlib
+import importlib.util
 import inspect
 import logging
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from stoker_handler._dialects.user_modules import add_to_path, import_entry
 from stoker_handler._errors import LoadError
-from stoker_handler._layout import MANIFEST, find_script, refuse_lost_script
+from stoker_handler._layout import MANIFEST, find_script, refuse_lost_script, script_module
 
 # The arguments of each function, not counting the optional context.
 _ARGUMENTS = {
@@ -72,15 +72,25 @@ class Script(dict[str, Callable[..., Any]]):
 
 
 def import_script(folder: Path) -> Script:
-    path = find_script(folder)
-    if path is None:
+    name, roots = script_module(), [folder / "code", folder]
+    if path := find_script(folder):
+        path = path.parent if path.name == "__init__.py" else path.with_suffix("")
+        if "/" in name or path.name == name:  # A file's name, not a package's module.
+            name, roots = path.name, [path.parent, *roots]
+    add_to_path(*roots)
+    if not path and not _is_importable(name):
         refuse_lost_script(folder)
         return Script()
-    path = path.parent if path.name == "__init__.py" else path
-    sys.path[:0] = dict.fromkeys(map(str, (path.parent, folder / "code", folder)))
-    if path.stem in sys.modules:
-        raise LoadError(f"{path.name} has the name of a module that is already loaded. Rename it.")
-    return Script(importlib.import_module(path.stem))
+    return Script(import_entry(name, folder))
+
+
+def _is_importable(name: str) -> bool:
+    """The toolkits took a script from anywhere: an installed package, PYTHONPATH or a .so."""
+    try:
+        spec = None if "/" in name else importlib.util.find_spec(name)
+    except ModuleNotFoundError:
+        return False
+    return bool(spec and spec.origin)
 
 
 def _takes_context(name: str, function: Callable[..., Any]) -> bool:

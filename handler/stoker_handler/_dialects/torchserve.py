@@ -5,7 +5,6 @@ import importlib.util
 import inspect
 import logging
 import os
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -18,11 +17,12 @@ from stoker_handler._codecs.replies import write_item
 from stoker_handler._codecs.text import read_text
 from stoker_handler._context import Context
 from stoker_handler._dialects.foreign import as_refusal
+from stoker_handler._dialects.user_modules import add_to_path, import_entry
 from stoker_handler._errors import HandlerNotFound, LoadError, RequestError
 from stoker_handler._layout import list_files, read_model_config
 from stoker_handler._media_types import BINARY, JSON, bare_type
-from stoker_handler._missing_packages import naming_missing_packages
 from stoker_handler._protocol import HandlerRequest, Result
+from stoker_handler._remedies import naming_remedies
 
 _BUILT_IN = (
     "base_handler",
@@ -50,9 +50,10 @@ class TorchServeHandler:
             "JSON and text reach the handler %s. TS_DECODE_INPUT_REQUEST=%s changes that.",
             *(("decoded", "false") if self._decodes else ("as a bytearray", "true")),
         )
-        sys.path[:0] = [str(folder), str(folder / "code")]
+        add_to_path(folder, folder / "code")
         module_name, _, function_name = str(manifest["model"]["handler"]).partition(":")
         module = _import(Path(module_name).name.removesuffix(".py"), folder)
+        self.path = module.__file__
         self._entry = getattr(module, function_name or "handle", None) or _only_class(module)
         self._handle: Callable[[Any, Context], Any] = self._entry
 
@@ -64,7 +65,7 @@ class TorchServeHandler:
 
     def load(self, context: Context) -> None:
         context._runtime.enter_step("initialize")
-        with naming_missing_packages():
+        with naming_remedies():
             if inspect.isclass(self._entry):
                 instance: Any = self._entry()
                 self._handle = instance.handle
@@ -133,13 +134,13 @@ def _import(name: str, folder: Path) -> ModuleType:
     """A built-in is tried only if the archive has no such file, so import errors are not hidden."""
     is_own = any((place / f"{name}.py").is_file() for place in (folder, folder / "code"))
     if not is_own and name in _BUILT_IN:
-        return importlib.import_module(f"ts.torch_handler.{name}")
+        return import_entry(f"ts.torch_handler.{name}", folder)
     if not is_own and not importlib.util.find_spec(name.partition(".")[0]):
         raise HandlerNotFound(
             f"Sought the manifest's handler as {name}.py and among the built-in ones "
             f"({', '.join(_BUILT_IN)}); found {list_files(folder)}."
         )
-    return importlib.import_module(name)
+    return import_entry(name, folder)
 
 
 def _only_class(module: ModuleType) -> Any:

@@ -4,7 +4,8 @@ import json
 from contextlib import suppress
 
 from stoker_handler._codecs import arrays
-from stoker_handler._codecs.csv_ import read_numbers, read_table
+from stoker_handler._codecs.csv_ import read_table
+from stoker_handler._codecs.csv_numbers import read_numbers
 from stoker_handler._codecs.forms import read_form
 from stoker_handler._codecs.json_ import read_json, read_json_lines, write_json
 from stoker_handler._errors import BadInput, NotAcceptable, UnsupportedMediaType

@@ -8,6 +8,7 @@ import tarfile
 import pytest
 
 from tests.harness import HANDLERS, PATIENCE_S, PHOTO, STOKER, clean_environ, make_model
+from tests.local_handler import write_files
 
 UNFIT = HANDLERS / "unfit"
 
@@ -124,6 +125,37 @@ def test_a_handler_that_raises_only_in_a_fork_is_told_so(check):
     assert (report.status, report.problems) == (1, ["pre-fork"])
     assert "belongs to another process" in report["pre-fork"]["summary"]
     assert report.settings == {"STOKER_PRELOAD": "off"}
+
+
+def check_samples(tmp_path, samples, *flags):
+    model = make_model(tmp_path / "model", UNFIT / "remembering.py")
+    files = {f"{number}.json": json.dumps(sample) for number, sample in enumerate(samples)}
+    folder = write_files(tmp_path / "samples", files | {".DS_Store": ""})
+    return Report(run(model, "--sample", folder, "--json", *flags))
+
+
+def test_an_answer_that_depends_on_an_earlier_call_fails_and_so_does_what_is_left_behind(tmp_path):
+    report = check_samples(tmp_path, [{"n": n, "cached": True, "untidy": True} for n in (1, 2)])
+    assert set(report.problems) == {"order", "resources"}
+    assert "0.json depends on the calls before it: $.score was" in report["order"]["summary"]
+    left = {each["figures"]["resource"] for each in report.findings if each["topic"] == "resources"}
+    assert left == {"descriptors", "threads", "temporary_files", "stray_files"}
+
+
+def test_answers_are_compared_with_another_servers(tmp_path, serve):
+    old = serve(make_model(tmp_path / "old", UNFIT / "remembering.py"), environ={"DRIFT": "0.001"})
+    report = check_samples(tmp_path, [{"n": 3}, {"n": 3000}], "--against", old.url)
+    assert report.problems == ["against"]
+    (difference,) = report["against"]["figures"]["differences"]
+    assert difference.endswith("0.json: $.score was 1.001 and is 1.0")
+    flags = f"--against={old.url}/predictions/model", "--tolerance=0.01"
+    assert check_samples(tmp_path, [{"n": 3}], *flags)["against"]["verdict"] == "ok"
+
+
+def test_a_call_that_outlasts_the_budget_is_not_repeated(tmp_path):
+    report = check_samples(tmp_path, [{"n": 1, "sleep_s": 8}])
+    assert report["latency"]["figures"]["calls"] == 1
+    assert "cancellation" in report["budget"]["summary"]
 
 
 def test_a_misplaced_handler_fails(check, tmp_path):

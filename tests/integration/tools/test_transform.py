@@ -334,3 +334,13 @@ def test_a_killed_job_leaves_no_server_and_no_output(own_job):
     wait_for(lambda: not any(is_running(member.pid) for member in family), "the server to stop")
     assert len(family) >= 5  # The arbiter, the front, the template and two workers.
     assert "a.out" not in own_job.outputs()
+
+
+def test_the_content_type_comes_from_the_suffix(job):
+    job.put("a.csv", "7,1,2\n")
+    job.run(*CSV[1:], "--input-filter=$[1:]")
+    assert job.outputs() == {"a.csv.out": "3\n"}
+    job.put("large.jpg", bytes(2 * MB))
+    said = job.run("--max-payload-mb=1", status=1)
+    assert "large.jpg" in said and "--split-type" not in said
+    assert job.outputs()["a.csv.out"].strip() == "10"

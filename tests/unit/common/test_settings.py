@@ -1,8 +1,12 @@
+import re
+import zipfile
+from importlib.resources import files
+
 import pytest
 
 from docs.generate import refreshed
+from stoker.common import resolve, warnings_about
 from stoker.common._errors import StartError
-from stoker.common._settings import resolve, warnings_about
 from tests.harness import ROOT
 
 
@@ -64,3 +68,48 @@ def test_the_generated_tables_are_current(name):
     page = ROOT / "docs" / name
     assert "`make docs` writes" in page.read_text()
     assert refreshed(page) == page.read_text(), "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    ("environ", "name", "value"),
+    [
+        ({"MMS_DEFAULT_RESPONSE_TIMEOUT": "2"}, "deadline_s", 120),
+        (
+            {"MMS_DEFAULT_RESPONSE_TIMEOUT": "2", "MMS_DEFAULT_RESPONSE_TIMEOUT_SECONDS": "9"},
+            "deadline_s",
+            9,
+        ),
+        (
+            {"MMS_DEFAULT_RESPONSE_TIMEOUT": "2", "MMS_DEFAULT_RESPONSE_TIMEOUT_SECONDS": "-1"},
+            "deadline_s",
+            120,
+        ),
+        ({"MMS_MAX_REQUEST_SIZE": "104857600"}, "max_payload_mb", 100),
+        ({"MMS_DEFAULT_WORKERS_PER_MODEL": "3"}, "workers", 3),
+        ({"TS_DEFAULT_WORKERS_PER_MODEL": "0"}, "workers", None),
+        ({"MMS_JOB_QUEUE_SIZE": "7"}, "max_queue", 7),
+    ],
+)
+def test_other_servers_variables_are_read_in_their_own_units(environ, name, value):
+    assert getattr(resolve({}, environ), name) == value
+
+
+@pytest.mark.parametrize("package", ["ts", "mms"])
+def test_each_variable_of_the_java_servers_is_read_or_draws_a_warning(package):
+    with zipfile.ZipFile(files(package) / "frontend" / "model-server.jar") as jar:
+        (name,) = (each for each in jar.namelist() if each.endswith("util/ConfigManager.class"))
+        variables = {m.decode() for m in re.findall(rb"(?:TS|MMS)_[A-Z_]+", jar.read(name))}
+    assert len(variables) > 25
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    for variable in variables:
+        environ = {variable: "7"}
+        is_a_setting = resolve({}, environ) != resolve({}, {})
+        warned = any(variable in each for each in warnings_about(resolve({}, {}), environ))
+        assert is_a_setting != warned or f"`{variable}`" in manual, variable
+
+
+def test_a_timeout_that_was_in_minutes_draws_a_warning():
+    environ = {"SAGEMAKER_MODEL_SERVER_TIMEOUT": "15"}
+    assert warnings_about(resolve({}, environ), environ) == []
+    (warning,) = warnings_about(resolve({}, environ), environ | {"HF_TASK": "fill-mask"})
+    assert "minutes" in warning

@@ -3,6 +3,7 @@
 import io
 import json
 import struct
+import tracemalloc
 import zlib
 from contextlib import suppress
 
@@ -12,10 +13,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays_of
-from PIL import Image
+from PIL import Image, ImageOps
 
 from stoker_handler import BadInput, NotAcceptable, UnsupportedMediaType
-from stoker_handler._codecs import arrays, csv_, forms, images, json_
+from stoker_handler._codecs import arrays, csv_, csv_numbers, forms, images, json_
 from stoker_handler._codecs.replies import write_reply
 from stoker_handler._codecs.text import read_text
 from tests.harness import PHOTO
@@ -37,7 +38,7 @@ SHAPES = arrays_of.array_shapes(min_dims=0)
 
 
 def numbers(body, content_type=CSV, in_batch=False):
-    return csv_.read_numbers(body, content_type, every_line_counts=in_batch).tolist()
+    return csv_numbers.read_numbers(body, content_type, every_line_counts=in_batch).tolist()
 
 
 def lines(body, in_batch=False):
@@ -127,7 +128,10 @@ def test_a_multipart_field_with_no_name_is_refused(value):
         (json_.read_json, b'{"a": [1, 2.5, "x"]}'),
         (lines, b'[1, 2]\n{"a": null}\n'),
         (numbers, b'a;b\n"1,5";2\n3;4\n'),
-        (lambda body: csv_.read_table(body, CSV, every_line_counts=False), b'a,b\n"x\ny",z\n'),
+        (
+            lambda body: [*csv_.read_table(body, CSV, every_line_counts=False)[1]],
+            b'a,b\n"x\ny",z\n',
+        ),
         (arrays.read_npy, npy(np.eye(2))),
         (arrays.read_safetensors, arrays.write_safetensors(torch.eye(2))),
         (images.read_image, saved(Image.new("RGB", (4, 4)))),
@@ -234,6 +238,45 @@ def test_lists_that_are_not_tensors_are_not_made_into_one(value):
         arrays.to_float32(value)
 
 
+@pytest.mark.parametrize("last", ["3,4", "3,oops", "3", "", "3,1_0", "# note"])
+def test_a_long_csv_is_read_as_a_short_one_is(last):
+    def outcome(rows):
+        try:
+            return numbers(b"a,b\n" + b"1,2.5\n" * rows + f"{last}\n5,6".encode())[rows - 1 :]
+        except BadInput as refusal:
+            return str(refusal).replace(str(rows + 2), "N", 1)
+
+    assert outcome(50_000) == outcome(2)
+
+
+@pytest.mark.parametrize(
+    ("read", "body"),
+    [
+        (
+            lambda body: csv_numbers.read_numbers(body, CSV, every_line_counts=False),
+            b"1\n" * 200_000,
+        ),
+        (
+            lambda body: csv_numbers.read_numbers(body, CSV, every_line_counts=False),
+            b"1;2\n" * 50_000,
+        ),
+        (numbers, b"1" * 200_000 + b"x,2"),
+        (
+            lambda b: arrays.to_float32(json_.read_json(b)),
+            json.dumps([[1]] * 500 + [["a" * 60_000]]).encode(),
+        ),
+    ],
+    ids=["lines", "semicolons", "digits", "text among numbers"],
+)
+def test_memory_stays_in_proportion_to_the_body(read, body):
+    tracemalloc.start()
+    with suppress(BadInput):
+        read(body)
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak_bytes < 25 * len(body)
+
+
 # Arrays.
 
 
@@ -268,6 +311,74 @@ def test_exif_rotation_is_applied(photo):
     exif[0x0112] = 6
     sideways = photo.transpose(Image.Transpose.ROTATE_90)
     assert images.read_image(saved(sideways, exif=exif)).tobytes() == photo.tobytes()
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+def test_every_orientation_is_turned_as_pillow_turns_it(photo, format, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    body = saved(photo, format, exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(body)))
+    assert images.read_image(body).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("format", ["AVIF", "JPEG2000", "PPM", "TGA", "QOI", "PCX"])
+def test_whatever_pillow_decodes_is_read(photo, format):
+    assert images.read_image(saved(photo, format)).size == photo.size
+
+
+def test_a_plug_ins_format_is_read_but_none_that_needs_another_program(photo, monkeypatch):
+    Image.init()
+    monkeypatch.setattr(Image, "ID", [*Image.ID])
+    monkeypatch.setattr(Image, "OPEN", {**Image.OPEN})
+    Image.register_open("MINE", lambda file, name: photo.copy(), lambda head: head == b"mine")
+    assert images.read_image(b"mine").tobytes() == photo.tobytes()
+    with pytest.raises(BadInput, match="not an image"):
+        images.read_image(saved(photo, "EPS"))
+
+
+def chunk(kind, data, crc_error=0):
+    crc = struct.pack(">I", zlib.crc32(kind + data) ^ crc_error)
+    return struct.pack(">I", len(data)) + kind + data + crc
+
+
+def segment(marker, data):
+    return bytes([0xFF, marker]) + struct.pack(">H", len(data) + 2) + data
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("format", "metadata"),
+    [
+        ("PNG", chunk(b"zTXt", b"k\0\0" + zlib.compress(bytes(2**22)))),
+        ("PNG", chunk(b"tEXt", b"k\0v", crc_error=1)),
+        ("PNG", chunk(b"eXIf", b"not EXIF")),
+        ("PNG", chunk(b"pHYs", b"1")),
+        ("PNG", chunk(b"tEXt", b"transparency\0no colour")),
+        ("JPEG", segment(0xE1, b"Exif\0\0not EXIF")),
+        ("JPEG", segment(0xE0, b"JFIF")),
+        ("JPEG", segment(0xE2, b"ICC_PROFILE\0")),
+    ],
+    ids=range(8),
+)
+def test_odd_metadata_does_not_spoil_sound_pixels(photo, format, metadata):
+    body, at = saved(photo, format), 33 if format == "PNG" else 2
+    odd = bytearray(body[:at] + metadata + body[at:])
+    assert images.read_image(odd).tobytes() == images.read_image(body).tobytes()
+
+
+def test_an_image_of_many_strips_becomes_the_same_tensor(photo):
+    large = photo.resize((1500, 1001))
+    expected = torch.from_numpy(np.array(large)).permute(2, 0, 1)[None] / 255
+    assert torch.equal(images.image_to_tensor(large), expected)
+
+
+def test_partial_transparency_is_laid_on_white(photo):
+    image = photo.convert("RGBA")
+    image.putalpha(photo.convert("L"))
+    expected = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    assert images.read_image(saved(image)).tobytes() == expected.convert("RGB").tobytes()
 
 
 def test_greyscale_of_8_and_16_bits_gives_the_same_rgb(photo):

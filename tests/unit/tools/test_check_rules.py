@@ -20,9 +20,20 @@ from stoker.tools.check._growth import find_growth
 from stoker.tools.check._heap_walk import walk_heap
 from stoker.tools.check._judge import judge, recommended_settings
 from stoker.tools.check._judge_start import clears_the_handler
-from stoker.tools.check._record import Call, Cancellation, Holder, Kill, Reading, Record
+from stoker.tools.check._order import Sequence, find_dependence
+from stoker.tools.check._record import (
+    Call,
+    Cancellation,
+    Contrast,
+    Dependence,
+    Holder,
+    Kill,
+    Reading,
+    Record,
+)
 from stoker_aws._deployment import LIMITS, Deployment
 from stoker_aws._hosting import Hosting
+from tests.local_handler import npy
 
 
 def readings(levels_mb, worker=1):
@@ -48,6 +59,7 @@ def judged(mode="realtime", environ=None, events=(), **changes):
         "kill": Kill(0.05),
         "cancellations": [Cancellation(1, 0.01, 0.005)],
         "can_compare": True,
+        "order": Dependence(2),
     }
     findings = judge(Record(**sound | changes), Terms.of(mode, environ or {}))
     faults = {topic: each.verdict for topic, each in findings if each.verdict != "ok"}
@@ -59,6 +71,7 @@ RAN_ON = [Cancellation(1, 0.2, 1.8), Cancellation(1, 1.6, 0.4)]
 REPLAYED_A_SAMPLE = [Cancellation(1, 0.2, 2.0), Cancellation(1, 1.6, 2.0)]
 CAUGHT = event("worker_recycled", reason="answer_changed", message="")
 LEFT_A_THREAD = event("worker_recycled", reason="work_left_behind", message="")
+KILLED = event("worker_killed", message="")
 MISSPELT = event("handler_output", logger="stoker", message="predict_fun is never called")
 
 
@@ -101,12 +114,21 @@ MISSPELT = event("handler_output", logger="stoker", message="predict_fun is neve
             {"growth": "problem"},
             {"max_growth_mb": 256},
         ),
-        ({"readings": LEAK[:3]}, {"growth": "skipped"}, {}),
+        ({"readings": LEAK[:3]}, {"growth": "skipped", "resources": "skipped"}, {}),
         ({"calls": calls(2), "cancellations": RAN_ON}, {"cancellation": "warning"}, {}),
         ({"calls": calls(2), "cancellations": REPLAYED_A_SAMPLE}, {}, {}),
         ({"events": [LEFT_A_THREAD]}, {"cancellation": "warning"}, {}),
         ({"events": [CAUGHT]}, {"next answer": "warning"}, {}),
-        ({"can_compare": False}, {"next answer": "skipped"}, {}),
+        ({"can_compare": False}, {"next answer": "skipped", "order": "skipped"}, {}),
+        ({"order": Dependence(2, 6, "a", "it changed")}, {"order": "problem"}, {}),
+        ({"order": Dependence(2, 1, "a", "it changed")}, {"order": "warning"}, {}),
+        ({"events": [KILLED]}, {"cancellation": "problem"}, {"on_cancel": "finish"}),
+        ({"events": [KILLED], "calls": calls(28)}, {"cancellation": "warning"}, {}),
+        ({"readings": LEAK, "kill": Kill(4)}, {"growth": "problem"}, {}),
+        ({"against": "u", "contrasts": [Contrast("a")]}, {}, {}),
+        ({"against": "u", "contrasts": [Contrast("a", "it changed")]}, {"against": "problem"}, {}),
+        ({"against": "u", "unfinished": ["--against"]}, {"budget": "problem"}, {}),
+        ({"unfinished": ["growth"]}, {"budget": "warning"}, {}),
         ({"cancellations": []}, {"cancellation": "skipped", "next answer": "skipped"}, {}),
         ({"kill": Kill(10)}, {"recovery": "warning"}, {"spare_workers": 1}),
         ({"kill": Kill(60)}, {"recovery": "problem"}, {"spare_workers": 1}),
@@ -156,6 +178,17 @@ def answer(body):
         ([0.5, float("nan")], [0.5, float("nan")], [0.500001, float("nan")], None),
         ([0.5], [0.5], [0.6], "$[0] was 0.5 and is 0.6"),
         ([1], [1], [1, 1], "the length of $ was 1 and is 2"),
+        ([1, True], [1, True], [1.00001, 1], "$[1] was true and is 1"),
+        (b"0.5,a\n", b"0.5,a\n", b"0.500001,a\r\n", None),
+        (
+            b'{"a": 1}\n{"a": 2}',
+            b'{"a": 1}\n{"a": 2}',
+            b'{"a":1}\n{"a":3}',
+            "$[1].a was 2 and is 3",
+        ),
+        (npy([1.0, 0]), npy([1.0, 0]), npy(np.float32([1, 1e-5])), None),
+        (npy([1.0, 0]), npy([1.0, 0]), npy([1, 0.5]), "$[1] was 0.0 and is 0.5"),
+        ([1.0] * 20, [1.0] * 20, [1.0] * 19 + [2], "$[19] was 1.0 and is 2.0"),
         (b"\xff1", b"\xff1", b"\xff2", "its bytes differ"),
     ],
 )
@@ -193,7 +226,10 @@ def test_check_uses_the_settings_that_deploy_would(mode):
 
 
 def test_a_long_reply_is_compared_to_its_end():
-    assert difference(answer(b"1" * MB + b"2"), answer(b"1" * MB + b"3")) == "its bytes differ"
+    assert (
+        difference(answer(b"1" * 25 * MB + b"2"), answer(b"1" * 25 * MB + b"3"))
+        == "its bytes differ"
+    )
 
 
 def test_the_walk_charges_new_objects_to_what_gained_them():
@@ -233,3 +269,10 @@ def test_the_walk_charges_new_objects_to_what_gained_them():
         "m.Store.shared": 3,
         "m.parts[0]['kept']": 3,
     }
+
+
+def test_a_random_part_is_not_taken_for_one_that_depends_on_earlier_calls():
+    sequence = Sequence([0, 0], [answer({"coin": 0, "calls": 1}), answer({"coin": 1, "calls": 2})])
+    assert find_dependence([sequence]) == (0, "$.coin was 0 and is 1")
+    sequence.add_replay([answer({"coin": 0, "calls": 1}), answer({"coin": 0, "calls": 2})])
+    assert find_dependence([sequence]) == (0, "$.calls was 1 and is 2")

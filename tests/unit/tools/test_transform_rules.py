@@ -193,7 +193,15 @@ def test_an_unsplit_json_file_is_one_record_however_it_is_laid_out():
         (b'1\n2,"a\nb"\n', b"", CSV | JOIN, "f, record 2: It cannot be read: a quote"),
         (b"1\r2\r", b"", CSV | JOIN, "f, record 1: It cannot be read: it holds a carriage"),
         ("1,2\n".encode("utf-16"), b"", CSV | JOIN, "f: It is UTF-16"),
-        (b"1;2\n", b"", CSV | {"input_filter": "$[1:]"}, "f, record 1: --input-filter does not"),
+        (b"1\n", b"", CSV | {"input_filter": "$[1:]"}, "f, record 1: --input-filter does not"),
+        (
+            b"101;1,5;2,25\n",
+            b"",
+            CSV | JOIN,
+            "f, record 1: Its fields seem to be separated by semi",
+        ),
+        (b"a;b, c\n", b"", CSV | JOIN, "f, record 1: Its fields seem to be separated by semi"),
+        (b"a\nx\t1,5\n", b"", CSV | JOIN, "f, record 2: Its fields seem to be separated by tabs"),
         (b"1\n2\n", b"1,2\n3\n", CSV | {"output_filter": "$[1]"}, "f, record 2: --output-filter"),
         (b"1\n\n{\n", b"", JSON_LINES | JOIN, "f, record 3: It cannot be read: not JSON"),
         (b"1\n2\n", b"1\nx\n", JSON_LINES | JOIN, "f, record 2: Its result cannot be read"),
@@ -211,3 +219,12 @@ def test_a_record_that_cannot_be_filtered_or_joined_is_named(data, reply, option
 )
 def test_assembling_by_line_ends_a_reply_with_one_newline(assemble_with, reply, output):
     assert process(b"x", reply, assemble_with=assemble_with)[1] == output
+
+
+@pytest.mark.parametrize("data", [b"1,one; two\n", b'1,"2;3"\n', b"1,\t2\n"])
+def test_a_semicolon_or_tab_within_a_field_is_not_a_delimiter(data):
+    assert process(data, b"7\n", **CSV | JOIN) == (data, data[:-1] + b",7\n")
+
+
+def test_a_dot_may_come_before_a_bracket():
+    assert JsonPath("$.a.['b','c']").select({"a": {"b": 1, "c": 2, "d": 3}}) == {"b": 1, "c": 2}

@@ -10,6 +10,7 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
 from stoker._logs import Log
 from stoker.common import Failure, Settings
 from stoker.front.http import NO_BODY, Answer, Connection, Environ, error_answer, new_request_id
+from stoker.front.routes._endpoints import endpoints_routes
 from stoker.front.routes._invoker import Invoker
 from stoker.front.routes._monitoring import Metrics, monitoring_routes
 from stoker.front.routes._responses import to_response
@@ -26,6 +27,7 @@ def create_app(
     flask.register_blueprint(sagemaker_routes(pool, invoker, settings))
     flask.register_blueprint(runtime_api_routes(invoker))
     flask.register_blueprint(torchserve_routes(pool, invoker))
+    flask.register_blueprint(endpoints_routes(invoker))
     flask.register_blueprint(monitoring_routes(pool, metrics))
 
     @flask.errorhandler(Exception)
@@ -39,6 +41,7 @@ def create_app(
 
     def answer(connection: Connection, environ: Environ) -> Answer:
         environ["stoker.connection"] = connection
+        environ["PATH_INFO"] = environ["PATH_INFO"].rstrip("/") or "/"  # As TorchServe does.
         with flask.request_context(environ):
             response = flask.full_dispatch_request()
         if 300 <= response.status_code < 400 and "X-Request-Id" not in response.headers:

@@ -20,7 +20,7 @@ def sagemaker_routes(pool: Pool, invoker: Invoker, settings: Settings) -> Bluepr
     def ping() -> Response:
         return to_response(json_answer(*ping_reply(*pool.health)))
 
-    @routes.post("/invocations")
+    @routes.route("/invocations", methods=["POST", "PUT"])
     def invocations() -> Response:
         return to_response(invoker.invoke_from_flask())
 

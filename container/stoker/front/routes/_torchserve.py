@@ -36,6 +36,13 @@ def torchserve_routes(pool: Pool, invoker: Invoker) -> Blueprint:
             invoker.invoke_from_flask("predict" if kind == "predictions" else "explain")
         )
 
+    @routes.route("/models/<name>/invoke", methods=["POST", "PUT"])
+    @routes.route("/<name>/predict", methods=["POST", "PUT"])
+    @routes.route("/<name>/<version>/predict", methods=["POST", "PUT"])
+    def invoke(name: str, version: str | None = None) -> Response:
+        require(name, version)
+        return to_response(invoker.invoke_from_flask())
+
     @routes.get("/models/<name>")
     @routes.get("/models/<name>/<version>")
     def describe(name: str, version: str | None = None) -> Response:

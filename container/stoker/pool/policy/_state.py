@@ -169,6 +169,7 @@ class Worker:
             requests=usage.requests,
             batch_size=self.batch_size,
             memory=None if self.state is WorkerState.LOADING else memory,
+            resources={each.name: each.used for each in usage.memory.resources},
         )
 
 

@@ -1,28 +1,34 @@
 """Telling whether two replies give the same answer. No I/O.
 
-A JSON reply is compared field by field, so that an id or a timing does not hide the rest.
+A reply is compared part by part, so that an id or a timing does not hide the rest, and so that
+neither rounding nor another way of writing the same values counts as a difference.
 """
 
 import hashlib
+import io
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from stoker.common import MB
 
 Answer = dict[str, Any]  # The value at each path.
 
-_PARSED_LIMIT_BYTES = MB
+# A GPU need not add up in the same order twice.
+TOLERANCE = 1e-4
+_PARSED_LIMIT_BYTES = 25 * MB
 _WHOLE = "the reply"
+_PIXELS = "pixel "
 _LENGTH_OF = "the length of "
 _MISSING = object()
 # A coarse clock can repeat for a whole drill, and then tick.
 _TIMING = re.compile(r"(time|timestamp|latency|elapsed|duration|took|created|seconds|_ms)$", re.I)
-# A GPU need not add up in the same order twice.
-_TOLERANCE = 1e-4
+_LEAST_ARRAY_SIZE = 16
 _SHOWN_CHARS = 40
 
 
@@ -40,14 +46,14 @@ class AnswerReader:
         self._digest.update(chunk)
 
     def answer(self) -> Answer:
-        if self.size_bytes == len(self.head):
-            with suppress(ValueError, RecursionError):
-                return dict(_fields(json.loads(self.head), "$"))
+        for read in _READERS if self.size_bytes == len(self.head) > 0 else ():
+            with suppress(Exception):  # It is in another format.
+                return read(bytes(self.head))
         return {_WHOLE: self._digest.digest()}
 
 
 def in_common(usual: Answer, answer: Answer) -> Answer:
-    return {path: value for path, value in usual.items() if _agrees(value, answer, path)}
+    return {path: value for path, value in usual.items() if not _mismatch(path, value, answer)}
 
 
 def has_values(answer: Answer) -> bool:
@@ -55,16 +61,53 @@ def has_values(answer: Answer) -> bool:
     return any(not path.startswith(_LENGTH_OF) or value == 0 for path, value in answer.items())
 
 
-def difference(usual: Answer, answer: Answer) -> str | None:
+def difference(usual: Answer, answer: Answer, tolerance: float = TOLERANCE) -> str | None:
     """The first part of the usual answer that this one lacks."""
-    for path, value in usual.items():
-        if _agrees(value, answer, path):
-            continue
-        if path == _WHOLE:
-            return "its bytes differ"
-        now = _show(answer[path]) if path in answer else "missing"
-        return f"{path} was {_show(value)} and is {now}"
-    return None
+    mismatches = (_mismatch(path, value, answer, tolerance) for path, value in usual.items())
+    return next(filter(None, mismatches), None)
+
+
+def _json(body: bytes) -> Answer:
+    return dict(_fields(json.loads(body), "$"))
+
+
+def _json_lines(body: bytes) -> Answer:
+    return dict(_fields([json.loads(line) for line in body.splitlines()], "$"))
+
+
+def _csv(body: bytes) -> Answer:
+    def cell(text: str) -> Any:
+        for number in (int, float) if len(text) <= _SHOWN_CHARS else ():
+            with suppress(ValueError):
+                return number(text)
+        return text
+
+    rows = [list(map(cell, line.split(","))) for line in body.decode().splitlines()]
+    if all(isinstance(each, str) for row in rows for each in row):
+        raise ValueError("it is only text")
+    return dict(_fields(rows, "$"))
+
+
+def _npy(body: bytes) -> Answer:
+    return {"$": np.lib.format.read_array(io.BytesIO(body), allow_pickle=False)}
+
+
+def _safetensors(body: bytes) -> Answer:
+    from safetensors.numpy import load
+
+    return {f"$.{name}": array for name, array in load(body).items()}
+
+
+def _image(body: bytes) -> Answer:
+    from PIL import Image
+
+    image = Image.open(io.BytesIO(body), formats=["PNG", "JPEG", "WEBP", "BMP"])
+    return {_PIXELS: np.asarray(image)}
+
+
+_READERS: tuple[Callable[[bytes], Answer], ...] = (
+    _json, _npy, _image, _safetensors, _json_lines, _csv
+)  # fmt: skip
 
 
 def _fields(value: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -74,20 +117,49 @@ def _fields(value: Any, path: str) -> Iterator[tuple[str, Any]]:
                 yield from _fields(item, f"{path}.{key}")
     elif isinstance(value, list):
         yield _LENGTH_OF + path, len(value)
-        for index, item in enumerate(value):
-            yield from _fields(item, f"{path}[{index}]")
+        if len(value) >= _LEAST_ARRAY_SIZE and set(map(type, value)) <= {int, float}:
+            yield path, np.array(value)
+        else:
+            for index, item in enumerate(value):
+                yield from _fields(item, f"{path}[{index}]")
     else:
         yield path, value
 
 
-def _agrees(value: Any, answer: Answer, path: str) -> bool:
+def _mismatch(path: str, value: Any, answer: Answer, tolerance: float = TOLERANCE) -> str | None:
     other = answer.get(path, _MISSING)
-    if isinstance(value, float) and isinstance(other, float):
-        are_both_nan = math.isnan(value) and math.isnan(other)
-        return are_both_nan or math.isclose(value, other, rel_tol=_TOLERANCE, abs_tol=1e-6)
-    return bool(value == other)
+    if isinstance(value, np.ndarray) and isinstance(other, np.ndarray):
+        return _array_mismatch(path, value, other, tolerance)
+    kinds = {type(value), type(other)}
+    if kinds in ({float}, {int, float}):
+        is_close = math.isclose(value, other, rel_tol=tolerance, abs_tol=tolerance / 100)
+        if is_close or (math.isnan(value) and math.isnan(other)):
+            return None
+    elif len(kinds) == 1 and value == other:
+        return None
+    return (
+        "its bytes differ" if path == _WHOLE else f"{path} was {_show(value)} and is {_show(other)}"
+    )
+
+
+def _array_mismatch(path: str, before: Any, after: Any, tolerance: float) -> str | None:
+    if before.shape != after.shape:
+        return f"the shape of {path.strip()} was {before.shape} and is {after.shape}"
+    if "f" in (before.dtype.kind, after.dtype.kind):
+        # A sum that nearly cancels out is as uncertain as its terms.
+        scale = np.median(np.abs(np.nan_to_num(before))) if before.size else 0
+        agree = np.isclose(after, before, tolerance, tolerance * max(scale, 0.01), equal_nan=True)
+    else:
+        agree = before == after
+    if np.all(agree):
+        return None
+    at = np.unravel_index(np.argmin(agree), before.shape)
+    where = "".join(f"[{index}]" for index in at)
+    return f"{path}{where} was {_show(before[at].item())} and is {_show(after[at].item())}"
 
 
 def _show(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False)
+    if value is _MISSING:
+        return "missing"
+    text = json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= _SHOWN_CHARS else f"{text[:_SHOWN_CHARS]}..."

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -14,24 +15,29 @@ _PATIENCE_S = 30  # On top of the deadline, by which the server always answers.
 
 
 class Caller:
-    def __init__(self, url: str, sample: Sample, deadline_s: float) -> None:
+    def __init__(self, url: str, deadline_s: float) -> None:
+        """A `url` with a path is where the calls go. Otherwise they go to /invocations."""
         self.sent = 0
         self.client = Client(url)
-        self._sample = sample
+        self._path = "" if self.client.url.count("/") > 2 else "/invocations"
         self._timeout_s = deadline_s + _PATIENCE_S
 
-    def call(self) -> tuple[Call, Answer]:
+    def call(self, sample: Sample) -> tuple[Call, Answer]:
+        call, answer = self._call(sample)
+        return replace(call, sample=sample.name), answer
+
+    def _call(self, sample: Sample) -> tuple[Call, Answer]:
         reader, longest_wait_s = AnswerReader(), 0.0
         started_at = heard_at = time.monotonic()
         try:
-            with self._send(self._timeout_s) as reply:
+            with self._send(sample, self._timeout_s) as reply:
                 for chunk in chain(reply.stream(MB, decode_content=False), [b""]):
                     now = time.monotonic()
                     longest_wait_s, heard_at = max(longest_wait_s, now - heard_at), now
                     reader.add(chunk)
-        except CallFailed:
+        except CallFailed as failure:
             took_s = time.monotonic() - started_at
-            return Call(took_s, took_s, error="broken_reply", message="The reply broke off."), {}
+            return Call(took_s, took_s, error="broken_reply", message=failure.message), {}
         duration_s, answer = heard_at - started_at, reader.answer()
         if reply.status >= 400:
             code = str(answer.get("$.error.code", reply.status))
@@ -41,16 +47,16 @@ class Caller:
         wait_s = longest_wait_s if is_stream else duration_s
         return Call(duration_s, wait_s, reader.size_bytes, is_stream), answer
 
-    def call_and_leave(self, after_s: float) -> None:
+    def call_and_leave(self, sample: Sample, after_s: float) -> None:
         """Disconnect in mid-call. Unlike a short deadline, that cancels a stream too."""
         leave_at = time.monotonic() + after_s
-        with suppress(CallFailed), self._send(max(after_s, 1e-6)) as reply:
+        with suppress(CallFailed), self._send(sample, max(after_s, 1e-6)) as reply:
             # Read on meanwhile, or a stream would be paused instead of at work.
             chunks = reply.stream(MB, decode_content=False)
             while reply.connection and (left_s := leave_at - time.monotonic()) > 0:
                 reply.connection.sock.settimeout(left_s)
                 next(chunks, None)
 
-    def _send(self, timeout_s: float) -> AbstractContextManager[Any]:
+    def _send(self, sample: Sample, timeout_s: float) -> AbstractContextManager[Any]:
         self.sent += 1
-        return self.client.call("/invocations", self._sample.body, self._sample.headers, timeout_s)
+        return self.client.call(self._path, sample.body, sample.headers, timeout_s)

@@ -7,7 +7,7 @@ up after every job, so that its memory figures hold no garbage.
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,14 @@ from stoker._logs import Event
 from stoker.common import Settings
 from stoker.tools._client import CallFailed
 from stoker.tools.check._answers import Answer, difference, has_values, in_common
+from stoker.tools.check._budget import Budget
 from stoker.tools.check._caller import Caller
+from stoker.tools.check._contrast import OtherServer
 from stoker.tools.check._growth import LEAST_READINGS
-from stoker.tools.check._record import Cancellation, Kill, Reading, Record, Sample
-from stoker_handler._layout import MANIFEST, find_script, read_manifest
+from stoker.tools.check._order import Sequence, find_dependence
+from stoker.tools.check._record import Call, Cancellation, Dependence, Kill, Reading, Record, Sample
+from stoker.tools.check._stray_files import StrayFiles
+from stoker_handler._layout import MANIFEST, find_endpoint_handler, find_script, read_manifest
 
 _MOST_CALLS = 200
 _ENOUGH_GROWTH_MB = 128  # By then a leak is plain, and more would only crowd the machine.
@@ -27,6 +31,9 @@ _MOST_FALSE_STARTS = 6  # The server drops a pre-fork stage after every two.
 # How far into a call to cancel it. A slow model gets only the first few.
 _CANCEL_FRACTIONS = (0.1, 0.5, 0.8, 0.3, 0.65, 0.2, 0.9, 0.4, 0.03)
 _LEAST_CANCELLATIONS = 3
+_MOST_REPLAYS = 6  # A random part is unlikely to come out the same way so often.
+# How much of the budget may be gone when each phase ends.
+_SHARE_FOR_CALLS, _SHARE_FOR_ORDER = 0.45, 0.85
 _ENDS = ("request", "request_failed", "request_cancelled")
 _POLL_S = 0.003
 _LOG_WAIT_S = 10
@@ -45,16 +52,19 @@ class Drill:
     """Fills in a record, whose `events` something else must keep up with the server's log."""
 
     def __init__(
-        self, url: str, sample: Sample, settings: Settings, budget_s: float, record: Record
+        self, url: str, samples: list[Sample], settings: Settings, budget: Budget, record: Record
     ) -> None:
-        self._caller = Caller(url, sample, settings.deadline_s)
+        self._caller = Caller(url, settings.deadline_s)
         # The server gives up on a job, a check and a start by itself, each in its own time.
         self._patience_s = settings.deadline_s + 2 * settings.load_timeout_s + 60
-        self._budget_s = budget_s
+        self._samples = samples
+        self._budget = budget
         self._record = record
-        self._usual: Answer = {}  # What every undisturbed call has agreed on.
+        self._usual: dict[int, Answer] = {}  # What each sample's undisturbed calls have agreed on.
+        self._opening = Sequence()  # The first worker's first two rounds.
+        record.samples = len(samples)
 
-    def run(self, announce: Callable[[str], None]) -> None:
+    def run(self, announce: Callable[[str], None], other: OtherServer | None) -> None:
         record = self._record
         try:
             self._look_around()
@@ -62,10 +72,20 @@ class Drill:
             self._call_repeatedly()
             if record.calls[-1].error:
                 return
+            if other:
+                announce(f"Comparing its answers with those of {other.url}")
+                self._contrast(other)
+            start_s = record.logged("worker_ready")[-1]["start_ms"] / 1000
+            has_repeated = len(record.calls) >= 2 * len(self._samples)
+            if not (has_repeated and self._budget.allows(start_s + self._cost_s([0]))):
+                record.unfinished += ["recovery", "order", "cancellation"]
+                return
             # First, since two workers show which parts of an answer belong to the process.
             announce("Killing its worker")
             record.kill = self._kill()
             if not record.kill.failure:
+                announce("Changing the order of calls")
+                self._reorder(record.kill.recovery_s or 0.0)
                 announce("Cancelling calls")
                 self._cancel_repeatedly()
         except (_Breakdown, OSError, CallFailed) as error:
@@ -76,83 +96,163 @@ class Drill:
         record.layout = _describe_layout(
             Path(status["model"]["folder"]), status["model"]["dialect"]
         )
+        self._stray_files = StrayFiles(status["model"]["folder"])
         record.gpus = self._idle_worker()["gpus"]
         own = [gpu for gpu in status["gpus"] if gpu["uuid"] in record.gpus]
         record.gpu_total_mb = sum(gpu["total_mb"] or 0 for gpu in own)
 
+    def _call(self, index: int) -> tuple[Call, Answer]:
+        """An undisturbed call."""
+        call, answer = self._caller.call(self._samples[index])
+        if not call.error:
+            self._usual[index] = in_common(self._usual.get(index, answer), answer)
+        return call, answer
+
+    def _cost_s(self, indexes: Iterable[int]) -> float:
+        return sum(self._record.usual_s(self._samples[index].name) for index in indexes)
+
     def _call_repeatedly(self) -> None:
         record = self._record
-        call, self._usual = self._caller.call()
-        while call.error == "worker_died" and len(record.false_starts) < _MOST_FALSE_STARTS:
-            record.false_starts.append(call)
-            self._idle_worker()
-            call, self._usual = self._caller.call()
-        started_at = time.monotonic()
         while True:
+            index = len(record.calls) % len(self._samples)
+            call, answer = self._call(index)
+            has_died = call.error == "worker_died" and not record.calls
+            if has_died and len(record.false_starts) < _MOST_FALSE_STARTS:
+                record.false_starts.append(call)
+                self._idle_worker()
+                continue
             record.calls.append(call)
             if call.error:
                 return
-            worker = self._idle_worker()
-            if worker["requests"]:  # Or it is the replacement of the one that answered.
-                names = {field.name for field in fields(Reading)} & worker["memory"].keys()
-                record.readings.append(
-                    Reading(worker["id"], **{name: worker["memory"][name] for name in names})
-                )
-            if self._has_called_enough(time.monotonic() - started_at):
+            if len(record.calls) <= 2 * len(self._samples):
+                self._opening.samples.append(index)
+                self._opening.answers.append(answer)
+            self._take_reading()
+            if not self._should_call_again():
                 return
-            call, answer = self._caller.call()
-            self._usual = in_common(self._usual, answer)
 
-    def _has_called_enough(self, spent_s: float) -> bool:
-        count, readings = len(self._record.calls), self._record.readings
+    def _take_reading(self) -> None:
+        worker = self._idle_worker()
+        if worker["requests"]:  # Or it is the replacement of the one that answered.
+            names = {field.name for field in fields(Reading)} & worker["memory"].keys()
+            memory, strays = (
+                {name: worker["memory"][name] for name in names},
+                self._stray_files.find(),
+            )
+            self._record.stray_file = max(strays, default=None)
+            resources = worker["resources"] | {"stray_files": len(strays)}
+            self._record.readings.append(Reading(worker["id"], **memory, resources=resources))
+
+    def _should_call_again(self) -> bool:
+        record, budget = self._record, self._budget
+        count, next_s = len(record.calls), record.usual_call_s
+        if count < len(self._samples):
+            if budget.allows(next_s, _SHARE_FOR_CALLS / 2):
+                return True
+            record.unfinished.append(f"{len(self._samples) - count} of the samples")
+            self._samples = self._samples[:count]
+        if count < 2 * len(self._samples):
+            return budget.allows(next_s)
         if count < LEAST_READINGS:
-            return count > 1 and spent_s > 3 * self._budget_s
-        grown_mb = max((max(r.host_growth_mb, r.gpu_growth_mb) for r in readings), default=0)
-        return count >= _MOST_CALLS or spent_s > self._budget_s / 2 or grown_mb > _ENOUGH_GROWTH_MB
+            if not (is_allowed := budget.allows(next_s, _SHARE_FOR_CALLS)):
+                record.unfinished.append("growth")
+            return is_allowed
+        grown_mb = max((max(r.host_growth_mb, r.gpu_growth_mb) for r in record.readings), default=0)
+        is_wanted = count < _MOST_CALLS and grown_mb <= _ENOUGH_GROWTH_MB
+        return is_wanted and budget.allows(next_s, _SHARE_FOR_CALLS, is_needed=False)
 
-    def _kill(self) -> Kill:
+    def _contrast(self, other: OtherServer) -> None:
+        record = self._record
+        record.against = other.url
+        for index, sample in enumerate(self._samples):
+            if not self._budget.allows(self._cost_s([index])):
+                record.unfinished.append("--against")
+                return
+            record.contrasts.append(other.contrast(sample, self._opening.answers[index]))
+
+    def _replace_worker(self) -> float:
+        """The time that it takes."""
         victim = self._idle_worker()
         killed_at = time.monotonic()
         os.kill(victim["pid"], signal.SIGKILL)
+        self._idle_worker(other_than=victim["id"])
+        return time.monotonic() - killed_at
+
+    def _kill(self) -> Kill:
         try:
-            self._idle_worker(other_than=victim["id"])
+            recovery_s = self._replace_worker()
         except _Breakdown as error:
             return Kill(None, str(error))
-        recovery_s = time.monotonic() - killed_at
-        call, answer = self._caller.call()
+        usual = self._usual[0]
+        call, answer = self._call(0)
         if call.error:
             return Kill(recovery_s, call.message)
-        change = difference(self._usual, answer)
-        self._usual = in_common(self._usual, answer)
-        self._record.can_compare = has_values(self._usual)
-        return Kill(recovery_s, change=change)
+        self._record.can_compare = any(map(has_values, self._usual.values()))
+        return Kill(recovery_s, change=difference(usual, answer))
+
+    def _reorder(self, recovery_s: float) -> None:
+        """Give new workers the samples in two orders, for as long as that seems to matter."""
+        record, count, sequences = self._record, len(self._samples), [self._opening]
+
+        def replay(wanted: list[Sequence]) -> bool:
+            cost_s = sum(recovery_s + self._cost_s(each.samples) for each in wanted)
+            if not self._budget.allows(cost_s, _SHARE_FOR_ORDER):
+                return False
+            for sequence in wanted:
+                self._replace_worker()
+                sequence.add_replay([self._answer_to(index) for index in sequence.samples])
+            return True
+
+        if count > 1:
+            sequences.append(Sequence(list(reversed(range(count)))))
+        found, replays, has_time = None, 0, count == 1 or replay(sequences[1:])
+        while has_time and (found := find_dependence(sequences)) and replays < _MOST_REPLAYS:
+            has_time = replay(sequences)
+            replays += has_time
+        if not has_time and not replays:
+            record.unfinished.append("order")
+        elif found:
+            record.order = Dependence(count, replays, self._samples[found[0]].name, found[1])
+        else:
+            record.order = Dependence(count)
+
+    def _answer_to(self, index: int) -> Answer:
+        call, answer = self._call(index)
+        if call.error:
+            raise _Breakdown(f"{call.sample} failed after other calls than before: {call.message}")
+        return answer
 
     def _cancel_repeatedly(self) -> None:
-        record, started_at = self._record, time.monotonic()
-        record.cancellations = []
+        record, count = self._record, len(self._samples)
         # With a max_batch_delay_ms, a call spends its first part in the queue.
         queue_s = min((each["queue_ms"] for each in record.logged("request")), default=0) / 1000
-        work_s = max(0.0, record.usual_call_s - queue_s)
         for tried, fraction in enumerate(_CANCEL_FRACTIONS):
-            if tried >= _LEAST_CANCELLATIONS and time.monotonic() - started_at > self._budget_s / 2:
+            # The next call is of another sample, so that it shows if it gets this one's answer.
+            index, following = tried % count, (tried + 1) % count
+            is_needed = tried < _LEAST_CANCELLATIONS
+            if not self._budget.allows(self._cost_s([index, following]), is_needed=is_needed):
+                record.unfinished += [] if tried else ["cancellation"]
                 return
-            if cancellation := self._cancel(queue_s + fraction * work_s):
+            record.cancellations = record.cancellations or []
+            after_s = queue_s + fraction * max(0.0, self._cost_s([index]) - queue_s)
+            if cancellation := self._cancel(index, after_s, following):
                 record.cancellations.append(cancellation)
                 if cancellation.change or record.logged("worker_killed"):
                     return
 
-    def _cancel(self, after_s: float) -> Cancellation | None:
+    def _cancel(self, index: int, after_s: float, following: int) -> Cancellation | None:
         """None if the call was not with a worker when its caller left."""
         self._idle_worker()
-        self._caller.call_and_leave(after_s)
+        self._caller.call_and_leave(self._samples[index], after_s)
         left_at = time.monotonic()
         end = self._end_of_last_call()
         self._idle_worker()
         freed_s = time.monotonic() - left_at
         if end["event"] != "request_cancelled" or "worker" not in end:
             return None
-        call, answer = self._caller.call()
-        change = f"it fails: {call.message}" if call.error else difference(self._usual, answer)
+        call, answer = self._caller.call(self._samples[following])
+        usual = self._usual[following]
+        change = f"it fails: {call.message}" if call.error else difference(usual, answer)
         return Cancellation(end["worker"], after_s, freed_s, end.get("where"), change)
 
     def _end_of_last_call(self) -> Event:
@@ -179,7 +279,8 @@ class Drill:
 
 
 def _describe_layout(folder: Path, dialect: str | None) -> str:
-    manifest, script = read_manifest(folder), find_script(folder)
+    manifest, script = read_manifest(folder), find_endpoint_handler(folder, dialect or "auto")
+    script = script or find_script(folder)
     if manifest and dialect in ("torchserve", None) and manifest["model"].get("handler"):
         return f"{MANIFEST} names the handler {manifest['model']['handler']}"
     if script:

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
+from stoker.tools.check import _judge_answers as answers
 from stoker.tools.check import _judge_calls as calls
 from stoker.tools.check import _judge_faults as faults
 from stoker.tools.check import _judge_start as start
-from stoker.tools.check._findings import Finding, Terms, Verdict
+from stoker.tools.check._findings import Finding, Terms, Verdict, duration
 from stoker.tools.check._record import Record
 
 _JUDGES: dict[str, Callable[[Record, Terms], Iterator[Finding]]] = {
@@ -15,6 +16,8 @@ _JUDGES: dict[str, Callable[[Record, Terms], Iterator[Finding]]] = {
     "latency": calls.latency,
     "peak memory": calls.peak_memory,
     "growth": calls.growth,
+    "resources": calls.resources,
+    "order": answers.order,
     "cancellation": faults.cancellation,
     "next answer": faults.next_answer,
     "recovery": faults.recovery,
@@ -30,6 +33,14 @@ def judge(record: Record, terms: Terms) -> list[tuple[str, Finding]]:
         for topic, judge_topic in _JUDGES.items()
         for finding in list(judge_topic(record, terms)) or [_NOT_REACHED]
     ]
+    findings += [("against", finding) for finding in answers.against(record)]
+    if record.unfinished:
+        summary = f"There was no time for: {', '.join(record.unfinished)}."
+        remedy = f"Raise --budget-s. Calls take about {duration(record.usual_call_s)}."
+        # A pass must not vouch for a comparison that was asked for and not made.
+        is_uncompared = record.against and len(record.contrasts) < record.samples
+        verdict = Verdict.PROBLEM if is_uncompared else Verdict.WARNING
+        findings.append(("budget", Finding(verdict, summary, remedy)))
     if record.breakdown:
         summary = f"The server stopped serving during the drill: {record.breakdown}"
         remedy = "Run `stoker serve` with this model and read its log."

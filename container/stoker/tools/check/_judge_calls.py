@@ -6,8 +6,8 @@ from math import ceil
 
 from stoker.common import MB, to_ms
 from stoker.tools.check._findings import Finding, Terms, Verdict, duration, size
-from stoker.tools.check._growth import Growth, find_growth
-from stoker.tools.check._record import Holder, Record
+from stoker.tools.check._growth import Growth, find_count_growth, find_growth
+from stoker.tools.check._record import Holder, Record, Sample
 from stoker_aws import ASYNC, SERVERLESS
 
 _GO_FASTER = "Speed the model up, or deploy and check it with --mode async."
@@ -18,6 +18,14 @@ _REMEDY_BY_ERROR = {
     "payload_too_large": "Send less, or deploy and check with --mode async.",
     "deadline_exceeded": _GO_FASTER,
     "out_of_memory": "Shrink or tile the input, or use an instance with more memory.",
+}
+_END_THEM = "Join them before the call returns, or keep one pool for all calls."
+_RESOURCES = {
+    "descriptors": ("Open descriptors", "Close each file and socket, as `with` does."),
+    "threads": ("Threads and child processes", _END_THEM),
+    "native_threads": ("Native threads", _END_THEM),
+    "temporary_files": ("Temporary files", "Remove each in `finally`, or use TemporaryDirectory."),
+    "stray_files": ("Files outside the worker's TMPDIR", "Remove each: no recycle does that."),
 }
 _SLOW_FIRST_CALL_S = 1.0
 _SERVERLESS_MEMORY_MB = 6144
@@ -58,7 +66,8 @@ def latency(record: Record, terms: Terms) -> Iterator[Finding]:
         remedy = "Raise deadline_s." if settings else _GO_FASTER
         summary += " A larger input, or one call ahead in the queue, would miss it."
         yield Finding(verdict, summary, remedy, settings, figures)
-    if first.duration_s > max(3 * usual_s, usual_s + _SLOW_FIRST_CALL_S):
+    later_s = record.usual_s(first.sample)
+    if first.duration_s > max(3 * later_s, later_s + _SLOW_FIRST_CALL_S):
         summary = f"A worker's first call took {duration(first.duration_s)}."
         yield Finding(Verdict.WARNING, summary, "Put a sample in the model's warmup/ folder.")
     if record.false_starts and len({each["stage"] for each in record.logged("preloaded")}) == 1:
@@ -107,6 +116,24 @@ def growth(record: Record, terms: Terms) -> Iterator[Finding]:
         yield Finding(Verdict.SKIPPED, "No worker served enough calls to tell.", remedy)
 
 
+def resources(record: Record, terms: Terms) -> Iterator[Finding]:
+    if (grown := find_count_growth(record)) is None:
+        return
+    if "threads" in grown:
+        grown.pop("native_threads", None)
+    leaks = {name: count for name, count in grown.items() if name in _RESOURCES}
+    if not leaks:
+        yield Finding(Verdict.OK, "No file, descriptor or thread is left behind.")
+    for name, count in leaks.items():
+        what, remedy = _RESOURCES[name]
+        summary, verdict = f"{what} grow by {count:.2g} with each request.", Verdict.PROBLEM
+        if name == "stray_files":
+            summary += f" One is {record.stray_file}."
+            if not count.is_integer():  # Another program would not keep in step with the calls.
+                summary, verdict = f"{summary} They may be another program's.", Verdict.WARNING
+        yield Finding(verdict, summary, remedy, figures={"resource": name, "per_request": count})
+
+
 def reply_size(record: Record, terms: Terms) -> Iterator[Finding]:
     if not (sizes := [call.reply_bytes for call in record.calls if not call.error]):
         return
@@ -129,6 +156,7 @@ def _failed_call(record: Record) -> Finding:
     event = (record.logged("request_failed") or [{}])[-1]
     message = event.get("message", call.message) if call.error == "broken_reply" else call.message
     summary = f"Call {len(record.calls)} failed with {call.error}: {message}"
+    summary += "" if call.sample == Sample.name else f" It was of {call.sample}."
     summary += f" It was at {event['where']}." if "where" in event else ""
     remedy = _REMEDY_BY_ERROR.get(
         str(event.get("code", call.error)), "Mend the handler. --json gives the traceback, if any."
@@ -153,9 +181,12 @@ def _leak(found: Growth, record: Record, terms: Terms) -> Finding:
         remedy = "Suspect a native library's arena or handles, or a thread that never ends."
     settings = {}
     is_contained = terms.settings.max_growth_mb or terms.settings.max_requests
-    if not is_contained:
+    limit_mb = ceil(max(256, 4 * found.per_request_mb))
+    between_recycles_s = limit_mb / max(found.per_request_mb, 1e-6) * record.usual_call_s
+    recovery_s = (record.kill and record.kill.recovery_s) or 0.0
+    if not is_contained and recovery_s <= max(1.0, between_recycles_s / 10):
         remedy += " Until then, max_growth_mb has the worker replaced in good time."
-        settings = {"max_growth_mb": ceil(max(256, 4 * found.per_request_mb))}
+        settings = {"max_growth_mb": limit_mb}
     is_certain = bool(holders) or found.requests >= _CONVINCING_REQUESTS
     if not is_certain:
         summary += f" That is from only {found.requests} calls; raise --budget-s to be sure."

@@ -7,12 +7,10 @@ from stoker.common import to_ms
 from stoker.tools.check._findings import Finding, Terms, Verdict, duration
 from stoker.tools.check._record import Cancellation, Record
 
-_MAKE_INTERRUPTIBLE = (
-    "Work in smaller steps, and do not catch BaseException. Or let abandoned calls run to their "
-    "end, with on_cancel=finish."
-)
+_MAKE_INTERRUPTIBLE = "Work in smaller steps, and do not catch BaseException."
 _SHIELD = "Update shared state inside `with context.shield():`, or undo it in `finally`."
 _WORTH_STOPPING_S = 0.25
+_WORTH_A_WORKER_S = 1.0
 _SLOW_RECOVERY_S = 5.0
 
 
@@ -25,14 +23,19 @@ def cancellation(record: Record, terms: Terms) -> Iterator[Finding]:
     count = len(record.cancellations)
     summary = f"The worker was free within {duration(slowest_s)}; calls cancelled: {count}."
     figures = {"cancelled": count, "freed_ms": to_ms(slowest_s)}
-    finish = {"on_cancel": "finish"}
     if lost := _consequences(record, "worker_killed") or _consequences(record, "worker_died"):
         where = f" It was at {lost[0]['where']}." if "where" in lost[0] else ""
         summary = (
             f"A cancelled call cost its worker, and the next had to wait {duration(slowest_s)}. "
             f"{lost[0]['message']}{where}"
         )
-        yield Finding(Verdict.PROBLEM, summary, _MAKE_INTERRUPTIBLE, finish, figures)
+        # On average, half of a call is still to come when its caller leaves.
+        if record.usual_call_s / 2 <= slowest_s + _WORTH_A_WORKER_S:
+            remedy = f"{_MAKE_INTERRUPTIBLE} Or let abandoned calls end, with on_cancel=finish."
+            yield Finding(Verdict.PROBLEM, summary, remedy, {"on_cancel": "finish"}, figures)
+        else:
+            summary += f" That is better than finishing a call of {duration(record.usual_call_s)}."
+            yield Finding(Verdict.WARNING, summary, _MAKE_INTERRUPTIBLE, figures=figures)
     elif left := _consequences(record, "worker_recycled", reason="work_left_behind"):
         summary = f"{left[0]['message']} A new worker took {duration(slowest_s)}."
         remedy = "Have threads poll context.cancelled, and end child processes in `finally`."
@@ -92,7 +95,9 @@ def recovery(record: Record, terms: Terms) -> Iterator[Finding]:
         summary += " Calls that wait for it would miss their deadline." if is_late else ""
         remedy = "Reach a deeper pre-fork stage or, if two copies fit, keep a spare worker."
         verdict = Verdict.PROBLEM if is_late else Verdict.WARNING
-        yield Finding(verdict, summary, remedy, {"spare_workers": 1}, figures)
+        peak_mb = max((each.cuda_peak_mb for each in record.readings), default=0)
+        settings = {} if 2 * peak_mb > record.gpu_total_mb > 0 else {"spare_workers": 1}
+        yield Finding(verdict, summary, remedy, settings, figures)
     else:
         yield Finding(Verdict.OK, summary, figures=figures)
     if kill.change:

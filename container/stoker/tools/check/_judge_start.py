@@ -15,7 +15,7 @@ _REMEDY_BY_DOUBT = {
     "config_ignored": "Remove them, or see docs/migrating.md for what takes their place.",
     "torch_replaced": "Leave torch out of requirements.txt, or build it into the image.",
     "setting_doubtful": "Correct or remove the variable.",
-    "handler_output": "Rename the function, or remove it.",
+    "handler_output": "Settle that, so that nothing is left to a guess.",
 }
 _LONGEST_START_WINDOW_S = 3600
 _SLOW_WORKER_START_S = 2.0

@@ -10,6 +10,7 @@ from stoker._logs import Event
 class Sample:
     body: bytes
     headers: dict[str, str]
+    name: str = "the sample"
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Call:
     is_stream: bool = False
     error: str | None = None  # The code, or the status where the handler set its own.
     message: str = ""
+    sample: str = Sample.name
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Reading:
     host_growth_mb: float = 0.0
     gpu_growth_mb: float = 0.0
     cuda_peak_mb: float = 0.0
+    resources: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,26 @@ class Cancellation:
     freed_s: float  # From then until a worker could take the next call.
     where: str | None = None
     change: str | None = None  # How the next answer differs from the usual one.
+
+
+@dataclass(frozen=True)
+class Dependence:
+    """Whether an answer depends on the calls before it."""
+
+    samples: int
+    replays: int = 0  # How often new workers have repeated the change.
+    sample: str = ""
+    change: str | None = None
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """One sample's answer beside that of the other server."""
+
+    sample: str
+    change: str | None = None
+    failure: Call | None = None  # The other server's.
+    is_random: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,6 +118,12 @@ class Record:
     kill: Kill | None = None
     cancellations: list[Cancellation] | None = None
     can_compare: bool = False  # Whether any part of the answer repeats.
+    order: Dependence | None = None
+    against: str | None = None  # The other server's address.
+    contrasts: list[Contrast] = field(default_factory=list)
+    stray_file: str | None = None  # An example.
+    unfinished: list[str] = field(default_factory=list)  # What the budget had no time for.
+    samples: int = 1  # As given. The budget may not reach them all.
     holders: list[Holder] = field(default_factory=list)
     trace_failure: str | None = None
     comparison: Comparison | None = None  # Of a deferred load with an ordinary one.
@@ -110,6 +139,10 @@ class Record:
     @property
     def was_deferred(self) -> bool:
         return bool(self.gpus) and any(e["stage"] == "model" for e in self.logged("preloaded")[-1:])
+
+    def usual_s(self, sample: str) -> float:
+        calls = [call for call in self.calls if call.sample == sample]
+        return median(call.duration_s for call in calls[1:] or calls)
 
     @property
     def usual_call_s(self) -> float:

@@ -2,6 +2,7 @@
 
 from stoker.common import Settings, StartError
 from stoker.ipc import PreforkStage
+from stoker.tools.check._budget import Budget
 from stoker.tools.check._comparison import differences_due_to_deferring, has_differences
 from stoker.tools.check._record import Comparison, Holder, Record, Sample, Snapshot
 from stoker.tools.check._side_process import side_processes
@@ -10,10 +11,15 @@ _LEAST_CALLS, _MOST_CALLS = 2, 5
 
 
 def trace_leak(
-    source: str, sample: Sample, settings: Settings, budget_s: float, record: Record
+    source: str, sample: Sample, settings: Settings, budget: Budget, record: Record
 ) -> None:
     """Fill in the record's `holders`, or else its `trace_failure`."""
-    calls = max(_LEAST_CALLS, min(_MOST_CALLS, int(budget_s / 4 / record.usual_call_s)))
+    counts = range(_LEAST_CALLS, _MOST_CALLS + 1)
+    # It makes two more, to let caches fill.
+    calls = max((n for n in counts if budget.allows((n + 2) * record.usual_call_s)), default=0)
+    if not calls:
+        record.trace_failure = "--budget-s left no time for it"
+        return
     try:
         with side_processes(source, settings, record) as side:
             record.holders = side.run("_tracer", sample, calls, PreforkStage.MODEL, list[Holder])

@@ -2,5 +2,5 @@
 
 from stoker.tools.transform._container import Container
 from stoker.tools.transform._errors import JobFailed, counted
-from stoker.tools.transform._plan import Plan, make_plan
+from stoker.tools.transform._plan import Plan, common_type, make_plan, type_of_input
 from stoker.tools.transform._runner import Runner

@@ -37,8 +37,6 @@ class Container:
     def __init__(self, url: str, job: Job) -> None:
         self._client = Client(url)
         self._job = job
-        headers = {"Content-Type": job.content_type, "Accept": job.accept}
-        self._headers = {name: value for name, value in headers.items() if value}
 
     def await_ping(self, say: Callable[[str], None]) -> None:
         give_up_at, has_said_so = time.monotonic() + _START_LIMIT_S, False
@@ -66,12 +64,15 @@ class Container:
                 return Parameters(concurrent or 1, is_single, payload_mb * MB)
         raise JobFailed(f"/execution-parameters cannot be read: {body[:200]!r}")
 
-    def invoke(self, body: bytes, is_chunked: bool, max_retries: int) -> bytes:
+    def invoke(
+        self, body: bytes, content_type: str | None, is_chunked: bool, max_retries: int
+    ) -> bytes:
         """The reply's body. A 4xx is not retried, since the same input would get it again."""
-        retries = 0
+        named = {"Content-Type": content_type, "Accept": self._job.accept}
+        headers, retries = {name: value for name, value in named.items() if value}, 0
         while True:
             try:
-                return self._invoke_once(body, is_chunked)
+                return self._invoke_once(body, headers, is_chunked)
             except CallFailed as failure:
                 is_final = 400 <= failure.status < 500 and failure.status not in (408, 429)
                 if retries == max_retries and failure.is_unreachable:
@@ -82,9 +83,9 @@ class Container:
                     time.sleep(_FIRST_BACK_OFF_S * 3**retries)
             retries += 1
 
-    def _invoke_once(self, body: bytes, is_chunked: bool) -> bytes:
+    def _invoke_once(self, body: bytes, headers: dict[str, str], is_chunked: bool) -> bytes:
         chunks = (body[start : start + MB] for start in range(0, len(body), MB))
         sent = chunks if is_chunked else body
-        with self._client.call("/invocations", sent, self._headers, self._job.timeout_s) as reply:
+        with self._client.call("/invocations", sent, headers, self._job.timeout_s) as reply:
             raise_for_status(reply, least_bad_status=300)
             return bytes(reply.data)

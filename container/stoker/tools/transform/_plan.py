@@ -1,11 +1,13 @@
 """Which files a job has to transform. Made before the model loads, so that a slip shows at once."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 
 from stoker.tools.transform._errors import JobFailed
 from stoker.tools.transform._storage import Place, StoredFile, place_at
 from stoker_aws import Job
+from stoker_handler._media_types import BINARY, type_of_file
 
 OUTPUT_SUFFIX = ".out"
 
@@ -41,6 +43,22 @@ def make_plan(job: Job, skip_finished: bool) -> Plan:
         or output.modified_at < file.modified_at
     ]
     return Plan(source, destination, unfinished, len(files) - len(unfinished))
+
+
+def type_of_input(name: str) -> str | None:
+    """None for an unknown suffix, since a model might take any bytes and score them wrongly."""
+    media_type = type_of_file(name.removesuffix(".gz"))
+    return None if media_type == BINARY else media_type
+
+
+def common_type(input: str, output: str) -> str | None:
+    """The type of the files in INPUT, if they all have the same."""
+    with suppress(OSError):  # The plan will say what is wrong.
+        source, destination = place_at(input), place_at(output)
+        files = (file for file in source.files() if not _is_output(file, source, destination))
+        if len(types := {type_of_input(file.name) for file in files}) == 1:
+            return types.pop()
+    return None
 
 
 def _is_output(file: StoredFile, source: Place, destination: Place) -> bool:

@@ -13,6 +13,9 @@ from stoker_handler._media_types import JSON, bare_type
 from stoker_handler._text import encoding_of
 
 _CSV_FIELD = re.compile(rb'(?:^|,)( *"(?:[^"]|"")*+"[^,]*|[^,]*)')
+_QUOTED = re.compile(rb'"[^"]*"')
+_NUMBER = re.compile(rb" *+[+-]?\d[\d.]*+(,\d++)?([eE][+-]?\d++)? *+")
+_OTHER_DELIMITERS = {"semicolons": re.compile(rb";"), "tabs": re.compile(rb"(?<![,\t])\t++(?!,)")}
 _OPEN_QUOTE = re.compile(rb' *"(?:[^"]|"")*+')
 
 
@@ -24,6 +27,8 @@ class Processing:
         self._output_filter = JsonPath(job.output_filter)
         self._input_format = _CSV if bare_type(job.content_type) == CSV else _JSON
         self._reply_format = _CSV if bare_type(job.accept) == CSV else _JSON
+        parses_input = job.input_filter != "$" or job.join_source == "Input"
+        self._parses_csv = parses_input and self._input_format is _CSV
         self._has_rows = job.split_type == "Line" and (
             bare_type(job.content_type) in (CSV, JSON, JSON_LINES)
         )
@@ -84,7 +89,13 @@ class Processing:
         if self._job.split_type != "Line":
             return [(1, data)]
         numbered = zip(batch.numbers, _lines(data), strict=False)
-        return [(number, line) for number, line in numbered if line.strip() or not self._has_rows]
+        records = [
+            (number, line) for number, line in numbered if line.strip() or not self._has_rows
+        ]
+        if self._parses_csv and (b";" in data or b"\t" in data):
+            for number, line in records:
+                _require_commas(number, line)
+        return records
 
     def _results(self, batch: Batch, reply: bytes) -> list[bytes]:
         is_one_document = len(batch.numbers) == 1 and self._reply_format is _JSON
@@ -92,6 +103,20 @@ class Processing:
 
     def _assemble(self, records: list[bytes]) -> bytes:
         return b"\n".join([*records, b""] if self._job.split_type == "Line" else records)
+
+
+def _require_commas(number: int, line: bytes) -> None:
+    """Text may hold a semicolon or a tab. In the first line, or beside a number, it divides."""
+    unquoted = _QUOTED.sub(b"0", line).strip()
+    for name, delimiter in _OTHER_DELIMITERS.items():
+        fields = delimiter.split(unquoted)
+        is_tight = number == 1 and not all(field.startswith(b" ") for field in fields[1:])
+        if len(fields) > 1 and (is_tight or any(map(_NUMBER.fullmatch, fields))):
+            raise record_failed(
+                number,
+                f"Its fields seem to be separated by {name}, but filters and joins know only "
+                f"commas, as on SageMaker. Save it with commas, and quote any field with {name}.",
+            )
 
 
 def _lines(data: bytes) -> list[bytes]:

@@ -47,7 +47,9 @@ class Batch:
         return self.data
 
 
-def batches(file: IO[bytes], split_type: str, is_single: bool, limit_bytes: int) -> Iterator[Batch]:
+def batches(
+    file: IO[bytes], split_type: str, is_single: bool, limit_bytes: int, *, has_records: bool = True
+) -> Iterator[Batch]:
     """A limit of 0 means none."""
     limit_bytes = limit_bytes or _NO_LIMIT_BYTES
     if split_type == "Line":
@@ -66,7 +68,8 @@ def batches(file: IO[bytes], split_type: str, is_single: bool, limit_bytes: int)
     except _TooLarge as error:
         reason = f"It is over {limit_bytes / MB:g} MB. Raise --max-payload-mb"
         if split_type == "None":
-            raise FileFailed(f"{reason}, or split it with --split-type.") from None
+            advice = ", or split it with --split-type" if has_records else ""
+            raise FileFailed(f"{reason}{advice}.") from None
         raise record_failed(error.number, f"{reason}.") from None
 
 

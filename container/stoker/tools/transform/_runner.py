@@ -6,6 +6,7 @@ the input.
 """
 
 import gzip
+import re
 import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -18,7 +19,7 @@ from typing import IO, NamedTuple, cast
 from stoker.tools._client import CallFailed
 from stoker.tools.transform._container import Container
 from stoker.tools.transform._errors import FileFailed
-from stoker.tools.transform._plan import OUTPUT_SUFFIX, Plan
+from stoker.tools.transform._plan import OUTPUT_SUFFIX, Plan, type_of_input
 from stoker.tools.transform._processing import Processing
 from stoker.tools.transform._records import Batch, batches
 from stoker.tools.transform._storage import StoredFile
@@ -26,6 +27,7 @@ from stoker_aws import Job
 
 # Statuses that one record can cause, and that come back quickly enough to search for it.
 _SEARCHABLE_STATUSES = (400, 422, 500)
+_TYPES_WITH_RECORDS = re.compile(r"^text/|jsonl|ndjson|record", re.IGNORECASE)
 
 
 class Outcome(NamedTuple):
@@ -37,6 +39,7 @@ class Outcome(NamedTuple):
 @dataclass(eq=False)
 class _Task:
     file: StoredFile
+    content_type: str | None
     has_failed: bool = False
 
 
@@ -81,10 +84,11 @@ class Runner:
                 yield Outcome(task.file, records, failure)
 
     def _read(self, pool: ThreadPool) -> Generator[_Step, None, None]:
-        for task in map(_Task, self._plan.files):
+        for file in self._plan.files:
+            task = _Task(file, self._job.content_type or type_of_input(file.name))
             try:
                 with self._plan.source.open(task.file) as stored:
-                    for batch in self._batches(stored):
+                    for batch in self._batches(stored, task):
                         if task.has_failed:
                             break
                         output = pool.apply_async(self._transform, (task, batch))
@@ -95,11 +99,14 @@ class Runner:
             except (OSError, EOFError, zlib.error) as error:
                 yield _Step(task, FileFailed(f"It cannot be read: {error}"))
 
-    def _batches(self, stored: IO[bytes]) -> Iterator[Batch]:
+    def _batches(self, stored: IO[bytes], task: _Task) -> Iterator[Batch]:
         if self._job.compression_type == "Gzip":
             stored = cast(IO[bytes], gzip.GzipFile(mode="rb", fileobj=stored))
         _, is_single, limit_bytes = self.parameters
-        found = batches(stored, self._job.split_type, is_single, limit_bytes)
+        has_records = not task.content_type or bool(_TYPES_WITH_RECORDS.search(task.content_type))
+        found = batches(
+            stored, self._job.split_type, is_single, limit_bytes, has_records=has_records
+        )
         return (batch for batch in found if not self._processing.is_blank(batch))
 
     # In the calling threads.
@@ -108,29 +115,32 @@ class Runner:
         if task.has_failed:
             return b""
         try:
-            return self._processing.output_of(batch, self._call(batch, self._job.max_retries))
+            return self._processing.output_of(batch, self._call(task, batch, self._job.max_retries))
         except CallFailed as failure:
-            raise self._blame(batch, failure) from None
+            raise self._blame(task, batch, failure) from None
 
-    def _call(self, batch: Batch, max_retries: int) -> bytes:
+    def _call(self, task: _Task, batch: Batch, max_retries: int) -> bytes:
         is_chunked = not self.parameters.max_payload_bytes
-        return self._container.invoke(self._processing.body_of(batch), is_chunked, max_retries)
+        body = self._processing.body_of(batch)
+        return self._container.invoke(body, task.content_type, is_chunked, max_retries)
 
-    def _blame(self, batch: Batch, failure: CallFailed) -> FileFailed:
+    def _blame(self, task: _Task, batch: Batch, failure: CallFailed) -> FileFailed:
         """Halve a failed batch for as long as one half fails in the same way."""
         while len(batch.numbers) > 1 and failure.status in _SEARCHABLE_STATUSES:
-            if not (found := self._failing_half(batch, failure.status)):
+            if not (found := self._failing_half(task, batch, failure.status)):
                 break
             batch, failure = found
         hint = " See --content-type." if failure.status == 415 else ""
         is_split = self._job.split_type != "None"
         return FileFailed(f"{failure}{hint}", batch.numbers if is_split else range(0))
 
-    def _failing_half(self, batch: Batch, status: int) -> tuple[Batch, CallFailed] | None:
+    def _failing_half(
+        self, task: _Task, batch: Batch, status: int
+    ) -> tuple[Batch, CallFailed] | None:
         for half in batch.halves():
             try:
                 if not self._processing.is_blank(half):
-                    self._call(half, max_retries=0)
+                    self._call(task, half, max_retries=0)
             except CallFailed as failure:
                 if failure.status == status:
                     return half, failure

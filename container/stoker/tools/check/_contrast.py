@@ -1,0 +1,29 @@
+"""Comparing answers with those of the server that the model is moving from."""
+
+from stoker.tools.check._answers import Answer, difference, has_values, in_common
+from stoker.tools.check._caller import Caller
+from stoker.tools.check._record import Contrast, Sample
+
+
+class OtherServer:
+    def __init__(self, url: str, deadline_s: float, tolerance: float) -> None:
+        self.url = url
+        self._caller = Caller(url, deadline_s)
+        self._tolerance = tolerance
+
+    def contrast(self, sample: Sample, ours: Answer) -> Contrast:
+        call, theirs = self._caller.call(sample)
+        if call.error:
+            return Contrast(sample.name, failure=call)
+        extra = [path for path in ours if path not in theirs]
+        if not extra and not difference(theirs, ours, self._tolerance):
+            return Contrast(sample.name)
+        # What the other server does not repeat, nobody can rely on.
+        call, again = self._caller.call(sample)
+        if call.error:
+            return Contrast(sample.name, failure=call)
+        steady = in_common(theirs, again)
+        change = difference(steady, ours, self._tolerance)
+        if not change and extra and theirs.keys() == again.keys() and has_values(steady):
+            change = f"{extra[0]} is new"
+        return Contrast(sample.name, change, is_random=not has_values(steady))
