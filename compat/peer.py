@@ -63,7 +63,7 @@ def torchserve(source, scratch, with_toolkit, environ):
 @contextmanager
 def multi_model_server(source, scratch, with_toolkit, environ):
     """With the Hugging Face toolkit. Yields the port, once the model's worker is ready."""
-    (port,), folder = free_ports(1), unpack(source, scratch)
+    port, folder = free_low_port(), unpack(source, scratch)
     (scratch / "mms.properties").write_text(f"""
         inference_address=http://127.0.0.1:{port}
         management_address=http://127.0.0.1:{port}
@@ -124,3 +124,11 @@ def free_ports(count):
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
         ]
         return [each.getsockname()[1] for each in sockets]
+
+
+def free_low_port():
+    """Multi Model Server takes none above 32,767, where the kernel's own choices lie."""
+    for port in range(20_000, 20_100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")

@@ -9,7 +9,7 @@ class Handler(BaseHandler):
         self.batching = MicroBatching(self, 1)
 
     def handle(self, data, context):
-        return self.batching(data)
+        return self.batching(data, context)
 
     def preprocess(self, data):
         return [row["body"] for row in data]
