@@ -1,8 +1,9 @@
 """The fields of URL-encoded and multipart forms, as bytes."""
 
 import io
+import re
 from typing import NamedTuple
-from urllib.parse import parse_qsl
+from urllib.parse import unquote_to_bytes
 
 from stoker_handler._codecs.text import Body
 from stoker_handler._errors import BadInput
@@ -11,6 +12,7 @@ from stoker_handler._media_types import bare_type, parameter_of
 MAX_FIELDS = 1000
 URL_ENCODED = "application/x-www-form-urlencoded"
 FORM_TYPES = (URL_ENCODED, "multipart/form-data")
+_PIECE = re.compile(r".{1,65536}[^%]*", re.DOTALL)  # It never ends within an escape.
 
 
 class Field(NamedTuple):
@@ -26,15 +28,18 @@ def read_form(body: Body, content_type: str) -> dict[str, Field]:
 
 
 def read_query(query: str) -> dict[str, Field]:
-    try:
-        # Latin-1 carries every byte through unchanged.
-        pairs = parse_qsl(query, True, encoding="latin-1", max_num_fields=MAX_FIELDS)
-    except ValueError:
-        raise BadInput(f"The form has more than {MAX_FIELDS} fields.") from None
+    if query.count("&") >= MAX_FIELDS:
+        raise BadInput(f"The form has more than {MAX_FIELDS} fields.")
+    pairs = (pair.partition("=") for pair in query.split("&") if pair)
     return {
-        name.encode("latin-1").decode(errors="replace"): Field(bytearray(value, "latin-1"))
-        for name, value in pairs
+        _unquote(name).decode(errors="replace"): Field(_unquote(text)) for name, _, text in pairs
     }
+
+
+def _unquote(text: str) -> bytearray:
+    """In pieces, since urllib makes an object of every escape. Latin-1 carries any byte through."""
+    pieces = (piece[0].replace("+", " ").encode("latin-1") for piece in _PIECE.finditer(text))
+    return bytearray().join(map(unquote_to_bytes, pieces))
 
 
 def _read_multipart(body: Body, boundary: str | None) -> dict[str, Field]:
