@@ -65,7 +65,8 @@ RUN python -m compileall -q . \
     && stoker --help > /dev/null
 
 LABEL org.opencontainers.image.title=stoker \
-      com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
+      com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true \
+      com.amazonaws.sagemaker.capabilities.multi-models=true
 ENV STOKER_HOST=0.0.0.0 LANG=C.UTF-8
 WORKDIR /
 EXPOSE 8080

@@ -13,7 +13,7 @@ SHORT_SOAK := --seconds 60 --least-requests 500 --least-faults 20
 CUDA_TESTS := $(sort $(wildcard tests/gpu/test_*.py) $(shell grep -rlE 'mark.cuda|either_device' --include='test_*.py' tests))
 GPU_PATH := $(CURDIR)/container:$(CURDIR)/handler:$(CURDIR)/infra:$(CURDIR)/build/gpu-packages$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: serve serve-sam2 test test-unit test-cuda test-gpu gpu-wheels test-image soak soak-short fuzz lint docs bench bench-codecs bench-faults bench-peer-faults bench-replacement bench-sam2 bench-transform compat clean bytecode
+.PHONY: serve serve-sam2 test test-unit test-cuda test-gpu gpu-wheels test-image soak soak-short fuzz lint docs bench bench-codecs bench-faults bench-many-models bench-peer-faults bench-replacement bench-sam2 bench-transform compat clean bytecode
 
 serve: $(VENV)/.serve  ## Serve the segment example, or MODEL=folder
 	$(BIN)/stoker serve $(MODEL)
@@ -21,8 +21,8 @@ serve: $(VENV)/.serve  ## Serve the segment example, or MODEL=folder
 serve-sam2: $(VENV)/.transformers  ## Serve SAM 2; the first start downloads 150 MB
 	$(BIN)/stoker serve --example sam2
 
-test: bytecode  ## Every test that needs no GPU
-	$(BIN)/pytest -m "not cuda and not gpu and not image" --numprocesses 3 --dist loadfile $(ARGS)
+test: bytecode $(VENV)-triton/.installed  ## Every test that needs no GPU
+	TRITON_PYTHON=$(VENV)-triton/bin/python $(BIN)/pytest -m "not cuda and not gpu and not image" --numprocesses 3 --dist loadfile $(ARGS)
 
 test-unit: $(VENV)/.dev  ## Only the quick tests, which start no server
 	$(BIN)/pytest tests/unit $(ARGS)
@@ -44,9 +44,10 @@ gpu-wheels:  ## What test-gpu needs. PYTHON must be the version that the GPU's m
 test-image: $(VENV)/.dev  ## Build the image and run it; docs/container.md lists what this needs
 	$(BIN)/pytest -m image tests/image $(ARGS)
 
-soak: $(VENV)/.dev  ## 20 minutes of overlapping faults, then 10 of handlers with helpers
+soak: $(VENV)/.dev  ## 20 minutes of overlapping faults, 10 of handlers with helpers, and 1,000 loads and unloads
 	$(BIN)/python -m tests.soak $(ARGS)
 	$(BIN)/python -m tests.soak.helpers
+	$(BIN)/python -m tests.soak.many_models
 
 soak-short: $(VENV)/.dev  ## A minute and a half of the same
 	$(BIN)/python -m tests.soak $(SHORT_SOAK) $(ARGS)
@@ -82,6 +83,9 @@ bench-replacement: $(CUDA_VENV)/.installed  ## Replacing a worker, on a simulate
 bench-codecs: $(VENV)/.dev  ## The codecs' time and memory, at the usual size and ten times that
 	$(BIN)/python -m benchmarks.codecs $(ARGS)
 
+bench-many-models: bytecode $(VENV)-peers/.installed  ## 50 small models, beside TorchServe
+	$(BIN)/python -m benchmarks.many_models --peers-venv $(VENV)-peers $(ARGS)
+
 bench-sam2: $(VENV)/.dev  ## SAM 2's memory over 30 large images
 	$(BIN)/python -m benchmarks.sam2_memory $(ARGS)
 
@@ -114,6 +118,12 @@ $(CUDA_VENV)/.installed: pyproject.toml constraints.txt image/constraints.txt im
 	sed '/^torch==/d' constraints.txt > $(@D)/constraints.txt
 	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt --constraint image/constraints.txt \
 		$(CUDA_TORCH) --requirement image/requirements.txt --editable ".[cuda-tests]"
+	touch $@
+
+# Triton's client wants an older greenlet than gevent does.
+$(VENV)-triton/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet "tritonclient[http]==2.75.0"
 	touch $@
 
 $(VENV)-peers/.installed: benchmarks/peers/requirements.txt constraints.txt

@@ -250,7 +250,7 @@ CASES = [
         [
             Probe(TEXT, **TYPED),
             Probe({"inputs": ["Dull.", "Fine."], "parameters": {"top_k": 2}}),
-            Probe(TEXT, JSON, CSV),
+            Probe(TEXT, JSON, CSV, differs="Lines of CSV from the Hugging Face defaults"),
             Probe("{", status=400, differs="A body that cannot be read"),
             Probe("x", "video/mp4", status=415, differs="An unsupported type"),
         ],

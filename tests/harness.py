@@ -127,6 +127,7 @@ class Server:
         if "CUDA_VISIBLE_DEVICES" not in environ and "LD_LIBRARY_PATH" not in environ:
             settings = {"device": "cpu"} | settings
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+        flags = [flag.removesuffix("=True") for flag in flags]
         self.process = subprocess.Popen(
             [*command, "serve", str(model), "--port=0", *flags],
             env=clean_environ(**environ),
@@ -197,7 +198,7 @@ class Server:
 
     def wait_ready(self):
         """Until every worker, and not just the first, has loaded."""
-        self.event("worker_ready")
+        self.event("health_changed", state="serving")
         wait_for(lambda: all(w["state"] in ("idle", "spare") for w in self.workers()), "workers")
         return self
 
@@ -229,6 +230,14 @@ class Server:
     def get(self, path):
         return Call(self.port, "GET", path).reply()
 
+    def load(self, name, url=None):
+        """As SageMaker asks a multi-model container."""
+        order = {"model_name": name, "url": str(url or self.model / name)}
+        return self.post(json.dumps(order), "application/json", path="/models")
+
+    def unload(self, name):
+        return Call(self.port, "DELETE", f"/models/{name}").reply()
+
     def post(self, body, content_type=None, *, path="/invocations", headers=None):
         return self.send(body, content_type, path=path, headers=headers).reply()
 
@@ -236,11 +245,14 @@ class Server:
         headers = ({"Content-Type": content_type} if content_type else {}) | (headers or {})
         return Call(self.port, "POST", path, body, headers)
 
-    def begin(self, do="identify", *, deadline_ms=None, **arguments):
+    def begin(self, do="identify", *, deadline_ms=None, model=None, **arguments):
         """Ask the puppet handler to do something, without waiting for it."""
         attributes = {"X-Amzn-SageMaker-Custom-Attributes": f"deadline_ms={deadline_ms}"}
         body = json.dumps({"do": do, **arguments}, default=str)
-        return self.send(body, "application/json", headers=attributes if deadline_ms else None)
+        path = f"/models/{model}/invoke" if model else "/invocations"
+        return self.send(
+            body, "application/json", path=path, headers=attributes if deadline_ms else None
+        )
 
     def occupy(self, do="wait", **arguments):
         """Like `begin`, but returns only once the handler is at it."""

@@ -111,6 +111,7 @@ def torchserve(peer):
         "grpc_management_port": grpc_management,
         "initial_worker_port": worker,
         "default_workers_per_model": 1,
+        "enable_model_api": "true",
         "disable_system_metrics": "true",
         "enable_metrics_api": "false",
         "decode_input_request": "false",
@@ -118,7 +119,7 @@ def torchserve(peer):
     }
     (peer.folder / "config").write_text("".join(f"{k}={v}\n" for k, v in properties.items()))
     (peer.folder / "log4j2.xml").write_text(QUIET_LOG4J)
-    peer.path = "/predictions/model"
+    peer.path, peer.management_port = "/predictions/model", management
     options = "--ts-config config --log-config log4j2.xml --model-store store --models model=model"
     flags = "--start --foreground --ncs --disable-token-auth"
     return [peer.bin / "torchserve", *flags.split(), *options.split()]

@@ -110,6 +110,20 @@ class Log:
                 return  # Nobody is reading any more. Serving matters more than logging.
 
 
+class LabelledLog(Log):
+    """A log whose events all have some more fields, such as the name of a model."""
+
+    def __init__(self, log: Log, **labels: str) -> None:
+        self.labels = labels
+        self._log = log
+
+    def emit(self, event: LogEvent, level: Level | None = None, **fields: Any) -> Event:
+        return self._log.emit(event, level, **self.labels, **fields)
+
+    def observe(self, event: str, **fields: Any) -> None:
+        self._log.observe(event, **self.labels, **fields)
+
+
 def _event(name: LogEvent, level: Level | None, fields: Event) -> Event:
     time_text = _timestamp(time.time_ns() // 1_000_000)
     event = {"time": time_text, "level": level or name.levels[0], "event": name._value_}

@@ -1,5 +1,6 @@
 """Running requests through a handler's decode, predict and encode, alone or as a batch."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from stoker_handler._codecs.json_ import Lines
 from stoker_handler._context import Context
 from stoker_handler._dialects.foreign import as_refusal
+from stoker_handler._dialects.instances import InstancesCodec
 from stoker_handler._dialects.protocol import Handler
 from stoker_handler._errors import BadInput
 from stoker_handler._protocol import HandlerRequest, Result
@@ -20,6 +22,8 @@ class Batcher:
     def __init__(self, handler: Handler, context: Context) -> None:
         self._handler = handler
         self._context = context
+        is_on_vertex = bool(os.environ.get("AIP_PREDICT_ROUTE"))
+        self._codec = InstancesCodec(handler) if is_on_vertex else handler
         self._last_prediction_s = 0.0
 
     def answer(self, requests: _Requests) -> list[Result]:
@@ -29,9 +33,9 @@ class Batcher:
             return self._answer_batch(requests)
         (request,) = requests
         with context._viewing(requests):
-            data = handler.decode(request, context)
+            data = self._codec.decode(request, context)
             predict = self._predict_lines if type(data) is Lines else handler.predict
-            return [handler.encode(predict(data, context), request, context)]
+            return [self._codec.encode(predict(data, context), request, context)]
 
     def _answer_batch(self, requests: _Requests) -> list[Result]:
         """Only the prediction is shared. Each request is read, written and refused on its own."""
@@ -42,7 +46,7 @@ class Batcher:
             results[request] = b""  # Holds its place in the order.
             try:
                 with context._viewing([request]):
-                    data[request] = handler.decode(request, context)
+                    data[request] = self._codec.decode(request, context)
             except Exception as error:
                 results[request] = error
         started_at = time.monotonic()
@@ -52,7 +56,7 @@ class Batcher:
             try:
                 with context._viewing([request]):
                     prediction = _gather(data[request], predictions)
-                    results[request] = handler.encode(prediction, request, context)
+                    results[request] = self._codec.encode(prediction, request, context)
             except Exception as error:
                 results[request] = error
         return list(results.values())

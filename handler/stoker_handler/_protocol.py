@@ -4,13 +4,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from math import inf
-from typing import Literal
+from typing import Any, Literal
 
 CUSTOM_ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
+TARGET_MODEL = "X-Amzn-SageMaker-Target-Model"
 # A batch transform's default payload, and its limit on all the payloads in flight together.
 DEFAULT_PAYLOAD_MB, MOST_PAYLOAD_MB = 6, 100
-# Which kind of route a request came by. All but the first are TorchServe's.
-Operation = Literal["invoke", "predict", "explain", "describe"]
+# Which kind of route a request came by: SageMaker's, three of TorchServe's, the Open Inference
+# Protocol's or Vertex AI's.
+Operation = Literal["invoke", "predict", "explain", "describe", "infer", "instances"]
 
 # A whole reply, the chunks of a stream, or the error of one request in a batch.
 Result = bytes | bytearray | Iterator[bytes] | Exception
@@ -27,6 +29,7 @@ class HandlerRequest:
     deadline_s: float = inf  # What a stream gets afresh after each chunk.
     query: str = ""
     operation: Operation = "invoke"
+    model_name: str = ""  # As its route named it.
     slot: int | None = None  # Its place in its job, where the front flags it as cancelled.
     status: int = 200
     phrase: str = ""
@@ -34,6 +37,7 @@ class HandlerRequest:
     # What a dialect learnt from reading the body.
     record_count: int | None = None
     field_types: dict[str, str] | None = None
+    reply_plan: Any = None  # What its protocol needs to know to write the reply.
     # Kept where a batch may be tried again: torch.frombuffer, say, lets a handler change `body`.
     body_as_sent: bytes = b""
 

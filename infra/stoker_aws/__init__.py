@@ -19,7 +19,7 @@ from stoker_aws._job import (
     Job,
 )
 from stoker_aws._json_path import JsonPath, NoMatch
-from stoker_aws._model_data import ModelData
+from stoker_aws._model_data import ModelData, ModelStore
 from stoker_aws._names import component_log_group
 from stoker_aws._resources import split_s3
 from stoker_aws._transform_job import TransformJob, run_transform_job

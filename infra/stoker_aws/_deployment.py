@@ -175,6 +175,8 @@ class Deployment:
         settings, limits = self.settings, LIMITS[self.mode]
         if settings.device == "cuda" and not self.gpus:
             raise AwsError(f"STOKER_DEVICE is cuda, but this endpoint has no GPU. {_GPU_AT_ZERO}")
+        if settings.multi_model and self.mode != REALTIME:
+            raise AwsError("Only --mode realtime has multi-model endpoints.")
         if settings.endpoint_name != self.name:
             raise AwsError("STOKER_ENDPOINT_NAME is set from --name: the alarms depend on it.")
         other = "a transform job" if self.mode == ASYNC else "--mode async"

@@ -13,10 +13,11 @@ from pathlib import Path
 from stoker_aws import _names as names
 from stoker_aws._account import Account, AwsError, ignoring_errors
 from stoker_aws._resources import MB, Place, Text, given, is_archive, split_s3
+from stoker_handler._layout import is_clutter
 
 _LEFT_OUT = frozenset((".git", ".venv", "__pycache__", ".ipynb_checkpoints", ".DS_Store"))
 _CLAIM_NAME = "bucket-in-use"
-_UPLOAD_NAME = re.compile(rf"[0-9a-f]{{32}}\.tar\.gz|{_CLAIM_NAME}")
+_UPLOAD_NAME = re.compile(rf"[0-9a-f]{{32}}(/[^/]+)?\.tar\.gz|{_CLAIM_NAME}")
 _OUR_TAG = {"Key": "stoker:made-by", "Value": "stoker"}
 _PROGRESS_STEP_BYTES = 256 * MB
 
@@ -89,6 +90,36 @@ class ModelData:
         if not files:
             raise AwsError(f"The model folder {path} is empty.")
         return files
+
+
+class ModelStore(ModelData):
+    """A folder of models, each of which is uploaded as NAME.tar.gz, or the prefix of such files."""
+
+    def __init__(self, source: str) -> None:
+        self._remote = ModelData(source)._remote if parse_s3(source) else None
+        self._models: dict[str, ModelData] = {}
+        if self._remote:
+            return
+        folder = Path(source)
+        for path in sorted(folder.iterdir()) if folder.is_dir() else ():
+            name = re.sub(r"\.(tar\.gz|tgz|mar)$", "", path.name)
+            if not is_clutter(path.name) and (path.is_dir() or name != path.name):
+                if f"{name}.tar.gz" in self._models:
+                    raise AwsError(f"{folder} has two models called {name}.")
+                self._models[f"{name}.tar.gz"] = ModelData(str(path))
+        if not self._models:
+            raise AwsError(f"{folder} holds no model: no folder, .tar.gz or .mar.")
+        digests = sorted((name, model._digest) for name, model in self._models.items())
+        self._digest = hashlib.sha256(ascii(digests).encode()).hexdigest()[:32]
+
+    def place(self, name: str, bucket: Text) -> Place:
+        """The host may go on serving a key that is overwritten, so a change gets a new prefix."""
+        return self._remote or Place(bucket, f"{names.models_prefix(name)}{self._digest}/")
+
+    def provide(self, account: Account, place: Place, kms_key: str | None) -> None:
+        """A prefix may be empty, since models can be added while the endpoint runs."""
+        for name, model in self._models.items():
+            model.provide(account, Place(place.bucket, place.key + name), kms_key)
 
 
 def _check_archive(path: Path) -> None:

@@ -82,11 +82,18 @@ def is_archive(key: str) -> bool:
 
 
 def model(
-    hosting: Hosting, data: Place, environment: Mapping[str, str], name: str | None = None
+    hosting: Hosting,
+    data: Place,
+    environment: Mapping[str, str],
+    name: str | None = None,
+    *,
+    is_store: bool = False,
 ) -> Json:
     """CloudFormation cannot replace a model that has a `name`."""
     container: Json = {"Image": hosting.image, "Environment": dict(environment)}
-    if is_archive(data.key):
+    if is_store:
+        container |= {"Mode": "MultiModel", "ModelDataUrl": data.url}
+    elif is_archive(data.key):
         container["ModelDataUrl"] = data.url
     else:
         kind = "S3Prefix" if data.key.endswith("/") else "S3Object"

@@ -27,6 +27,10 @@ def endpoint_stack_template(deployment: Deployment, data: Place, bucket: Text) -
     name, mode, hosting = deployment.name, deployment.mode, deployment.hosting
     if mode == SERVERLESS and not is_archive(data.key):
         raise AwsError("Serverless Inference needs a .tar.gz. Give one, or a local MODEL to pack.")
+    if (is_store := deployment.settings.multi_model) and not data.key.endswith("/"):
+        raise AwsError(
+            "With --multi-model, MODEL is a folder or an s3:// prefix that holds models."
+        )
     # While an update runs, and if it is rolled back, instances still fetch the last upload.
     uploads = Place(bucket, names.models_prefix(name))
     reads = [uploads if data.key.startswith(uploads.key) and data.bucket == bucket else data]
@@ -38,7 +42,7 @@ def endpoint_stack_template(deployment: Deployment, data: Place, bucket: Text) -
     resources = {
         **{key: _log_group(deployment, group) for key, group in groups.items()},
         **role(hosting, groups.values(), reads, writes),
-        "Model": model(hosting, data, deployment.environment),
+        "Model": model(hosting, data, deployment.environment, is_store=is_store),
         "EndpointConfig": _endpoint_config(deployment, bucket),
         "Endpoint": resource(
             "SageMaker::Endpoint",

@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -42,16 +43,23 @@ def open_port(settings: Settings, source: str, log: Log) -> socket.socket:
 
 
 def run_arbiter(
-    listener: socket.socket, settings: Settings, model: Model, scratch: Path, log: Log
+    listener: socket.socket,
+    settings_for: Callable[..., Settings],
+    model: Model,
+    scratch: Path,
+    log: Log,
 ) -> int:
     """Run until told to stop, and return the exit status."""
     adopt_orphans()
+    settings = settings_for(model.settings)
     max_connections = min(_raise_descriptor_limit(), _DESCRIPTORS_WANTED) // 2
     if settings.max_queue > max_connections // 2:  # A full queue must leave room for /ping.
         settings = replace(settings, max_queue=max_connections // 2)
         message = f"max_queue is lowered to {settings.max_queue} to fit the limit on open files."
         log.emit(LogEvent.SETTING_DOUBTFUL, message=message)
-    service = Service(settings, model, max_connections, scratch / "tmp", RestartState())
+    service = Service(
+        settings, settings_for, model, max_connections, scratch / "tmp", RestartState()
+    )
     arbiter = _Arbiter(_Application(service, listener, scratch), log)
     try:
         arbiter.run()

@@ -1,12 +1,13 @@
 """Answering 503 while the model is fetched and its requirements installed, before a front runs."""
 
+import os
 import select
 import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from stoker.common import MB, Failure, Status, ping_reply
+from stoker.common import MB, Failure, Status, health_paths, ping_reply
 from stoker.front.http import Answer, encode_reply, error_answer, json_answer, new_request_id
 
 # Most models are ready sooner, and then the front itself answers the first callers.
@@ -51,8 +52,9 @@ def _answer(connection: socket.socket) -> None:
 
 def _answer_to(target: bytes) -> Answer:
     starting = Status()
-    if target == b"/ping":
-        return json_answer(*ping_reply(starting.state, starting.reason))
-    if target == b"/status":
+    path = target.partition(b"?")[0].decode("latin-1").rstrip("/") or "/"
+    if path in health_paths(os.environ):
+        return json_answer(*ping_reply(starting.state, starting.reason, os.environ))
+    if path == "/status":
         return json_answer(200, starting)
     return error_answer(Failure("unavailable", starting.reason), new_request_id())

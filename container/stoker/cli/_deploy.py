@@ -1,6 +1,7 @@
 """`stoker deploy` and `stoker delete`."""
 
 import json
+from functools import partial
 from typing import Any
 
 import click
@@ -13,8 +14,20 @@ from stoker.cli._aws import (
     take_hosting,
     telling_errors,
 )
-from stoker.cli._options import EXAMPLE_NAMES, model_source
-from stoker_aws import LIMITS, Deployment, ModelData, Removal, deploy_endpoint, template_without_aws
+from stoker.cli._options import EXAMPLE_NAMES, model_source, setting_options
+from stoker.common import DECLARATIONS, variable_of
+from stoker_aws import (
+    LIMITS,
+    Deployment,
+    ModelData,
+    ModelStore,
+    Removal,
+    deploy_endpoint,
+    template_without_aws,
+)
+
+# The host fixes the first two, and `stoker logs` and the alarms depend on the others.
+_NOT_FOR_ENDPOINTS = ("host", "port", "log_format", "endpoint_name")
 
 
 @click.command()
@@ -40,6 +53,7 @@ from stoker_aws import LIMITS, Deployment, ModelData, Removal, deploy_endpoint, 
 @click.option("--alarm-topic", metavar="ARN", help="An SNS topic for the alarms to notify.")
 @click.option("--print", "only_print", is_flag=True, help="Print the template, and call no AWS.")
 @account_options
+@partial(setting_options, leaving_out=_NOT_FOR_ENDPOINTS)
 def deploy(
     model: str | None,
     example: str | None,
@@ -54,9 +68,14 @@ def deploy(
     deployment: an option that is left out goes back to its default.
     """
     source = model_source(model, example)
+    flags = {name: options.pop(name) for name in DECLARATIONS if name in options}
+    options["env"] |= {variable_of(name): text for name, text in flags.items() if text}
     with telling_errors():
         deployment = Deployment(hosting=take_hosting(options), **options)
-        data = ModelData(source)
+        is_store = deployment.settings.multi_model
+        data = ModelStore(source) if is_store else ModelData(source)
+        if is_store and deployment.gpus:
+            say("Warning: AWS may not admit a custom image to a multi-model endpoint on a GPU.")
         if only_print:
             click.echo(json.dumps(template_without_aws(deployment, data), indent=2))
             if data.is_local:
@@ -70,7 +89,8 @@ def deploy(
             raise
         where = f"--endpoint {deployment.name} --region {account.region}"
     click.echo(f"{deployment.name} is deployed.")
-    click.echo(f"  stoker invoke FILE {where}\n  stoker logs --follow {where}")
+    target = " --target-model NAME.tar.gz" if is_store else ""
+    click.echo(f"  stoker invoke FILE {where}{target}\n  stoker logs --follow {where}")
 
 
 @click.command()

@@ -16,12 +16,13 @@ from stoker.common import MB, STATUS_BY_CODE
 from stoker.tools import CallFailed, Client, describe_error, raise_for_status
 from stoker_aws import Endpoint, ModelError
 from stoker_handler._media_types import BINARY, bare_type, type_of_file
-from stoker_handler._protocol import CUSTOM_ATTRIBUTES
+from stoker_handler._protocol import CUSTOM_ATTRIBUTES, TARGET_MODEL
 
 _API_FIELDS = {
     "Content-Type": "ContentType",
     "Accept": "Accept",
     CUSTOM_ATTRIBUTES: "CustomAttributes",
+    TARGET_MODEL: "TargetModel",
 }
 
 
@@ -36,6 +37,7 @@ _API_FIELDS = {
 @click.option("--content-type", help="By default, from FILE's suffix.")
 @click.option("--accept", help="By default, from the suffix of --output.")
 @click.option("--custom-attributes", help="Passed to the handler.")
+@click.option("--target-model", metavar="NAME", help="Which model of a multi-model server.")
 @click.option("--deadline-ms", type=click.IntRange(1), help="Shorten this call's deadline.")
 @url_option
 @click.option("--endpoint", metavar="NAME", help="A SageMaker endpoint, in place of --url.")
@@ -54,6 +56,7 @@ def invoke(
     content_type: str | None,
     accept: str | None,
     custom_attributes: str | None,
+    target_model: str | None,
     deadline_ms: int | None,
     url: str,
     endpoint: str | None,
@@ -73,12 +76,13 @@ def invoke(
     if output and not accept and type_of_file(output.name) != BINARY:
         accept = type_of_file(output.name)
     attributes = [custom_attributes, deadline_ms and f"deadline_ms={deadline_ms}"]
-    headers = {
+    named = {
         "Content-Type": content_type or type_of_file(str(file.name)),
         "Accept": accept or "*/*",
         CUSTOM_ATTRIBUTES: ";".join(str(each) for each in attributes if each),
+        TARGET_MODEL: target_model,
     }
-    headers = {name: value for name, value in headers.items() if value}
+    headers = {name: value for name, value in named.items() if value}
     if endpoint:
         fields = {_API_FIELDS[name]: value for name, value in headers.items()}
         with connect(region, profile) as account:

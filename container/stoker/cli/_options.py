@@ -1,14 +1,23 @@
 """Options that several commands share."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 import stoker_handler
-from stoker.common import DECLARATIONS, describe_default, flag_of
+from stoker.common import (
+    DECLARATIONS,
+    SWITCH,
+    Settings,
+    StartError,
+    describe_default,
+    flag_of,
+    resolve,
+)
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -24,16 +33,25 @@ def model_source(model: str | None, example: str | None) -> str:
     return model or str(EXAMPLES / str(example))
 
 
-def setting_options(command: _Command) -> _Command:
+def setting_options(command: _Command, leaving_out: Container[str] = ()) -> _Command:
     """One flag for each setting. The command gets their text, or None, as keyword arguments."""
     for name, declaration in reversed(DECLARATIONS.items()):
-        help_text = f"{declaration.help.replace('`', '')} [default: {describe_default(name)}]"
-        command = click.option(flag_of(name), name, metavar="VALUE", help=help_text)(command)
+        help_text = declaration.help.replace("`", "")
+        options: dict[str, Any] = {"flag_value": "true", "default": None, "help": help_text}
+        if declaration.kind is not SWITCH:
+            options = {
+                "metavar": "VALUE",
+                "help": f"{help_text} [default: {describe_default(name)}]",
+            }
+        if name not in leaving_out:
+            command = click.option(flag_of(name), name, **options)(command)
     return command
 
 
 def _local_url() -> str:
-    port = os.environ.get("STOKER_PORT") or os.environ.get("SAGEMAKER_BIND_TO_PORT") or 8080
+    port = Settings.port
+    with suppress(StartError):
+        port = resolve({}, os.environ).port
     return f"http://127.0.0.1:{port}"
 
 

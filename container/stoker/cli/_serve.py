@@ -6,6 +6,7 @@ import signal
 import sys
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,7 +16,7 @@ from stoker._logs import Log
 from stoker.arbiter import open_port, run_arbiter, startup_responder
 from stoker.cli._options import EXAMPLE_NAMES, EXAMPLES, setting_options
 from stoker.common import LogEvent, StartError, resolve, warnings_about
-from stoker.model import default_source, prepare_model
+from stoker.model import default_source, open_store, prepare_model
 
 
 @click.command()
@@ -23,13 +24,13 @@ from stoker.model import default_source, prepare_model
 @click.option("--example", type=EXAMPLE_NAMES, help="Serve a bundled example.")
 @setting_options
 def serve(model: str | None, example: str | None, **flags: str) -> NoReturn:
-    """Serve MODEL, by default /opt/ml/model.
+    """Serve MODEL, by default /opt/ml/model, or with --multi-model /opt/ml/models.
 
     Each option is also a variable: --deadline-s is STOKER_DEADLINE_S.
     """
     if model and example:
         raise click.UsageError("Give MODEL or --example, not both.")
-    source = model or (str(EXAMPLES / example) if example else default_source())
+    source = model or (str(EXAMPLES / example) if example else None)
     # PID 1 ignores a signal that it has no handler for.
     signal.signal(signal.SIGTERM, lambda signum, frame: sys.exit(0))
     log = Log(flags["log_format"] or os.environ.get("STOKER_LOG_FORMAT") or "auto")
@@ -42,18 +43,22 @@ def serve(model: str | None, example: str | None, **flags: str) -> NoReturn:
         log.flush()
 
 
-def _serve(source: str, flags: dict[str, str], log: Log) -> int:
+def _serve(source: str | None, flags: dict[str, str], log: Log) -> int:
     settings = resolve(flags, os.environ)  # A bad setting should not have to wait for a download.
+    source = source or default_source(is_store=settings.multi_model)
     with _scratch_folder() as scratch:
         with suppress(OSError):  # systemd's cleaner passes over a folder that is locked.
             fcntl.flock(os.open(scratch, os.O_RDONLY), fcntl.LOCK_SH)
         listener = open_port(settings, source, log)
         with startup_responder(listener):
-            model = prepare_model(source, Path(scratch), log, settings)
+            if settings.multi_model:
+                model = open_store(source, Path(scratch), log)
+            else:
+                model = prepare_model(source, Path(scratch), log, settings)
         settings = resolve(flags, os.environ, model.settings)
         for warning in warnings_about(settings, os.environ):
             log.emit(LogEvent.SETTING_DOUBTFUL, message=warning)
-        return run_arbiter(listener, settings, model, Path(scratch), log)
+        return run_arbiter(listener, partial(resolve, flags, os.environ), model, Path(scratch), log)
 
 
 def _scratch_folder() -> tempfile.TemporaryDirectory[str]:

@@ -41,6 +41,11 @@ def _show(report: dict[str, Any], console: Console) -> None:
 
     workers = [worker | (worker["memory"] or {}) for worker in report["workers"]]
     columns = ["id", "pid", "state", "device", "requests", "host_mb", "host_growth_mb"]
+    if (models := report.get("models")) is not None:
+        columns.insert(0, "model")
+        _table(console, "Models", models, ["name", "state", "dialect", "stage", "idle_s", "url"])
+        if not models:
+            console.print("No model is loaded.")
     if any(worker["gpus"] for worker in workers):
         columns += ["cuda_live_mb", "cuda_reserved_mb", "gpu_growth_mb"]
     _table(console, "Workers", workers, columns)

@@ -2,10 +2,12 @@
 
 from stoker.common._doubts import warnings_about
 from stoker.common._errors import STATUS_BY_CODE, Failure, StartError, encodable
+from stoker.common._hosts import health_paths, vertex_predict_path
 from stoker.common._log_events import Level, LogEvent
 from stoker.common._settings import (
     DECLARATIONS,
     MAX_BATCH_SIZE,
+    SWITCH,
     ModelSettings,
     ServerSettings,
     Settings,
@@ -22,6 +24,7 @@ from stoker.common._status import (
     QueueStatus,
     StandbyStatus,
     Status,
+    StoredModelStatus,
     TemplateStatus,
     WorkerStatus,
     ping_reply,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from stoker.common._hosts import is_on_runpod
 from stoker.common._settings import (
     DECLARATIONS,
     Settings,
@@ -64,6 +65,8 @@ def _doubts(settings: Settings, environ: Mapping[str, str]) -> Iterator[str]:
             f"SAGEMAKER_MODEL_SERVER_TIMEOUT is read as {timeout} seconds, but AWS's Hugging Face "
             "image read it as minutes. Set STOKER_DEADLINE_S instead."
         )
+    if is_on_runpod(environ) and environ.get("PORT_HEALTH", "") not in ("", str(settings.port)):
+        yield f"RunPod will ping PORT_HEALTH, but Stoker listens only on {settings.port}."
     # Queueing is what marks an asynchronous endpoint: the host gives no sign of its own.
     is_real_time = settings.overload == "refuse" and not is_batch_transform(environ)
     if settings.deadline_s >= _HOST_LIMIT_S and is_real_time:

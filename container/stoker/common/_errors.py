@@ -14,6 +14,7 @@ STATUS_BY_CODE = {
     "method_not_allowed": 405,
     "not_acceptable": 406,
     "request_timeout": 408,
+    "already_loaded": 409,
     "payload_too_large": 413,
     "unsupported_media_type": 415,
     "cancelled": 499,  # Only ever logged: the caller has left.
@@ -21,7 +22,9 @@ STATUS_BY_CODE = {
     "worker_died": 500,
     "gpu_error": 500,
     "internal_error": 500,
+    "load_failed": 500,
     "unavailable": 503,
+    "model_loading": 503,
     "overloaded": 503,
     "deadline_exceeded": 504,
     "out_of_memory": 507,

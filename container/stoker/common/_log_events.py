@@ -20,7 +20,7 @@ class LogEvent(StrEnum):
     """Its name, its levels with the usual one first, its fields, and what it means."""
 
     levels: list[str]
-    fields: list[str]  # Any event may also have a `message` and a `hint`.
+    fields: list[str]  # Any event may also have a `message`, a `hint` and its model's names.
     meaning: str
 
     def __new__(cls, name: str, levels: str, fields: str, meaning: str) -> Self:
@@ -49,6 +49,10 @@ class LogEvent(StrEnum):
     MODEL_DOWNLOADING = ("model_downloading", "info", "source done_mb total_mb",
         "The model is being fetched.")
     MODEL_UNPACKED = ("model_unpacked", "info", "archive unpack_ms", "An archive is unpacked.")
+    MODEL_LOADED = ("model_loaded", "info", "url load_ms", "A model of the store can serve.")
+    MODEL_UNLOADED = ("model_unloaded", "info error", "reason",
+        "Its memory is free. The `reason` is `asked`, `evicted`, `load_failed`, `dead` or "
+        "`shutdown`.")
     CONFIG_IGNORED = ("config_ignored", "warning", "", "Some TorchServe settings have no effect.")
     REQUIREMENTS_INSTALLING = ("requirements_installing", "info", "path", "pip has started.")
     PIP_OUTPUT = ("pip_output", "info", "", "pip printed a line.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from stoker.common._errors import StartError
+from stoker.common._hosts import settings_from_host
 
 _T = TypeVar("_T")
 _PREFIX = "STOKER_"
@@ -57,6 +58,11 @@ def _or_word(kind: Kind, word: str) -> Kind:
     )
 
 
+def _parse_switch(text: str) -> bool:
+    return bool(("false", "true", "0", "1", "off", "on").index(text.lower()) % 2)
+
+
+SWITCH = Kind("true or false", _parse_switch, ("true", "false"))
 _TEXT = Kind("text", str)
 _POSITIVE = _number(float, "a number above 0", 1e-6, 1e9)
 _NOT_NEGATIVE = _number(float, "a number, 0 or more", 0, 1e15)
@@ -90,7 +96,13 @@ class ServerSettings:
         8080,
         _whole(0, 65535),
         "The port to listen on. 0 takes a free one, which the `server_started` event gives.",
-        inherits={"SAGEMAKER_BIND_TO_PORT": 1},
+        inherits={"SAGEMAKER_BIND_TO_PORT": 1, "AIP_HTTP_PORT": 1},
+    )
+    multi_model: bool = _setting(
+        False,
+        SWITCH,
+        "MODEL is a store of models, which are loaded and unloaded on request.",
+        inherits={"SAGEMAKER_MULTI_MODEL": 1},
     )
     drain_s: float = _setting(
         24.0, _NOT_NEGATIVE, "Time that accepted requests get to finish after SIGTERM."
@@ -284,7 +296,7 @@ def variable_of(name: str) -> str:
 
 def describe_default(name: str) -> str:
     def spell(value: Any) -> str:
-        return f"{value:g}" if isinstance(value, float) else str(value)
+        return f"{value:g}" if isinstance(value, float) else str(value).lower()
 
     declaration, default = DECLARATIONS[name], getattr(Settings, name)
     text = declaration.kind.words[0] if default is None else spell(default)
@@ -301,7 +313,7 @@ def resolve(
     archive: Mapping[str, tuple[str, str]] | None = None,
 ) -> Settings:
     """Settings from their sources. `archive` maps a name to its text and where that was read."""
-    values = {}
+    values, from_host = {}, settings_from_host(environ)
     for name, declaration in DECLARATIONS.items():
         variable = variable_of(name)
         archived_text, archive_file = (archive or {}).get(name, ("", ""))
@@ -310,6 +322,7 @@ def resolve(
             (environ.get(variable), variable, 1.0),
             (archived_text, archive_file, 1.0),
             *((environ.get(other), other, scale) for other, scale in declaration.inherits.items()),
+            (*from_host.get(name, (None, "")), 1.0),
         ]
         for text, source, scale in sources:
             if text and text.strip() not in ("", _MEANS_UNSET.get(source)):

@@ -1,10 +1,12 @@
 """What GET /status gives. The defaults describe a server that has no front yet."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
 
 import stoker
+from stoker.common._hosts import is_on_runpod
 
 
 class ModelStatus(Struct, frozen=True):
@@ -30,6 +32,7 @@ class WorkerStatus(Struct, frozen=True):
     batch_size: int
     memory: dict[str, float] | None
     resources: dict[str, int] = {}
+    model: str | None = None  # In multi-model mode.
 
 
 class StandbyStatus(Struct, frozen=True):
@@ -56,6 +59,16 @@ class GpuStatus(Struct, frozen=True):
     age_s: float
 
 
+class StoredModelStatus(Struct, frozen=True):
+    name: str
+    url: str
+    state: str
+    reason: str
+    dialect: str | None
+    stage: str | None
+    idle_s: float
+
+
 class Status(Struct, frozen=True):
     version: str = stoker.__version__
     pid: int | None = None
@@ -68,10 +81,13 @@ class Status(Struct, frozen=True):
     queue: QueueStatus = QueueStatus()
     gpus: tuple[GpuStatus, ...] = ()
     events: tuple[dict[str, Any], ...] = ()
+    models: tuple[StoredModelStatus, ...] | None = None  # In multi-model mode.
 
 
-def ping_reply(state: str, reason: str) -> tuple[int, dict[str, str]]:
+def ping_reply(state: str, reason: str, environ: Mapping[str, str]) -> tuple[int, dict[str, str]]:
     """The status and body of /ping. The body's `status` is worded as TorchServe's is."""
     is_ok = state in ("serving", "recovering")
     body = {"status": "Healthy" if is_ok else "Unhealthy", "state": state, "reason": reason}
+    if state == "starting" and is_on_runpod(environ):
+        return 204, body
     return 200 if is_ok else 503, body

@@ -1,4 +1,4 @@
-"""The front's life: start the pool, take connections, drain, and exit."""
+"""The front's life: start the models, take connections, drain, and exit."""
 
 import gc
 import os
@@ -6,7 +6,7 @@ import signal
 import socket
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from math import inf
 from pathlib import Path
 from types import TracebackType
@@ -19,9 +19,9 @@ from stoker._logs import Log
 from stoker._restart_state import RestartState
 from stoker.common import LogEvent, Settings
 from stoker.front.http import Connections, HeadParser
+from stoker.front.models import Models, OneModel, Registry
 from stoker.host import Host
 from stoker.model import Model
-from stoker.pool import Pool
 from stoker.system import adopt_orphans, kill_descendants
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
@@ -35,7 +35,8 @@ class Service(NamedTuple):
     """What the arbiter hands down to each front."""
 
     settings: Settings
-    model: Model
+    settings_for: Callable[[Mapping[str, tuple[str, str]]], Settings]  # A model with these.
+    model: Model  # In multi-model mode, the store.
     max_connections: int
     temporary_folder: Path
     restart_state: RestartState
@@ -52,22 +53,21 @@ class Front:
         adopt_orphans()
 
         host = Host(log, self._restart_state, service.temporary_folder)
-        self._pool = Pool(settings, service.model, host, log, self._restart_state)
+        self._models = self._start_models(service, host)
         self._drain_until = inf
         for signum in STOP_SIGNALS:
             drain_s = settings.drain_s if signum == signal.SIGTERM else 0
             gevent.signal_handler(signum, self._drain, drain_s)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        self._pool.start()
 
         # Flask loads while the template is busy with torch.
         from stoker.front.routes import Invoker, Metrics, create_app
 
-        invoker = Invoker(self._pool, host, settings, log)
-        self._metrics = Metrics(self._pool, settings, log)
-        app = create_app(self._pool, invoker, self._metrics, settings, log)
+        invoker = Invoker(self._models, host, settings, log)
+        self._metrics = Metrics(self._models, settings, log)
+        app = create_app(self._models, invoker, self._metrics, settings, log)
         self._connections = Connections(
-            parse_head, app, invoker.invoke, log, settings, service.max_connections
+            parse_head, app, invoker.fast_path, log, settings, service.max_connections
         )
         gc.freeze()  # Or a full collection would hold up every deadline for tens of milliseconds.
 
@@ -79,11 +79,11 @@ class Front:
             server = StreamServer(listener, handle=self._connections.serve)
             server.max_accept = _ACCEPTS_AT_ONCE
             server.start()
-        while not self._pool.exit_status.ready():  # With one model, its pool's end is ours.
+        while not self._models.exit_status.ready():
             if not beat():
                 self._drain(0)
-            self._pool.exit_status.wait(_HEARTBEAT_S)
-        # The pool is done, but uploads and replies may still be on their way.
+            self._models.exit_status.wait(_HEARTBEAT_S)
+        # The pools are done, but uploads and replies may still be on their way.
         self._drain_until = self._drain_until if self._drain_until < inf else 0
         last_call_at = time.monotonic() + _LAST_REPLIES_S
         while self._connections.replying and time.monotonic() < max(
@@ -91,16 +91,25 @@ class Front:
         ):
             gevent.sleep(0.005)
         self._metrics.close()
-        self._exit(gives_up=bool(self._pool.exit_status.get()))
+        self._exit(gives_up=bool(self._models.exit_status.get()))
+
+    def _start_models(self, service: Service, host: Host) -> Models:
+        if not service.settings.multi_model:
+            return OneModel(service.settings, service.model, host, self._log, self._restart_state)
+        # Half of the descriptors are for connections.
+        room = service.temporary_folder, service.max_connections
+        registry = Registry(service.model, service.settings_for, host, self._log, *room)
+        registry.has_started.rawlink(lambda _: self._restart_state.set("was_ready", True))
+        return registry
 
     def _drain(self, limit_s: float) -> None:
         self._drain_until = min(self._drain_until, time.monotonic() + limit_s)
-        self._pool.stop(limit_s)
+        self._models.stop(limit_s)
 
     def _crash(
         self, context: Any, kind: type[BaseException], error: Any, trace: TracebackType | None
     ) -> None:
-        """After a bug of ours the pool's state cannot be trusted. The arbiter starts afresh."""
+        """After a bug of ours the pools' state cannot be trusted. The arbiter starts afresh."""
         if isinstance(context, tuple | StreamServer) and issubclass(kind, OSError):
             return  # A connection that could not be accepted.
         if not issubclass(kind, gevent.GreenletExit):

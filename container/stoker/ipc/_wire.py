@@ -129,6 +129,12 @@ class Load(Message):
     gpus: tuple[str, ...] = ()  # All that workers will use.
     gpus_per_worker: int = 0
     workers_per_gpu: int = 1  # At most, spares included.
+    model_name: str | None = None  # If it shares the server with other models.
+    environ: dict[str, str] = {}  # What a fork of the root template has still to be given.
+
+
+class ForkTemplates(Message):
+    """In place of a Load: be the root template, whose forks are the models' templates."""
 
 
 # Template to front.
@@ -179,6 +185,7 @@ class JobMember(Message):
     deadline_s: float
     query: str
     operation: Operation
+    model_name: str
 
 
 class Run(Message):
@@ -206,6 +213,7 @@ class Ready(Message):
     is_warm: bool  # It has answered warm-up samples.
     batch_size: int
     steps_s: dict[str, float] = {}  # How long each part of its start took.
+    signature: dict[str, Any] = {}  # Its inputs and outputs, if the model's file declares them.
 
 
 class StandingBy(Message):
@@ -304,7 +312,7 @@ class Metric(Message):
 _AnyMessage = (
     Load | Loaded | Tainted | Exited | Start | JobMember | Run | Check | Forked | Ready | LoadFailed
     | HasFreeSlots | Reply | Chunk | Failed | Split | RunningOn | Stopped | Done | GpuReport | Xid
-    | Proceed | StandingBy
+    | Proceed | StandingBy | ForkTemplates
 )  # fmt: skip
 _LENGTHS = struct.Struct("<IQ")
 _MESSAGE_LIMIT_BYTES = 4 * MB

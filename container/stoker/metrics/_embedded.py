@@ -7,7 +7,7 @@ from itertools import accumulate
 from math import ceil
 from typing import Any
 
-from stoker.metrics._tally import BOUNDS_MS, Histogram, Metric, Value
+from stoker.metrics._tally import BOUNDS_MS, MODEL, Histogram, Metric, Value
 
 NAMESPACE = "Stoker"
 DIMENSION = "endpoint"
@@ -42,6 +42,9 @@ def cloudwatch_documents(
         if isinstance(value, Histogram):
             if spread := _spread(value, before or Histogram()):
                 totals[metric] = spread
+        elif isinstance(value, Counter) and metric.label == MODEL:
+            news = value - (before or Counter())
+            labelled += [document({metric: n}) | {MODEL: name} for name, n in news.items()]
         elif isinstance(value, Counter):
             news = value - (before or Counter())
             totals[metric] = news.total()

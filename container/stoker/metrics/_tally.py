@@ -13,6 +13,7 @@ from stoker.common import MB, Status
 # CloudWatch bills for each name, and a handler might put a request id in one.
 MAX_HANDLER_METRICS = 50
 _NAME_LIMIT_CHARS = 60
+_MOST_MODELS_KEPT = 1000  # Beyond this, a model's totals go when it does.
 # Beyond this, as for NaN, CloudWatch would refuse the whole event.
 _LARGEST_VALUE = 2.0**360
 # Ten steps to each power of ten, from 0.1 ms to over an hour.
@@ -39,6 +40,12 @@ QUEUE_LENGTH = Metric("queue_length", "gauge", "Requests that are waiting for a 
 GROWTH = Metric("growth_per_request", "gauge", "Live growth of the leakiest worker.", "Bytes")
 GPU_USED = Metric("gpu_memory_used", "gauge", "Memory in use on the fullest GPU.", "Bytes")
 GPU_FREE = Metric("gpu_memory_free", "gauge", "Memory left on the fullest GPU.", "Bytes")
+# In multi-model mode. To CloudWatch their label is a field, and no dimension.
+MODEL = "model"
+MODEL_REQUESTS = Metric("model_requests", "counter", "A model's requests.", label=MODEL)
+MODEL_ERRORS = Metric("model_errors", "counter", "A model's errors.", label=MODEL)
+MODEL_RECYCLES = Metric("model_recycles", "counter", "A model's replaced workers.", label=MODEL)
+LOADED_MODELS = Metric("loaded_models", "gauge", "Models that are taking up memory.")
 METRICS = (
     REQUESTS, ERRORS, CANCELLATIONS, RECYCLES, QUEUE_TIME, HANDLER_TIME,
     READY_WORKERS, QUEUE_LENGTH, GROWTH, GPU_USED, GPU_FREE,
@@ -73,11 +80,16 @@ class Tally:
         self._errors: Counter[str] = Counter()
         self._recycles: Counter[str] = Counter()
         self._queue_time, self._handler_time = Histogram(), Histogram()
+        self._by_model: dict[Metric, Counter[str]] = {
+            metric: Counter() for metric in (MODEL_REQUESTS, MODEL_ERRORS, MODEL_RECYCLES)
+        }
         self._handler_metrics: dict[str, Metric] = {}
         self._handler_values: dict[Metric, float] = {}
 
     def observe(self, event: Event) -> None:
         name = event["event"]
+        if MODEL in event:
+            self._count_for_model(name, event)
         if name == "request":
             self._count_request(event)
             if event["status"] >= 400:
@@ -95,6 +107,7 @@ class Tally:
 
     def read(self) -> dict[Metric, Value]:
         """A copy of the present values. Counters and histograms run from the front's start."""
+        status = self._status()
         return {
             REQUESTS: self._requests,
             ERRORS: self._errors.copy(),
@@ -102,9 +115,21 @@ class Tally:
             RECYCLES: self._recycles.copy(),
             QUEUE_TIME: Histogram(self._queue_time.counts[:], self._queue_time.sum_ms),
             HANDLER_TIME: Histogram(self._handler_time.counts[:], self._handler_time.sum_ms),
-            **dict(_gauges(self._status())),
+            **dict(_gauges(status)),
+            **{metric: counts.copy() for metric, counts in self._by_model.items() if counts},
             **self._handler_values,
         }
+
+    def _count_for_model(self, name: str, event: Event) -> None:
+        model, counts = event[MODEL], self._by_model
+        if name in ("request", "request_failed", "request_cancelled"):
+            counts[MODEL_REQUESTS][model] += 1
+            counts[MODEL_ERRORS][model] += name != "request_cancelled" and event["status"] >= 400
+        elif recycle_reason(event):
+            counts[MODEL_RECYCLES][model] += 1
+        elif name == "model_unloaded" and len(counts[MODEL_REQUESTS]) > _MOST_MODELS_KEPT:
+            for each in counts.values():
+                del each[model]
 
     def _count_request(self, event: Event) -> None:
         self._requests += 1
@@ -146,6 +171,8 @@ def recycle_reason(event: Event) -> str | None:
 def _gauges(status: Status) -> Iterator[tuple[Metric, float]]:
     yield READY_WORKERS, sum(w.state not in ("loading", "exiting", "spare") for w in status.workers)
     yield QUEUE_LENGTH, status.queue.length
+    if status.models is not None:
+        yield LOADED_MODELS, len(status.models)
     growths_mb = [
         max(w.memory["host_growth_mb"], w.memory["gpu_growth_mb"], 0) / w.requests
         for w in status.workers

@@ -1,4 +1,6 @@
 """Turning the MODEL argument into a folder that a template can load."""
 
 from stoker.model._model import Model
-from stoker.model._prepare import default_source, prepare_model
+from stoker.model._prefetch import weights_bytes
+from stoker.model._prepare import default_source, open_store, prepare_model
+from stoker.model._store import find_in_store, path_in_store, refuse_outside_links

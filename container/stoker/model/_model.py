@@ -16,3 +16,4 @@ class Model:
     version: str = "1.0"
     # The interpreter for its template: another than the server's if it has requirements.
     python: str = sys.executable
+    alias: str = "model"  # The name of its folder or archive, to which it answers too.

@@ -17,26 +17,37 @@ _PIECE_BYTES = 16 * 2**20
 _READERS = 4
 
 
-def start_prefetch(folder: Path, budget_bytes: int) -> None:
+def weights_bytes(folder: Path) -> int:
+    sizes = _weight_files(folder)
+    return sum(sizes[path] for path in choose_files(sizes, sys.maxsize, least_bytes=0))
+
+
+def _weight_files(folder: Path) -> dict[Path, int]:
     sizes = {}
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
         for path in (Path(parent, name) for name in names if name.endswith(_SUFFIXES)):
             with suppress(OSError):
                 sizes[path] = path.stat().st_size
-    if paths := list(map(str, choose_files(sizes, budget_bytes))):
+    return sizes
+
+
+def start_prefetch(folder: Path, budget_bytes: int) -> None:
+    if paths := list(map(str, choose_files(_weight_files(folder), budget_bytes))):
         with suppress(OSError):  # Whoever reaps our children reaps this one.
             os.posix_spawn(sys.executable, [sys.executable, "-I", "-S", __file__, *paths], {})
 
 
-def choose_files(sizes: dict[Path, int], budget_bytes: int) -> list[Path]:
+def choose_files(
+    sizes: dict[Path, int], budget_bytes: int, least_bytes: int = _PIECE_BYTES
+) -> list[Path]:
     """Those nearest the top come first. Beside safetensors, other formats are mostly copies."""
     with_safetensors = {path.parent for path in sizes if path.suffix == ".safetensors"}
     chosen = []
     for path in sorted(sizes, key=lambda path: (len(path.parts), path)):
         is_copy = path.parent in with_safetensors and path.suffix != ".safetensors"
         is_weights = not is_copy and not path.name.startswith(_NOT_WEIGHTS)
-        if is_weights and _PIECE_BYTES <= sizes[path] <= budget_bytes:
+        if is_weights and least_bytes <= sizes[path] <= budget_bytes:
             chosen.append(path)
             budget_bytes -= sizes[path]
     return chosen

@@ -1,17 +1,20 @@
 """From the MODEL argument to a Model: fetch it, unpack it, read its config, install its needs."""
 
+import operator
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from stoker._logs import Log
-from stoker.common import LogEvent, Settings, StartError
+from stoker.common import LogEvent, Settings, StartError, to_ms
 from stoker.model._model import Model
 from stoker.model._prefetch import start_prefetch
 from stoker.model._requirements import find_requirements, install_requirements
 from stoker.model._steps import Steps
 from stoker.model._torchserve_config import Config, read_config
-from stoker.model._unpack import open_model
+from stoker.model._unpack import open_model, without_suffix
 from stoker.system import Cgroup
 from stoker_handler._errors import LoadError
 from stoker_handler._layout import (
@@ -25,20 +28,33 @@ from stoker_handler._layout import (
 _BESIDE_A_SCRIPT = ("code", "warmup", "requirements.txt")
 
 
-def default_source() -> str:
-    return str(Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"), "model"))
+def default_source(*, is_store: bool = False) -> str:
+    name = "models" if is_store else "model"
+    return str(Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"), name))
 
 
-def prepare_model(source: str, scratch: Path, log: Log, settings: Settings | None = None) -> Model:
-    """`scratch` is a folder for whatever has to be written. It is removed when the server ends.
+def prepare_model(
+    source: str,
+    scratch: Path,
+    log: Log,
+    settings: Settings | None = None,
+    run_blocking: Callable[..., Any] = operator.call,
+) -> Model:
+    """`scratch` is a folder for whatever has to be written. It is removed when the model goes.
 
-    `settings` are those known before the model's own configuration has been read.
+    `settings` are those known before the model's own configuration has been read. `run_blocking`
+    calls a function that may take long and starts no process.
     """
     settings = settings or Settings()
     environ = _writable_caches(scratch)
     steps = Steps(log, settings.load_timeout_s, {**os.environ, **environ})
+    unpacked: dict[Path, float] = {}
     try:
-        folder, mar = open_model(_fetch(source, scratch, steps), scratch, log)
+        folder, mar = run_blocking(
+            open_model, _fetch(source, scratch, steps), scratch, unpacked.__setitem__
+        )
+        for archive, took_s in unpacked.items():
+            log.emit(LogEvent.MODEL_UNPACKED, archive=str(archive), unpack_ms=to_ms(took_s))
         manifest = read_manifest(folder) if settings.dialect in ("auto", "torchserve") else None
         config = Config()
         if manifest and manifest["model"].get("handler"):
@@ -54,7 +70,7 @@ def prepare_model(source: str, scratch: Path, log: Log, settings: Settings | Non
     python, requirements = sys.executable, find_requirements(folder, config, settings.dialect, log)
     if requirements:
         python = install_requirements(requirements, scratch / "environment", steps)
-    hub_id = os.environ.get("HF_MODEL_ID", "").strip()
+    hub_id = "" if settings.multi_model else os.environ.get("HF_MODEL_ID", "").strip()
     if hub_id and not config.is_torchserve and _wants_the_hubs_files(folder, settings.dialect):
         is_local = Path(hub_id).is_dir()
         fetched = Path(hub_id if is_local else steps.fetch("hub", hub_id, python=python)).resolve()
@@ -69,7 +85,18 @@ def prepare_model(source: str, scratch: Path, log: Log, settings: Settings | Non
     # So that `python`, to a handler's child process, is the handler's own.
     if str(Path(python).parent) not in os.get_exec_path():
         environ["PATH"] = os.pathsep.join([str(Path(python).parent), *os.get_exec_path()])
-    return Model(str(folder), config.name, config.settings, environ, config.version, python)
+    alias = without_suffix(Path(source).absolute().name)
+    return Model(str(folder), config.name, config.settings, environ, config.version, python, alias)
+
+
+def open_store(source: str, scratch: Path, log: Log) -> Model:
+    """The store of a multi-model server. SageMaker makes its own only with the first model."""
+    if not Path(source).is_dir() and source != default_source(is_store=True):
+        raise StartError(f"With multi_model, MODEL is a folder of models, but {source} is not one.")
+    if Path(source, "code").is_dir():
+        message = f"{source}/code is not shared by the models. Give each its own."
+        log.emit(LogEvent.CONFIG_IGNORED, message=message)
+    return Model(str(Path(source).resolve()), environ=_writable_caches(scratch))
 
 
 def _fetch(source: str, scratch: Path, steps: Steps) -> Path:

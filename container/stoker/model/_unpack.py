@@ -10,11 +10,11 @@ import stat
 import sys
 import time
 import zipfile
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from stoker._logs import Log
-from stoker.common import MB, LogEvent, StartError, to_mb, to_ms
+from stoker.common import MB, StartError, to_mb
 from stoker_handler._layout import find_script, is_clutter, read_manifest
 
 if sys.version_info < (3, 11, 4) and not TYPE_CHECKING:  # As on Debian 12: it has no data filter.
@@ -23,13 +23,15 @@ else:
     import tarfile
 
 ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar", ".mar", ".zip")
-_MODEL_SUFFIXES = (".pt", ".pth", ".pt2")
+MODEL_SUFFIXES = (".pt", ".pth", ".pt2")
 _MAX_NESTING = 3
 
 
-def open_model(path: Path, scratch: Path, log: Log) -> tuple[Path, Path | None]:
+def open_model(
+    path: Path, scratch: Path, on_unpacked: Callable[[Path, float], None]
+) -> tuple[Path, Path | None]:
     """The model's folder, and the .mar that it came out of, if one did."""
-    if path.is_file() and path.suffix in _MODEL_SUFFIXES:
+    if path.is_file() and path.suffix in MODEL_SUFFIXES:
         (scratch / "model").mkdir()
         (scratch / "model" / path.name).symlink_to(path)
         return scratch / "model", None
@@ -43,8 +45,7 @@ def open_model(path: Path, scratch: Path, log: Log) -> tuple[Path, Path | None]:
         mar = path if path.suffix == ".mar" else mar
         started_at, folder = time.monotonic(), scratch.resolve() / f"model-{nesting}"
         unpack(path, folder)
-        took_ms = to_ms(time.monotonic() - started_at)
-        log.emit(LogEvent.MODEL_UNPACKED, archive=str(path), unpack_ms=took_ms)
+        on_unpacked(path, time.monotonic() - started_at)
         path = folder
     raise StartError(f"The model is inside more than {_MAX_NESTING} archives.")
 
@@ -65,6 +66,11 @@ def unpack(archive: Path, folder: Path) -> None:
         raise StartError(f"{archive} is cut short, or is not a .tar.gz, .mar or .zip.") from None
     except Exception as error:  # Each decompressor, and each odd name, raises its own kind.
         raise StartError(f"{archive} cannot be unpacked: {error}") from None
+
+
+def without_suffix(name: str) -> str:
+    suffixes = (each for each in (*ARCHIVE_SUFFIXES, *MODEL_SUFFIXES) if name.endswith(each))
+    return name.removesuffix(next(suffixes, ""))
 
 
 def place_in(folder: Path, name: str) -> Path:

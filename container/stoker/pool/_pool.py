@@ -6,13 +6,12 @@ import zlib
 from collections import deque
 from functools import partial
 from math import inf
-from typing import Any, assert_never
+from typing import Any, NamedTuple, assert_never
 
 import gevent
-from gevent.event import AsyncResult
+from gevent.event import AsyncResult, Event
 
 from stoker._logs import Log
-from stoker._restart_state import RestartState
 from stoker.common import (
     MB,
     Failure,
@@ -27,7 +26,15 @@ from stoker.common import (
 from stoker.host import Host
 from stoker.ipc import wire
 from stoker.model import Model
-from stoker.pool.io import Handover, Invocation, LinkContext, Reporter, TemplateLink, WorkerLink
+from stoker.pool.io import (
+    Handover,
+    Invocation,
+    LinkContext,
+    Reporter,
+    RootTemplate,
+    TemplateLink,
+    WorkerLink,
+)
 from stoker.pool.policy import (
     Health,
     Placement,
@@ -43,19 +50,44 @@ _LAST_EXIT_S = 0.3
 _FINGERPRINT_BYTES = 16 * 1024
 
 
+class Sharing(NamedTuple):
+    """What a pool is given when it is one of a server's many."""
+
+    root: RootTemplate
+    placements: list[Placement]
+
+
 class Pool:
     def __init__(
-        self, settings: ModelSettings, model: Model, host: Host, log: Log, restart: RestartState
+        self,
+        settings: ModelSettings,
+        model: Model,
+        host: Host,
+        log: Log,
+        *,
+        was_ready: bool = False,
+        sharing: Sharing | None = None,
     ) -> None:
         self.settings = settings
         self.model = model
         self.reporter = Reporter(log)
+        self.signature: dict[str, Any] = {}  # Its inputs and outputs, where they are known.
+        self.has_started = Event()  # Set when a worker is first ready.
         self.exit_status = AsyncResult()  # Set when the pool has stopped: 1 if it gave up.
+        self.callers = 0  # Those that are uploading to it, or waiting for it.
         self._host = host
-        self._restart = restart
-        self._scheduler = Scheduler(settings, time.monotonic, bool(restart.get("was_ready")))
+        self._sharing = sharing
+        self._scheduler = Scheduler(settings, time.monotonic, was_ready)
+        handover, is_one_of_many = Handover(self.reporter), sharing is not None
         self._context = LinkContext(
-            settings, model, host, self.reporter, Handover(self.reporter), self._handle
+            settings,
+            model,
+            host,
+            self.reporter,
+            handover,
+            self._handle,
+            self.signature,
+            is_one_of_many,
         )
         self._actions: deque[act.Action] = deque()
         self._placements = AsyncResult()
@@ -66,7 +98,7 @@ class Pool:
         self._timer_at = inf
 
     def start(self) -> None:
-        self._host.gpus.on_lost.append(lambda *lost: self._handle(events.GpuLost(*lost)))
+        self._host.gpus.on_lost.append(self._lose_gpu)
         gevent.spawn(self._place_workers)
         self._handle(events.Event())
 
@@ -95,6 +127,24 @@ class Pool:
 
     def stop(self, drain_s: float) -> None:
         self._handle(events.Draining(drain_s))
+
+    def note_free_memory(self, free_bytes: int) -> None:
+        self._handle(events.HostMemoryChanged(free_bytes))
+
+    def close(self) -> None:
+        """Once it has stopped: return when every process of the pool has gone."""
+        self._host.gpus.on_lost.remove(self._lose_gpu)
+        links = [*self._workers.values(), *filter(None, [self._template])]
+        for link in links:
+            link.process.kill()
+        gevent.joinall([link.listener for link in links])
+        if self._timer:
+            self._timer.stop()
+            self._timer.close()
+
+    def largest_peaks_bytes(self) -> tuple[int, int]:
+        """What its largest request has needed, on the host and on a GPU."""
+        return self._scheduler.largest_peaks_bytes()
 
     @property
     def health(self) -> Health:
@@ -170,14 +220,15 @@ class Pool:
                 self._workers[worker].process.shared.flag_standby(has_standby)
             case act.StartTemplate(stage):
                 order = partial(self._await_load_order, stage)
-                self._template = TemplateLink(self._context, order, after=self._template)
+                root = self._sharing.root if self._sharing else None
+                self._template = TemplateLink(self._context, order, self._template, root)
             case act.DiscardTemplate(overdue):
                 assert self._template
                 self._template.discard(overdue)
             case act.Note(event, fields):
                 self.reporter.note(event, **fields)
                 if event is LogEvent.WORKER_READY:
-                    self._restart.set("was_ready", True)
+                    self.has_started.set()
             case act.Stop(exit_status):
                 gevent.spawn(self._shut_down, exit_status)
             case _:
@@ -195,10 +246,16 @@ class Pool:
         self._timer = gevent.get_hub().loop.timer(max(0.0, self._timer_at - time.monotonic()))
         self._timer.start(ring, update=True)
 
+    def _lose_gpu(self, uuid: str, reason: str) -> None:
+        self._handle(events.GpuLost(uuid, reason))
+
     def _place_workers(self) -> None:
         try:
-            gpus = [] if self.settings.device == "cpu" else self._host.usable_gpus()
-            placements = place_workers(self.settings, gpus)
+            if self._sharing:
+                placements = self._sharing.placements
+            else:
+                gpus = [] if self.settings.device == "cpu" else self._host.usable_gpus()
+                placements = place_workers(self.settings, gpus)
             self._handle(events.Placed(placements))
             self._placements.set(placements)
         except StartError as error:
@@ -218,6 +275,8 @@ class Pool:
             gpus=tuple(gpu for each in placements for gpu in each.gpus),
             gpus_per_worker=len(first.gpus),
             workers_per_gpu=first.workers + first.spares,
+            model_name=self.model.name if self._sharing else None,
+            environ=dict(self.model.environ),
         )
 
     def _shut_down(self, exit_status: int) -> None:

@@ -1,5 +1,6 @@
 """Questions and requests that any process may put to the kernel or the NVIDIA driver."""
 
+from stoker.system import _oom_rank as oom_rank
 from stoker.system._cgroup import Cgroup
 from stoker.system._driver import count_device_files, driver_cuda_version, is_cuda_initialised
 from stoker.system._process_tree import (

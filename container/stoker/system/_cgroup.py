@@ -22,7 +22,7 @@ class Cgroup:
         """What can still be allocated before the kernel kills something."""
         free = [psutil.virtual_memory().available]
         for folder in self._folders("memory"):
-            limit = _number(folder / "memory.max") or _number(folder / "memory.limit_in_bytes")
+            limit = _memory_limit(folder)
             used = _number(folder / "memory.current") or _number(folder / "memory.usage_in_bytes")
             if limit:
                 stat = _table(folder / "memory.stat")
@@ -33,6 +33,10 @@ class Cgroup:
                 )
                 free.append(limit - used + cache)
         return max(0, min(free))
+
+    def limit_bytes(self) -> int:
+        limits = (_memory_limit(folder) for folder in self._folders("memory"))
+        return min(filter(None, [psutil.virtual_memory().total, *limits]))
 
     def free_tasks(self) -> float:
         """How many more threads and processes may be started."""
@@ -66,6 +70,10 @@ class Cgroup:
         root = self._mount / controller if is_v1 else self._mount
         path = Path(self._paths.get(controller if is_v1 else "", "/").lstrip("/"))
         return (root / part for part in (path, *path.parents) if (root / part).is_dir())
+
+
+def _memory_limit(folder: Path) -> int:
+    return _number(folder / "memory.max") or _number(folder / "memory.limit_in_bytes")
 
 
 def _read(path: Path) -> str:

@@ -12,11 +12,11 @@ def main() -> None:
     capture_logging()
     # Importing torch makes a great many objects and next to no garbage. Collecting is time lost.
     gc.disable()
-    from stoker.template._forking import load_and_fork
+    from stoker.template._forking import follow_orders
 
     gc.freeze()
     gc.enable()
-    load_and_fork(fds, channel)
+    follow_orders(fds, channel)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ class Loader:
     def __init__(self, order: wire.Load) -> None:
         self.order = order
         self.context = Context(order.model_dir, device=order.device)
+        self.context.model_name = order.model_name or self.context.model_name
         self.stage = PreforkStage.TORCH
         self.handler: Handler | None = None
         self.upload: Callable[[], None] | None = None  # What a deferred load leaves to be done.
@@ -33,6 +34,7 @@ class Loader:
         if self.handler is None:
             os.chdir(self.order.model_dir)  # As under TorchServe.
             self.handler = import_handler(self.context, self.order.dialect)
+            self.context.model_name = self.order.model_name or self.context.model_name
             batch_size = self.handler.batch_size(self.order.max_batch_size)
             self.context.system_properties["batch_size"] = batch_size
         elif stage is PreforkStage.WEIGHTS:

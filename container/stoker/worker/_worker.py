@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -18,6 +17,7 @@ from stoker.ipc import (
     use_record_mark,
     wire,
 )
+from stoker.system import oom_rank
 from stoker.worker import _out_of_memory as oom
 from stoker.worker._device import Device
 from stoker.worker._exit import PlannedExit
@@ -48,8 +48,7 @@ def run_worker(
     use_record_mark(fds.shared)
     heap.note_fork()
     planned_exit = PlannedExit(heap, removals)
-    with suppress(OSError):  # When memory runs out, the kernel should take us and not the front.
-        Path("/proc/self/oom_score_adj").write_text("900")
+    _rank_for_a_kill(loader.order)
     worker = start = None
     with suppress(wire.ChannelClosed, ConnectionError):
         channel.send(wire.Forked(os.getpid()))
@@ -65,6 +64,11 @@ def run_worker(
             worker.serve()
     if start:  # Or it was let go before it began, and has nothing to save.
         planned_exit.run(waits_for_work=worker is not None and not worker.has_abandoned_work)
+
+
+def _rank_for_a_kill(order: wire.Load) -> None:
+    """When memory runs out a worker should go: of several models', the one that has grown."""
+    oom_rank.set_rank(oom_rank.SERVING, by_growth=order.model_name is not None)
 
 
 def _stand_by(device_name: str, channel: Channel) -> Device:
@@ -133,6 +137,7 @@ class _Worker:
         self._meter.take_baseline()
         self._has_baseline = bool(self._warmup.samples)
         heap.freeze()
+        _rank_for_a_kill(loader.order)
         self._helpers.note_rest()
         self._jobs = JobRunner(
             batcher,
@@ -148,7 +153,8 @@ class _Worker:
     def serve(self) -> None:
         batch_size = self._context.system_properties["batch_size"]
         memory, is_warm = self._meter.baseline, self._has_baseline
-        ready = wire.Ready(memory, self._inherited_bytes, is_warm, batch_size, self._steps_s)
+        about = batch_size, self._steps_s, self._handler.signature()
+        ready = wire.Ready(memory, self._inherited_bytes, is_warm, *about)
         self._channel.send(ready)
         is_busy = False
         while True:

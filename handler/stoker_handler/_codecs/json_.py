@@ -4,7 +4,7 @@ import base64
 import datetime
 import json
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -24,7 +24,7 @@ class Lines(NamedTuple):
     """The records of a JSON Lines body, and the line that each stood on."""
 
     records: list[Any]
-    numbers: "array[int]"
+    numbers: Sequence[int]
 
 
 def read_json(body: Body, content_type: str | None = None) -> Any:
@@ -38,15 +38,15 @@ def read_json(body: Body, content_type: str | None = None) -> Any:
 
 
 def read_json_lines(body: Body, content_type: str | None, *, every_line_counts: bool) -> Lines:
-    lines = Lines([], array("Q"))
+    records, numbers = [], array("Q")
     text = read_text(body, content_type)
     for number, line in numbered_lines(text, every_line_counts=every_line_counts):
         # Files that were joined end to end keep their byte-order marks.
-        lines.records.append(_parse(line.removeprefix("\ufeff"), number))
-        lines.numbers.append(number)
-    if not lines.records:
+        records.append(_parse(line.removeprefix("\ufeff"), number))
+        numbers.append(number)
+    if not records:
         raise BadInput("Expected one JSON value on each line, but there are no lines.")
-    return lines
+    return Lines(records, numbers)
 
 
 def _parse(text: str, first_line: int) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from stoker_handler._codecs.inference_requests import NamedTensors
 from stoker_handler._codecs.json_ import write_json
 from stoker_handler._codecs.replies import write_reply
 from stoker_handler._context import Context
@@ -56,6 +57,13 @@ class Defaults(ABC):
     @abstractmethod
     def read(self, request: HandlerRequest) -> Any:
         """The data for `predict_fn`, or Lines if it is to be called for each record."""
+
+    @abstractmethod
+    def take_tensors(self, tensors: NamedTensors) -> Any:
+        """The data for `predict_fn`, from a request of the Open Inference Protocol."""
+
+    def signature(self) -> dict[str, Any]:
+        return {}
 
     @abstractmethod
     def predict(self, data: Any, model: Any) -> Any: ...

@@ -1,5 +1,6 @@
 """The defaults of AWS's Hugging Face toolkit: plain values under `inputs`, and a pipeline."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from stoker_handler import _media_types as types
 from stoker_handler._codecs import arrays
 from stoker_handler._codecs.csv_ import read_table
 from stoker_handler._codecs.images import read_image
+from stoker_handler._codecs.inference_requests import NamedTensors
 from stoker_handler._codecs.json_ import read_json, read_json_lines, write_compact_json
 from stoker_handler._codecs.text import read_text
 from stoker_handler._context import Context
@@ -90,6 +92,12 @@ class HuggingFaceDefaults(Defaults):
             return {"inputs": bytes(body)}
         raise self._unreadable(content_type)
 
+    def take_tensors(self, tensors: NamedTensors) -> Any:
+        if not self.calls_model:
+            return dict(tensors)
+        named = {name: _as_plain(value) for name, value in tensors.items()}
+        return {"inputs": named.popitem()[1] if len(named) == 1 else named}
+
     def _read_rows(self, body: bytearray, content_type: str | None) -> list[Any]:
         header, rows = read_table(body, content_type, every_line_counts=self._every_line_counts)
         names = [name.strip() for name in header.fields]
@@ -110,3 +118,17 @@ class HuggingFaceDefaults(Defaults):
 
     def predict_batch(self, items: list[Any], model: Any) -> list[Any]:
         return pipelines.call_in_batches(model, items)
+
+
+def _as_plain(value: Any) -> Any:
+    """As a pipeline takes it: an array, or text, or the bytes of an image or a sound."""
+
+    def decode(element: bytes) -> str | bytes:
+        with suppress(UnicodeDecodeError):
+            return element.decode()
+        return element
+
+    if value.dtype != object:
+        return arrays.to_numpy(value)
+    elements = list(map(decode, value.ravel()))
+    return elements[0] if len(elements) == 1 else elements

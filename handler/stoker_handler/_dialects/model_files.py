@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from stoker_handler._codecs.arrays import convert
+from stoker_handler._codecs.inference_replies import NAMES_OF_DATATYPES, name_outputs
 from stoker_handler._errors import BadInput, HandlerNotFound, LoadError
 from stoker_handler._layout import is_clutter, list_files, script_places
 
@@ -26,6 +27,7 @@ class ModelFile(ABC):
     def __init__(self, path: Path) -> None:
         self._path = path
         self._preloaded: Any = None
+        self.signature: dict[str, Any] = {}
 
     @abstractmethod
     def preload(self) -> None: ...
@@ -76,6 +78,7 @@ class _Exported(ModelFile):
             list(program.graph_signature.user_inputs), program.call_spec.in_spec
         )
         self._positional = [name for name in positional if isinstance(name, str)]
+        self.signature = _signature_of(program)
         return program.module()
 
     def call(self, model: Any, data: Any) -> Any:
@@ -120,6 +123,30 @@ class _Compiled(ModelFile):
                 raise
         # The checks take every dynamic size to be 2 or more, although one row is the usual request.
         return pytree.tree_map(_one_of_twins, self.call(model, torch.cat([data, data])))
+
+
+def _signature_of(program: Any) -> dict[str, Any]:
+    """With the names that a reply of the Open Inference Protocol would have."""
+    from torch.utils import _pytree as pytree
+
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+
+    def describe(named: dict[str, Any]) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": str(name),
+                "datatype": NAMES_OF_DATATYPES[value.dtype],
+                "shape": [size if type(size) is int else -1 for size in value.shape],
+            }
+            for name, value in named.items()
+            if isinstance(value, torch.Tensor) and value.dtype in NAMES_OF_DATATYPES
+        ]
+
+    names = program.graph_signature
+    leaves = [values.get(name) for name in names.user_outputs]
+    outputs = name_outputs(pytree.tree_unflatten(leaves, program.call_spec.out_spec), [])
+    inputs = {name: values.get(name) for name in names.user_inputs}
+    return {"inputs": describe(inputs), "outputs": describe(outputs)}
 
 
 def _move_program(program: Any, device: torch.device) -> Any:

@@ -14,6 +14,7 @@ class Handler(Protocol):
     path: str | None  # Of the user's code, if there is any.
     always_batches: bool  # Even a lone request goes to `predict_batch`.
     takes_latecomers: bool
+    reads_rows: bool  # It makes one tensor of JSON Lines of numbers, and answers a line for each.
 
     @property
     def can_preload(self) -> bool:
@@ -27,6 +28,9 @@ class Handler(Protocol):
 
     def load(self, context: Context) -> None:
         """Make the model ready on `context.device`."""
+
+    def signature(self) -> dict[str, Any]:
+        """The Open Inference Protocol's `inputs` and `outputs`, if the model declares them."""
 
     def decode(self, request: HandlerRequest, context: Context, /) -> Any:
         """The data to predict from, or Lines if there is to be a prediction for each line."""

@@ -13,6 +13,7 @@ from stoker_handler import _media_types as types
 from stoker_handler._codecs import arrays
 from stoker_handler._codecs.csv_numbers import read_numbers
 from stoker_handler._codecs.images import image_to_tensor, read_image
+from stoker_handler._codecs.inference_requests import NamedTensors
 from stoker_handler._codecs.json_ import Lines, read_json, read_json_lines
 from stoker_handler._context import Context
 from stoker_handler._dialects.defaults import NUMBERS_DIFFER, Defaults
@@ -24,6 +25,7 @@ from stoker_handler._errors import BadInput
 from stoker_handler._protocol import HandlerRequest
 
 _WANTS_INDICES = re.compile(r"argument #\d 'indices'|tensors used as indices must be")
+_NUMBERED_INPUT = re.compile(r".*__(\d{1,3})")  # Triton's way to name an argument by its place.
 _WANTS_WEIGHTS_TYPE = re.compile(r"[Tt]ype\b")
 # How torch, its exported programs and AOTInductor say that an input does not fit the model.
 _MISFITS = re.compile(
@@ -31,7 +33,7 @@ _MISFITS = re.compile(
     r"|[Ee]xpected (\dD|input|more than)|Dimension out of range|index out of range in self"
     r"|must have the same dtype|expected (m1 and m2|scalar type)|Input type \(|Guard failed"
     r"|argument #\d 'indices'|Kernel size can't be greater|Output size is too small"
-    r"|forward\(\) (is missing|missing|got an unexpected|expected a)|kwarg keyword mismatch"
+    r"|forward\(\) (is missing|missing|got an unexpected|expected a|takes)|kwarg keyword mismatch"
     r"|Trying to flatten user inputs|Unknown keyword argument|input_handles\[|dtype mismatch"
     r"|which is not in the valid range"
 )
@@ -82,6 +84,17 @@ class PyTorchDefaults(Defaults):
 
     def read(self, request: HandlerRequest) -> Any:
         return self._to_device(self._decode(request))
+
+    def take_tensors(self, tensors: NamedTensors) -> Any:
+        if not self.calls_model:
+            return self._to_device(dict(tensors))
+        for name, value in tensors.items():
+            if not isinstance(value, torch.Tensor):
+                raise BadInput(f"The input {name[:100]!r} is BYTES, which only a predict_fn takes.")
+        return tensors.popitem()[1] if len(tensors) == 1 else tensors
+
+    def signature(self) -> dict[str, Any]:
+        return self._file.signature if self._file else {}
 
     def _decode(self, request: HandlerRequest) -> Any:
         body, content_type = request.body, request.header("Content-Type")
@@ -134,7 +147,7 @@ class PyTorchDefaults(Defaults):
 
     def _to_arguments(self, data: Any) -> Any:
         """A script's own `input_fn` may give anything. Only a file's model must have tensors."""
-        if isinstance(data, torch.Tensor) or not self._file:
+        if isinstance(data, torch.Tensor | NamedTensors) or not self._file:
             return data
         if isinstance(data, bytes) and data:
             return torch.frombuffer(bytearray(data), dtype=torch.uint8)
@@ -160,7 +173,7 @@ class PyTorchDefaults(Defaults):
                 fitted = _map_tensors(fitted, torch.clone)
             try:
                 with torch.no_grad():
-                    prediction = self._file.call(model, fitted) if self._file else model(fitted)
+                    prediction = self._call(model, fitted)
             except (RuntimeError, IndexError, ValueError) as error:
                 dtype = self._type_asked_for(error)
                 if dtype is None or dtype in wanted or kinds <= {dtype}:
@@ -169,6 +182,16 @@ class PyTorchDefaults(Defaults):
             else:
                 self._conversions[kinds] = wanted
                 return prediction
+
+    def _call(self, model: Any, data: Any) -> Any:
+        if type(data) is NamedTensors:
+            numbered = [_NUMBERED_INPUT.fullmatch(name) for name in data]
+            if all(numbered):
+                order = sorted((int(each[1]), each[0]) for each in numbered if each)
+                return model(*(data[name] for _, name in order))
+            if not self._file:
+                return model(**data)
+        return self._file.call(model, data) if self._file else model(data)
 
     def _type_asked_for(self, error: Exception) -> torch.dtype | None:
         reason = _reason_of(error)
@@ -226,7 +249,8 @@ def _map_tensors(data: Any, convert: Any) -> Any:
     if isinstance(data, torch.Tensor):
         return convert(data)
     if isinstance(data, dict):
-        return {k: convert(v) if isinstance(v, torch.Tensor) else v for k, v in data.items()}
+        mapped = {k: convert(v) if isinstance(v, torch.Tensor) else v for k, v in data.items()}
+        return NamedTensors(mapped) if type(data) is NamedTensors else mapped
     return data
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from stoker_handler._codecs.forms import FORM_TYPES, read_form
+from stoker_handler._codecs.inference_requests import InferenceRequest
 from stoker_handler._codecs.json_ import write_json
 from stoker_handler._codecs.replies import write_item
 from stoker_handler._codecs.text import read_text
@@ -13,6 +14,12 @@ from stoker_handler._dialects.checked_ids import check_ids_on_the_gpu
 from stoker_handler._dialects.defaults import Defaults
 from stoker_handler._dialects.foreign import as_refusal
 from stoker_handler._dialects.huggingface import HuggingFaceDefaults
+from stoker_handler._dialects.open_inference import (
+    cannot_take_tensors,
+    has_sagemakers_type,
+    read_tensors,
+    write_tensors,
+)
 from stoker_handler._dialects.pipelines import is_pipeline
 from stoker_handler._dialects.script import Script
 from stoker_handler._errors import BadInput
@@ -21,6 +28,7 @@ from stoker_handler._protocol import HandlerRequest, Result
 from stoker_handler._remedies import naming_remedies
 
 _DEFAULT_BATCH_SIZE = 32
+_OWN_CODECS = {"input_fn", "output_fn", "transform_fn"}
 
 
 class ScriptHandler:
@@ -32,6 +40,9 @@ class ScriptHandler:
         self._script = script
         self._defaults = defaults
         self._model: Any = None
+        # It may be one that reads and writes that protocol itself.
+        self._reads_v2 = "transform_fn" in script or script.mentions("input_fn", "(?i)triton")
+        self.reads_rows = self.dialect == "pytorch" and not script.keys() & _OWN_CODECS
         self.always_batches = "batch_predict_fn" in script
 
     @property
@@ -72,7 +83,7 @@ class ScriptHandler:
         """Only the Hugging Face toolkit's defaults could call a pipeline."""
         if self._defaults.calls_model and is_pipeline(self._model):
             self._defaults = HuggingFaceDefaults(self._defaults.folder, self._script)
-            self.dialect = self._defaults.dialect
+            self.dialect, self.reads_rows = self._defaults.dialect, False
 
     def check_health(self, context: Context) -> None:
         if "health_fn" not in self._script:
@@ -93,7 +104,15 @@ class ScriptHandler:
             raise ValueError(f"batch_predict_fn gave {len(predictions)} results for {count} items")
         return predictions
 
+    def signature(self) -> dict[str, Any]:
+        return self._defaults.signature() if self._defaults.calls_model else {}
+
     def decode(self, request: HandlerRequest, context: Context) -> Any:
+        if request.operation == "infer" or (has_sagemakers_type(request) and not self._reads_v2):
+            if "transform_fn" in self._script:
+                raise cannot_take_tensors("A transform_fn")
+            context._runtime.enter_step("input_fn")
+            return self._defaults.take_tensors(read_tensors(request))
         if "transform_fn" in self._script:
             return *_body_and_type(request), self._accept_of(request)
         if "input_fn" not in self._script:
@@ -117,6 +136,9 @@ class ScriptHandler:
         return self._defaults.predict(data, self._model)
 
     def encode(self, prediction: Any, request: HandlerRequest, context: Context) -> Result:
+        if type(request.reply_plan) is InferenceRequest:
+            context._runtime.enter_step("output_fn")
+            return write_tensors(prediction, request, request.model_name or context.model_name)
         if "output_fn" in self._script:
             output = self._call("output_fn", context, prediction, self._accept_of(request))
             return self._to_result(output, request)

@@ -4,7 +4,9 @@ import difflib
 import importlib.util
 import inspect
 import logging
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -44,6 +46,15 @@ class Script(dict[str, Callable[..., Any]]):
             raise LoadError(f"transform_fn cannot be combined with {', '.join(sorted(chain))}.")
         if module:
             self._report_unused(module)
+
+    def mentions(self, function: str, pattern: str) -> bool:
+        """Whether it has the function, in a file whose text matches."""
+        with suppress(KeyError, OSError, TypeError):
+            defined = self[function]
+            return bool(
+                re.search(pattern, inspect.getsource(inspect.getmodule(defined) or defined))
+            )
+        return False
 
     def _report_unused(self, module: ModuleType) -> None:
         """A misspelt function would otherwise give way to a default without a word."""

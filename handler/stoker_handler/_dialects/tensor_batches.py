@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from stoker_handler._codecs.inference_requests import NamedTensors
 from stoker_handler._errors import BadInput
 
 Predict = Callable[[Any], Any]
@@ -28,7 +29,7 @@ class _NotRows(Exception):
 
 class TensorBatcher:
     def __init__(self) -> None:
-        self._is_safe_by_rank: dict[int, bool] = {}
+        self._is_safe_by_ranks: dict[tuple[int, ...], bool] = {}
 
     def predict(self, items: list[Any], predict: Predict) -> list[Any]:
         """A prediction, or a refusal, for each item."""
@@ -49,28 +50,44 @@ class TensorBatcher:
             pass
         return [_or_refusal(predict, item) for item in group]
 
-    def _is_safe(self, item: torch.Tensor, predict: Predict) -> bool:
-        if item.ndim not in self._is_safe_by_rank:
-            self._is_safe_by_rank[item.ndim] = is_safe = _answers_alike(item, predict)
+    def _is_safe(self, item: Any, predict: Predict) -> bool:
+        shapes = [tuple(tensor.shape) for tensor in _tensors(item)]
+        if (ranks := tuple(map(len, shapes))) not in self._is_safe_by_ranks:
+            self._is_safe_by_ranks[ranks] = is_safe = _answers_alike(item, predict)
             if not is_safe:
                 _log.warning(
                     "Inputs of shape %s get another answer in a batch, so they run one by one.",
-                    tuple(item.shape),
+                    ", ".join(map(str, shapes)),
                 )
-        return self._is_safe_by_rank[item.ndim]
+        return self._is_safe_by_ranks[ranks]
+
+
+def _tensors(item: Any) -> list[torch.Tensor]:
+    return list(item.values()) if type(item) is NamedTensors else [item]
+
+
+def _map(function: Callable[..., torch.Tensor], *items: Any) -> Any:
+    """Apply it to the items, or to their tensors of each name."""
+    if type(items[0]) is not NamedTensors:
+        return function(*items)
+    return NamedTensors({name: function(*(item[name] for item in items)) for name in items[0]})
 
 
 def _kind(item: Any) -> tuple[Any, ...] | None:
+    if type(item) is NamedTensors:
+        rows = {len(tensor) if tensor.ndim > 1 else None for tensor in item.values()}
+        is_joinable = len(rows) == 1 and None not in rows
+        return tuple((name, _kind(each)) for name, each in item.items()) if is_joinable else None
     if not isinstance(item, torch.Tensor) or not item.ndim:
         return None
     return item.ndim, item.shape[1:] if item.ndim > 1 else item.shape, item.dtype
 
 
-def _answers_alike(item: torch.Tensor, predict: Predict) -> bool:
-    alone = predict(item.clone())
-    ones, zeros = torch.ones_like(item), torch.zeros_like(item)
+def _answers_alike(item: Any, predict: Predict) -> bool:
+    alone = predict(_map(torch.clone, item))
+    ones, zeros = _map(torch.ones_like, item), _map(torch.zeros_like, item)
     try:
-        expected = [predict(ones.clone()), alone, predict(zeros.clone())]
+        expected = [predict(_map(torch.clone, ones)), alone, predict(_map(torch.clone, zeros))]
         return _is_close(_predict_joined([ones, item, zeros], predict), expected)
     except (MemoryError, torch.cuda.OutOfMemoryError):
         raise
@@ -78,12 +95,13 @@ def _answers_alike(item: torch.Tensor, predict: Predict) -> bool:
         return False
 
 
-def _predict_joined(group: list[torch.Tensor], predict: Predict) -> list[Any]:
+def _predict_joined(group: list[Any], predict: Predict) -> list[Any]:
     """A vector is one row. Anything larger already has rows."""
-    if group[0].ndim == 1:
+    if _tensors(group[0])[0].ndim == 1:
         return _share_out(predict(torch.stack(group)), len(group), torch.Tensor.unbind)
-    sizes = [len(item) for item in group]
-    return _share_out(predict(torch.cat(group)), sum(sizes), lambda rows: torch.split(rows, sizes))
+    sizes = [len(_tensors(item)[0]) for item in group]
+    output = predict(_map(lambda *tensors: torch.cat(tensors), *group))
+    return _share_out(output, sum(sizes), lambda rows: torch.split(rows, sizes))
 
 
 def _share_out(output: Any, rows: int, split: Callable[[torch.Tensor], Any]) -> list[Any]:

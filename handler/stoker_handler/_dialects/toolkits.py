@@ -1,6 +1,5 @@
 """Telling which of AWS's two toolkits a script was written for."""
 
-import inspect
 import os
 from pathlib import Path
 
@@ -38,14 +37,7 @@ def _guess(folder: Path, script: Script, imported: set[str]) -> str:
     """The PyTorch toolkit's default input could carry no text, and had no key called `inputs`."""
     if "input_fn" in script or "transform_fn" in script:
         return "pytorch"
-    seeks_inputs = "transformers" in imported and _mentions_inputs(script)
+    seeks_inputs = "transformers" in imported and any(
+        script.mentions(name, "['\"]inputs['\"]") for name in ("predict_fn", "batch_predict_fn")
+    )
     return "huggingface" if is_from_the_hub(folder) or seeks_inputs else "pytorch"
-
-
-def _mentions_inputs(script: Script) -> bool:
-    function = script.get("predict_fn") or script.get("batch_predict_fn")
-    try:
-        source = inspect.getsource(inspect.getmodule(function) or function) if function else ""
-    except (OSError, TypeError):
-        return False
-    return '"inputs"' in source or "'inputs'" in source

@@ -17,6 +17,7 @@ from stoker_handler._codecs.replies import write_item
 from stoker_handler._codecs.text import read_text
 from stoker_handler._context import Context
 from stoker_handler._dialects.foreign import as_refusal
+from stoker_handler._dialects.open_inference import cannot_take_tensors
 from stoker_handler._dialects.user_modules import add_to_path, import_entry
 from stoker_handler._errors import HandlerNotFound, LoadError, RequestError
 from stoker_handler._layout import list_files, read_model_config
@@ -38,7 +39,7 @@ _log = logging.getLogger("stoker")
 
 class TorchServeHandler:
     dialect = "torchserve"
-    can_preload = takes_latecomers = False
+    can_preload = takes_latecomers = reads_rows = False
     always_batches = True
 
     def __init__(self, folder: Path, manifest: dict[str, Any], context: Context) -> None:
@@ -97,7 +98,14 @@ class TorchServeHandler:
             )
         return outputs
 
+    def signature(self) -> dict[str, Any]:
+        return {}
+
     def decode(self, request: HandlerRequest, context: Context) -> dict[str, Any]:
+        if request.operation == "infer":
+            if os.environ.get("TS_SERVICE_ENVELOPE") != "kservev2":
+                raise cannot_take_tensors("A TorchServe handler without the kservev2 envelope")
+            return {"body": read_json(request.body)}
         context._runtime.enter_step("handle")
         content_type = request.header("Content-Type") or ""
         fields = read_query(request.query) if request.query else {}

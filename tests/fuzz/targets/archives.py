@@ -14,7 +14,6 @@ import warnings
 import zipfile
 from contextlib import suppress
 from pathlib import Path
-from types import SimpleNamespace
 
 from stoker.common._errors import StartError
 from stoker.model._torchserve_config import read_config
@@ -34,7 +33,6 @@ SEEDS = [
     b"0\nf model_store/a.mar x\nf model_store/b.mar x\n",
 ]
 _TAR_TYPES = {b"d": tarfile.DIRTYPE, b"l": tarfile.SYMTYPE, b"h": tarfile.LNKTYPE}
-_LOG = SimpleNamespace(emit=lambda *arguments, **fields: None)
 _sandboxes = []
 
 
@@ -107,7 +105,7 @@ def check(data):
         scratch.mkdir()
         _sandboxes.append(scratch)
         try:
-            folder, mar = open_model(archive, scratch, _LOG)
+            folder, mar = open_model(archive, scratch, lambda archive, took_s: None)
         finally:
             _sandboxes.clear()
         for path in (folder, *scratch.rglob("*")):

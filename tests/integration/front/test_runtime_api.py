@@ -173,3 +173,10 @@ def test_the_aws_cli_finds_the_server_through_the_environment(server, tmp_path):
     )
     assert json.loads(printed)["CustomAttributes"] == "a;seen"
     assert json.loads((tmp_path / "out").read_text())["value"] == 42
+
+
+@pytest.mark.parametrize("header", ["Session-Id", "New-Session-Id"])
+def test_a_new_sessions_id_reaches_the_caller(runtime, header):
+    session = "a1; Expires=2030-01-01T00:00:00Z"
+    call = evaluate(f"context.set_response_header(0, 'X-Amzn-SageMaker-{header}', {session!r})")
+    assert runtime.invoke_endpoint(**call, SessionId="NEW_SESSION")["NewSessionId"] == session

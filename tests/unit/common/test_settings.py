@@ -5,7 +5,7 @@ from importlib.resources import files
 import pytest
 
 from docs.generate import refreshed
-from stoker.common import resolve, warnings_about
+from stoker.common import ping_reply, resolve, warnings_about
 from stoker.common._errors import StartError
 from tests.harness import ROOT
 
@@ -113,3 +113,21 @@ def test_a_timeout_that_was_in_minutes_draws_a_warning():
     assert warnings_about(resolve({}, environ), environ) == []
     (warning,) = warnings_about(resolve({}, environ), environ | {"HF_TASK": "fill-mask"})
     assert "minutes" in warning
+
+
+@pytest.mark.parametrize(
+    ("environ", "port", "while_starting"),
+    [
+        ({"PORT": "9"}, 8080, 503),
+        ({"PORT": "9", "K_SERVICE": "a"}, 9, 503),
+        ({"PORT": "9", "RUNPOD_POD_ID": "a"}, 9, 204),
+        ({"PORT": "9", "K_SERVICE": "a", "STOKER_PORT": "7"}, 7, 503),
+        ({"AIP_HTTP_PORT": "9"}, 9, 503),
+    ],
+)
+def test_another_hosts_wishes_count_only_on_that_host(environ, port, while_starting):
+    assert resolve({}, environ).port == port
+    assert [ping_reply(state, "", environ)[0] for state in ("starting", "dead")] == [
+        while_starting,
+        503,
+    ]

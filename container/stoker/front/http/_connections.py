@@ -70,7 +70,7 @@ class Connections:
         self,
         parse_head: HeadParser,
         answer: Callable[[Connection, Environ], Answer],
-        invoke: Callable[[Connection], Answer],
+        invoke: Callable[[Connection], Answer] | None,
         log: Log,
         settings: Settings,
         limit: int,
@@ -113,7 +113,7 @@ class Connections:
 
     def _answer_one(self, connection: Connection, data: bytes) -> bytes | None:
         """Return what has been read of the next request, or None if there must not be one."""
-        if body := take_request(connection, data):
+        if self._invoke and (body := take_request(connection, data)):
             self._reply(connection, self._invoke)
             return body.beyond if _can_go_on(connection) else None
         try:

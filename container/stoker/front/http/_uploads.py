@@ -1,6 +1,7 @@
 """Reading request bodies, within the limits on their size, their total and their time."""
 
 import time
+import zlib
 from math import inf
 
 import gevent
@@ -10,6 +11,8 @@ from stoker.front.http._connection import Connection, MalformedRequest
 from stoker.ipc import wire
 from stoker.ipc.parent import give_way
 from stoker.pool import Invocation
+
+_ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS
 
 
 class Uploads:
@@ -48,6 +51,22 @@ class Uploads:
         if declared_bytes and invocation.body_bytes < declared_bytes:
             message = f"The body ended {_before(declared_bytes)} had arrived."
             raise _broken(connection, "bad_input", message)
+
+    def decompress(self, invocation: Invocation) -> None:
+        """Undo gzip or deflate, within the same limits."""
+        pieces, inflater = invocation.body, zlib.decompressobj(_ANY_ZLIB_HEADER)
+        self.release(invocation)
+        invocation.body_bytes = 0
+        try:
+            for piece in pieces:
+                while data := inflater.decompress(piece, wire.PIECE_BYTES):
+                    self._hold(invocation, data)
+                    piece = inflater.unconsumed_tail
+                    give_way()
+        except zlib.error as error:
+            raise Failure("bad_input", f"The body cannot be decompressed: {error}.") from None
+        if not inflater.eof or inflater.unused_data:
+            raise Failure("bad_input", "The compressed body is cut short, or something follows it.")
 
     def release(self, invocation: Invocation) -> None:
         if invocation.body:

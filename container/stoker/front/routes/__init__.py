@@ -1,4 +1,4 @@
-"""The routes, with one file for each protocol. None loads code or changes a setting."""
+"""The routes, with one file for each protocol."""
 
 from stoker.front.routes._app import create_app
 from stoker.front.routes._invoker import Invoker

@@ -6,11 +6,11 @@ from functools import partial
 import gevent
 
 from stoker._logs import Log
-from stoker.common import Failure, LogEvent, to_mb
+from stoker.common import MB, Failure, LogEvent, Settings, to_mb
 from stoker.front.http import Connection
+from stoker.front.models import Models
 from stoker.host import Host
 from stoker.ipc import wire
-from stoker.pool import Pool
 
 _SHARE_OF_FREE_MEMORY = 0.25
 _LOOK_INTERVAL_S = 0.25
@@ -19,13 +19,14 @@ _LOOK_INTERVAL_S = 0.25
 class HeldReplies:
     """While the budget is spent no job starts, so that no worker is killed for their memory."""
 
-    def __init__(self, pool: Pool, host: Host, most_bytes: float, log: Log) -> None:
-        self._pool = pool
+    def __init__(self, models: Models, host: Host, settings: Settings, log: Log) -> None:
+        self._models = models
+        self._settings = settings
         self._cgroup = host.cgroup
         self._log = log
         self._held: dict[Connection, tuple[int, float]] = {}  # Size and start, oldest first.
         self._held_bytes = 0
-        self._limit_bytes = self._most_bytes = most_bytes
+        self._limit_bytes = self._most_bytes = settings.max_queue_mb * MB
         self._is_full = False
         self._limit_due_at = 0.0
         self._watch: gevent.Greenlet | None = None
@@ -41,7 +42,7 @@ class HeldReplies:
             self._update()
 
     def refusal(self) -> Failure | None:
-        if not self._is_full or self._pool.settings.overload != "refuse":
+        if not self._is_full or self._settings.overload != "refuse":
             return None
         return Failure(
             "overloaded",
@@ -59,7 +60,7 @@ class HeldReplies:
         is_full = len(self._held) > 1 and self._held_bytes >= self._limit()
         if is_full != self._is_full:
             self._is_full = is_full
-            self._pool.set_paused(is_full)
+            self._models.set_paused(is_full)
             if is_full and not self._watch:
                 self._watch = gevent.spawn(self._drop_overdue_readers)
 
@@ -72,7 +73,7 @@ class HeldReplies:
 
     def _drop_overdue_readers(self) -> None:
         """Or a few callers could keep everybody else out for as long as they liked."""
-        deadline_s = self._pool.settings.deadline_s
+        deadline_s = self._settings.deadline_s
         while self._is_full:
             connection, (_, since) = next(iter(self._held.items()))
             if time.monotonic() - since >= deadline_s:

@@ -7,6 +7,7 @@ from flask import Blueprint, Response
 
 from stoker._logs import Log
 from stoker.common import LogEvent, ServerSettings
+from stoker.front.models import Models
 from stoker.front.routes._responses import json_response
 from stoker.metrics import (
     MAX_HANDLER_METRICS,
@@ -18,15 +19,14 @@ from stoker.metrics import (
     cloudwatch_documents,
     render_prometheus,
 )
-from stoker.pool import Pool
 
 
-def monitoring_routes(pool: Pool, metrics: "Metrics") -> Blueprint:
+def monitoring_routes(models: Models, metrics: "Metrics") -> Blueprint:
     routes = Blueprint("monitoring", __name__)
 
     @routes.get("/status")
     def status() -> Response:
-        return json_response(pool.status())
+        return json_response(models.status())
 
     @routes.get("/metrics")
     def prometheus() -> Response:
@@ -36,12 +36,12 @@ def monitoring_routes(pool: Pool, metrics: "Metrics") -> Blueprint:
 
 
 class Metrics:
-    def __init__(self, pool: Pool, settings: ServerSettings, log: Log) -> None:
+    def __init__(self, models: Models, settings: ServerSettings, log: Log) -> None:
         self._log = log
         self._endpoint = settings.endpoint_name
         # The embedded format is JSON. In a text log it would be only noise.
         self._interval_s = None if log.is_text else settings.metrics_interval_s
-        self.tally = Tally(pool.status, self._warn_of_overflow)
+        self.tally = Tally(models.status, self._warn_of_overflow)
         self._published: dict[Metric, Value] = {}
         log.observers.append(self.tally.observe)
         if self._interval_s:

@@ -11,30 +11,41 @@ from flask import Blueprint, Response, request
 from werkzeug.datastructures import Headers
 from werkzeug.wsgi import ClosingIterator
 
+from stoker._logs import Log
 from stoker.common import MB, Failure
-from stoker.front.http import Answer
+from stoker.front.http import Answer, new_request_id
 from stoker.front.routes import _event_stream
 from stoker.front.routes._invoker import Invoker, StreamBroken
 from stoker.front.routes._responses import flask_connection, json_response
 from stoker_handler._protocol import CUSTOM_ATTRIBUTES
 
+_SESSION, _NEW_SESSION = "X-Amzn-SageMaker-Session-Id", "X-Amzn-SageMaker-New-Session-Id"
 # The API has no field for any other header, so a caller must not come to rely on one.
 _RELAYED_HEADERS = (
     CUSTOM_ATTRIBUTES,
-    "X-Amzn-SageMaker-New-Session-Id",
+    _NEW_SESSION,
     "X-Amzn-SageMaker-Closed-Session-Id",
 )
+_HOSTS_OWN_ERRORS = {
+    "bad_input": (400, "ValidationError"),
+    "not_found": (400, "ValidationError"),
+    "model_loading": (429, "ModelNotReadyException"),
+}
 _MOST_MESSAGE_CHARACTERS = 2048
 # A handler's stream may be endless, and InvokeEndpoint has to hold all of it.
 _MOST_GATHERED_BYTES = 100 * MB
 
 
-def runtime_api_routes(invoker: Invoker) -> Blueprint:
+def runtime_api_routes(invoker: Invoker, log: Log) -> Blueprint:
     routes = Blueprint("runtime_api", __name__, url_prefix="/endpoints/<name>")
 
     @routes.post("/invocations")
     def invoke_endpoint(name: str) -> Response:
-        return _whole_reply(invoker, invoker.invoke_from_flask())
+        try:
+            return _whole_reply(invoker, invoker.invoke_from_flask())
+        except Failure as failure:  # Its TargetModel could not be loaded.
+            log.emit_failure(failure, request_id=(request_id := new_request_id()))
+            return _load_error(failure, request_id)
 
     @routes.post("/invocations-response-stream")
     def invoke_endpoint_with_response_stream(name: str) -> Response:
@@ -95,11 +106,23 @@ def _events(answer: Answer) -> Iterator[bytes]:
 
 def _relayed_headers(answer: Answer, name_for_content_type: str) -> dict[str, str]:
     given = Headers(answer.headers)
+    # A container names a new session in the header by which callers name an old one.
+    if request.headers.get(_SESSION) == "NEW_SESSION" and _SESSION in given:
+        given.setdefault(_NEW_SESSION, given[_SESSION])
     return {name: given[name] for name in _RELAYED_HEADERS if name in given} | {
         name_for_content_type: given.get("Content-Type", "application/octet-stream"),
         "X-Amzn-RequestId": given["X-Request-Id"],
         "X-Amzn-Invoked-Production-Variant": "AllTraffic",
     }
+
+
+def _load_error(failure: Failure, request_id: str) -> Response:
+    if failure.code not in _HOSTS_OWN_ERRORS:
+        return _model_error(failure.status, failure.body(request_id), request_id)
+    status, kind = _HOSTS_OWN_ERRORS[failure.code]
+    response = json_response({"Message": failure.message}, status)
+    response.headers.update({"X-Amzn-ErrorType": kind, "X-Amzn-RequestId": request_id})
+    return response
 
 
 def _model_error(status: int, body: bytes, request_id: str) -> Response:

@@ -7,18 +7,18 @@ from flask import Blueprint, Response
 
 from stoker.common import DECLARATIONS, Settings, is_batch_transform, ping_reply, variable_of
 from stoker.front.http import json_answer
+from stoker.front.models import Models
 from stoker.front.routes._invoker import Invoker
 from stoker.front.routes._responses import json_response, to_response
-from stoker.pool import Pool
 from stoker_handler._protocol import DEFAULT_PAYLOAD_MB, MOST_PAYLOAD_MB
 
 
-def sagemaker_routes(pool: Pool, invoker: Invoker, settings: Settings) -> Blueprint:
+def sagemaker_routes(models: Models, invoker: Invoker, settings: Settings) -> Blueprint:
     routes = Blueprint("sagemaker", __name__)
 
     @routes.route("/ping", methods=["GET", "POST"])
     def ping() -> Response:
-        return to_response(json_answer(*ping_reply(*pool.health)))
+        return to_response(json_answer(*ping_reply(*models.health, os.environ)))
 
     @routes.route("/invocations", methods=["POST", "PUT"])
     def invocations() -> Response:
@@ -26,7 +26,8 @@ def sagemaker_routes(pool: Pool, invoker: Invoker, settings: Settings) -> Bluepr
 
     @routes.get("/execution-parameters")
     def parameters() -> Response:
-        return json_response(execution_parameters(pool.capacity, settings, os.environ))
+        workers = max((pool.capacity for pool in models.pools()), default=1)
+        return json_response(execution_parameters(workers, settings, os.environ))
 
     return routes
 

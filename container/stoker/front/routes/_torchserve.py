@@ -8,50 +8,47 @@ import msgspec
 import psutil
 from flask import Blueprint, Response, request
 
-from stoker.common import MB, Failure, Status, WorkerStatus
+from stoker.common import MB, Status, WorkerStatus
+from stoker.front.models import Models, Registry
 from stoker.front.routes._invoker import Invoker
 from stoker.front.routes._responses import json_response, to_response
 from stoker.pool import Pool
+from stoker_handler._protocol import Operation
 
 _METHODS = ["GET", "POST", "PUT"]
 _SERVING_STATES = ("idle", "busy", "checking")
 
 
-def torchserve_routes(pool: Pool, invoker: Invoker) -> Blueprint:
+def torchserve_routes(models: Models, invoker: Invoker) -> Blueprint:
     routes = Blueprint("torchserve", __name__)
-    model = pool.model
-
-    def require(name: str, version: str | None) -> None:
-        # AWS's image called every model `model`, whatever its manifest said.
-        if name not in (model.name, "model") or version not in (None, "all", model.version):
-            asked = name if version is None else f"{name}/{version}"
-            message = f"There is no model {asked[:200]}. This is {model.name}/{model.version}."
-            raise Failure("not_found", message)
 
     @routes.route("/<any(predictions, explanations):kind>/<name>", methods=_METHODS)
     @routes.route("/<any(predictions, explanations):kind>/<name>/<version>", methods=_METHODS)
     def predict(kind: str, name: str, version: str | None = None) -> Response:
-        require(name, version)
-        return to_response(
-            invoker.invoke_from_flask("predict" if kind == "predictions" else "explain")
-        )
+        operation: Operation = "predict" if kind == "predictions" else "explain"
+        return to_response(invoker.invoke_from_flask(models.find_or_load(name, version), operation))
 
-    @routes.route("/models/<name>/invoke", methods=["POST", "PUT"])
     @routes.route("/<name>/predict", methods=["POST", "PUT"])
     @routes.route("/<name>/<version>/predict", methods=["POST", "PUT"])
     def invoke(name: str, version: str | None = None) -> Response:
-        require(name, version)
-        return to_response(invoker.invoke_from_flask())
+        return to_response(invoker.invoke_from_flask(models.find_or_load(name, version)))
+
+    if isinstance(models, Registry):  # There, /models is SageMaker's.
+        return routes
+
+    @routes.route("/models/<name>/invoke", methods=["POST", "PUT"])
+    def invoke_by_name(name: str) -> Response:
+        return invoke(name)
 
     @routes.get("/models/<name>")
     @routes.get("/models/<name>/<version>")
     def describe(name: str, version: str | None = None) -> Response:
-        require(name, version)
+        pool = models.find(name, version)
         status = pool.status()
         description = _description(pool, status)
         is_customized = request.args.get("customized", "").lower() == "true"
         if is_customized and status.model.dialect == "torchserve":
-            reply = to_response(invoker.invoke_from_flask("describe"))
+            reply = to_response(invoker.invoke_from_flask(pool, "describe"))
             if reply.status_code != 200:
                 return reply
             with reply:

@@ -33,11 +33,14 @@ _EXIT_REPORT_WAIT_S = 0.25
 class Process:
     """Made before the process is, so that the descriptors can be handed to it."""
 
-    def __init__(self, on_output: Callable[[str, Output], None]) -> None:
+    def __init__(
+        self, on_output: Callable[[str, Output], None], poll_interval_s: float = 1.0
+    ) -> None:
         self.pid: int | None = None
         self.exit_code: int | None = None
         self.stack_dumps = ""
         self._on_output = on_output
+        self._poll_interval_s = poll_interval_s
         self._has_exited = Event()
         self._has_dumped = Event()
         self._exit_watcher: Any = None
@@ -187,7 +190,7 @@ class Process:
 
     def _poll(self, pid: int) -> None:
         """Notice an exit that nobody reports, as when the template is stopped or gone."""
-        while not self._has_exited.wait(1.0):
+        while not self._has_exited.wait(self._poll_interval_s):
             if not is_running(pid) and not self._has_exited.wait(_EXIT_REPORT_WAIT_S):
                 self.note_exit(None)
 

@@ -34,6 +34,7 @@ class Invocation:
     headers: dict[str, str]  # For the handler, with names in upper case.
     query: str = ""
     operation: Operation = "invoke"
+    model_name: str = ""  # As its route named it.
     body: list[bytes] = field(default_factory=list)
     body_bytes: int = 0
     status: int = 0

@@ -19,6 +19,9 @@ from stoker.pool.io._reporter import Reporter
 from stoker.pool.policy import events
 
 EXIT_STATUS_WAIT_S = 5.0
+FORK_WAIT_S = 10.0
+# How often to look for an exit that nobody has reported. Idle models must cost next to nothing.
+_POLL_S, _MANY_POLL_S = 1.0, 10.0
 _LAST_STACK_WAIT_S = 0.1  # A kill waits for this one.
 
 
@@ -29,6 +32,8 @@ class LinkContext(NamedTuple):
     reporter: Reporter
     handover: Handover
     handle: Callable[[events.Event], None]
+    signature: dict[str, Any]  # As the workers report it.
+    is_one_of_many: bool
 
 
 class Link:
@@ -38,7 +43,7 @@ class Link:
         self._context = context
         self._oom_kills = context.host.cgroup.oom_kills()
         self.is_dismissed = False  # Its end is no news to the scheduler.
-        self.process = Process(on_output)
+        self.process = Process(on_output, _MANY_POLL_S if context.is_one_of_many else _POLL_S)
 
     def _stack_now(self) -> dict[str, str]:
         self.process.signal()

@@ -17,7 +17,7 @@ from stoker.pool.io._invocation import Invocation
 
 _EVENTS_KEPT = 20
 _MOST_BRACKETS = 200  # Which bounds the nesting, and so the recursion in writing it.
-_FIELDS_KEPT = ("time", "event", "worker", "pid", "stage", "state", "reason", "message")
+_FIELDS_KEPT = ("time", "event", "model", "worker", "pid", "stage", "state", "reason", "message")
 
 
 class Reporter:
@@ -25,11 +25,14 @@ class Reporter:
         self._log = log
         self.recent_events: deque[dict[str, Any]] = deque(maxlen=_EVENTS_KEPT)
         self._warnings: deque[str] = deque(maxlen=_EVENTS_KEPT)
+        self.last_failed_start: dict[str, Any] = {}
         self.pending = Group()  # Greenlets that still have something to log.
 
     def note(self, event: LogEvent, **fields: Any) -> None:
         """Log something that /status should show too."""
         record = self._log.emit(event, **fields)
+        if event is LogEvent.START_FAILED:
+            self.last_failed_start = record
         self.recent_events.append({name: record[name] for name in _FIELDS_KEPT if name in record})
 
     # Every request gets one of these two.

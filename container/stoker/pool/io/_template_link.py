@@ -1,6 +1,6 @@
 """The front's end of its conversation with the template."""
 
-import os
+import sys
 from collections.abc import Callable
 from typing import Self
 from weakref import WeakSet
@@ -10,30 +10,31 @@ import gevent
 from stoker.common import LogEvent
 from stoker.ipc import wire
 from stoker.ipc.parent import Process
-from stoker.pool.io._link import EXIT_STATUS_WAIT_S, Link, LinkContext
+from stoker.pool.io._link import EXIT_STATUS_WAIT_S, FORK_WAIT_S, Link, LinkContext
+from stoker.pool.io._root_template import RootTemplate, template_environ
 from stoker.pool.policy import events
 
-_TEMPLATE_DEFAULTS = {
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Or torch.cuda.is_available() would call cuInit.
-    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # As NVML numbers them.
-}
-FORK_WAIT_S = 10.0
 _EXIT_WAIT_S = 2.0
 
 
 class TemplateLink(Link):
     def __init__(
-        self, context: LinkContext, await_order: Callable[[], wire.Load], after: Self | None
+        self,
+        context: LinkContext,
+        await_order: Callable[[], wire.Load],
+        after: Self | None,
+        root: RootTemplate | None,
     ) -> None:
         super().__init__(context, context.reporter.output)
-        environ = {**_TEMPLATE_DEFAULTS, **os.environ, **context.model.environ}
-        if "PYTORCH_ALLOC_CONF" not in environ:
-            # The older name, because some versions of torch ignore the newer one for this option.
-            environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-        self.process.spawn("stoker.template", environ, context.model.python)
+        model, parent = context.model, None
+        # A model with requirements of its own has an interpreter of its own.
+        if root and root.is_ready.is_set() and model.python == sys.executable:
+            parent = root.fork(self.process)
+        else:
+            self.process.spawn("stoker.template", template_environ(model.environ), model.python)
         self._forks: WeakSet[Process] = WeakSet()
         self._is_frozen = False
-        self.listener = gevent.spawn(self._listen, await_order, after)
+        self.listener = gevent.spawn(self._listen, await_order, after, parent)
 
     def fork(self, worker: Process) -> None:
         self._forks.add(worker)
@@ -58,7 +59,11 @@ class TemplateLink(Link):
         self.is_dismissed = True
         self._context.reporter.pending.spawn(end)
 
-    def _listen(self, await_order: Callable[[], wire.Load], predecessor: Self | None) -> None:
+    def _listen(
+        self, await_order: Callable[[], wire.Load], predecessor: Self | None, parent: Process | None
+    ) -> None:
+        if parent:
+            self._await_fork(parent)
         # The template imports torch while the GPUs are counted and its predecessor lets go.
         if predecessor:
             predecessor.listener.join()
@@ -76,3 +81,12 @@ class TemplateLink(Link):
         if not self.is_dismissed:
             self._context.handle(events.TemplateSaid(wire.LoadFailed(text, details)))
         self.process.reap()
+
+    def _await_fork(self, parent: Process) -> None:
+        first = gevent.with_timeout(
+            FORK_WAIT_S, next, self.process.messages(), None, timeout_value=self
+        )
+        if isinstance(first, wire.Forked):
+            self.process.identify(first.pid)
+        elif first is self:  # The root template is frozen. Its end closes our channel.
+            parent.kill()

@@ -16,8 +16,8 @@ from stoker.common import Failure, LogEvent, to_mb
 from stoker.ipc import wire
 from stoker.ipc.parent import Output
 from stoker.pool.io._invocation import Head, Invocation, Part
-from stoker.pool.io._link import Link, LinkContext
-from stoker.pool.io._template_link import FORK_WAIT_S, TemplateLink
+from stoker.pool.io._link import FORK_WAIT_S, Link, LinkContext
+from stoker.pool.io._template_link import TemplateLink
 from stoker.pool.policy import Worker, act, events
 
 _LATE = object()
@@ -47,7 +47,7 @@ class WorkerLink(Link):
         template.fork(self.process)
         folder = str(next(context.host.temporary_folders))
         trusts_helpers = context.settings.on_cancel == "keep"
-        shares_gpus = fork.placement.workers + fork.placement.spares > 1
+        shares_gpus = fork.placement.is_shared or fork.placement.workers + fork.placement.spares > 1
         start = wire.Start(
             self._gpus, folder, os.getpid(), trusts_helpers, shares_gpus, fork.is_standby
         )
@@ -67,7 +67,9 @@ class WorkerLink(Link):
             request = each.request
             self._members[request.id] = each
             deadline = request.deadline_at, request.deadline_s
-            head = wire.JobMember(request.id, each.headers, *deadline, each.query, each.operation)
+            head = wire.JobMember(
+                request.id, each.headers, *deadline, each.query, each.operation, each.model_name
+            )
             parts += [wire.frame(head, each.body_bytes), *each.body]
         parts.append(wire.frame(wire.Run(job_id)))
         self.process.send(parts)
@@ -200,6 +202,7 @@ class WorkerLink(Link):
                 self._job_id = None
             case wire.Ready(memory):
                 self.process.collect_output()
+                self._context.signature.update(message.signature)
                 self._memory, free_bytes = memory, self._context.host.cgroup.free_bytes()
             case wire.LoadFailed():
                 self.process.collect_output()

@@ -46,6 +46,12 @@ class Placed(Event):
     placements: list[Placement]
 
 
+class HostMemoryChanged(Event):
+    """Another model has come or gone."""
+
+    free_bytes: int
+
+
 class CannotStart(Event):
     message: str
 

@@ -273,6 +273,15 @@ class Fleet:
             if self.template.is_ready and not group.lost:
                 self._fork_missing(group)
 
+    def is_settled(self) -> bool:
+        """Whether every process that is wanted is there."""
+        return self.template.is_ready and all(
+            len(group.workers) >= group.placement.workers + group.placement.spares
+            and (not group.standby or group.standby.state is WorkerState.IDLE)
+            for group in self.groups
+            if not group.lost
+        )
+
     def next_ready_in_s(self) -> float:
         """How long until a worker can take a job, when none can now."""
         if any(worker.is_loaded for worker in self.workers):

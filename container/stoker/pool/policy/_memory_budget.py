@@ -81,6 +81,7 @@ def _note_least(group: DeviceGroup, awaited: frozenset[Worker], least_bytes: flo
 
 def _move_level(group: DeviceGroup, level_bytes: int, *, is_news: bool) -> None:
     """The driver does not say whose the memory is, so neighbours share the blame."""
+    is_news &= not group.placement.is_shared  # It may be any model's.
     change_bytes = (level_bytes - (group.outside_torch_bytes or 0)) * is_news
     serving = [each for each in group.workers if each.is_loaded and not each.is_spare]
     for worker in serving:

@@ -13,6 +13,7 @@ class Placement:
     gpus: tuple[str, ...]
     workers: int
     spares: int
+    is_shared: bool = False  # Other models may use those GPUs too.
 
 
 def place_workers(settings: ModelSettings, gpus: Sequence[str]) -> list[Placement]:

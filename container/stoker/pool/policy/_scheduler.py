@@ -33,6 +33,7 @@ from stoker.pool.policy._state import Job, Request, Worker, WorkerState
 
 # Deadlines wake the scheduler exactly. Everything else can be this late.
 TICK_S = 0.05
+_LONGEST_REST_S = 5.0
 STREAM_LIMIT_S = 480.0
 _LEAST_GRACE_S, _MOST_GRACE_S = 0.5, 30.0
 _CACHE_LIFE_S = 1.0  # In an idle worker.
@@ -48,7 +49,7 @@ class Scheduler:
         self._actions: list[act.Action] = []
         self._job_ids = count(1)
         self._dead_since = self._drain_until = inf
-        self._has_stopped = False
+        self._has_stopped = self._is_resting = False
         self._fleet = Fleet(settings, clock, self._actions, was_ready)
         self._latency = self._fleet.latency
         self._isolation = Isolation(self._latency)
@@ -90,6 +91,8 @@ class Scheduler:
                 self._fleet.template_said(message)
             case events.Placed(placements):
                 self._fleet.place(placements)
+            case events.HostMemoryChanged(free_bytes):
+                _memory_budget.share_host_memory(self._fleet.workers, free_bytes)
             case events.CannotStart(message):
                 self._fleet.note(LogEvent.START_FAILED, message=message)
                 self._fleet.has_given_up = True
@@ -115,6 +118,13 @@ class Scheduler:
     @property
     def needs_fingerprints(self) -> bool:
         return self._fleet.template.is_on_trial
+
+    def largest_peaks_bytes(self) -> tuple[int, int]:
+        usages = [worker.usage for worker in self._fleet.workers]
+        return (
+            max((usage.host.largest_peak_bytes for usage in usages), default=0),
+            max((group.largest_peak_bytes for group in self._fleet.groups), default=0),
+        )
 
     def template_status(self, pid: int | None) -> TemplateStatus:
         template = self._fleet.template
@@ -254,13 +264,15 @@ class Scheduler:
     def _step(self) -> list[act.Action]:
         if not self._has_stopped:
             now = self._clock()
-            if now >= self.wake_at:
+            if is_due := now >= self.wake_at:
                 self._keep_time(now)
             if self._fleet.has_changed:
                 self._fleet.reconcile(is_queue_empty=not self.queue)
                 self._fleet.has_changed = False
                 self._watch_health(now)
             self._dispatch(now)
+            if is_due or self._is_resting:
+                self._rest_if_idle(now)
             self._stop_if_due(now)
         actions = self._actions.copy()
         self._actions.clear()
@@ -282,6 +294,20 @@ class Scheduler:
         deadlines = (request.deadline_at for request in self._awaited())
         self.wake_at = min(now + TICK_S, self._drain_until, *deadlines)
         self._fleet.has_changed = True
+
+    def _rest_if_idle(self, now: float) -> None:
+        """Stop ticking until the next health check, so that an idle model costs nothing."""
+        workers = self._fleet.workers
+        self._is_resting = (
+            not self.queue
+            and self.health.state is HealthState.SERVING
+            and self._fleet.is_settled()
+            and all(worker.is_at_rest for worker in workers)
+        )
+        if self._is_resting:
+            self.wake_at = min(now + _LONGEST_REST_S, *(worker.check_at for worker in workers))
+        else:
+            self.wake_at = min(self.wake_at, now + TICK_S)
 
     def _dispatch(self, now: float) -> None:
         idle = [worker for worker in self._fleet.workers if worker.state is WorkerState.IDLE]

@@ -146,6 +146,12 @@ class Worker:
     def is_loaded(self) -> bool:
         return self.state not in (WorkerState.LOADING, WorkerState.EXITING)
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Nothing is due for it before its next health check."""
+        is_pending = self.usage.is_near_limit or self.usage.memory.holds_cache
+        return self.state is WorkerState.IDLE and not is_pending
+
     def log_fields(self) -> dict[str, Any]:
         memory = self.usage.memory
         return {

@@ -1,0 +1,34 @@
+"""What hosts other than SageMaker ask of a container, as their own variables tell."""
+
+from collections.abc import Mapping
+
+# Cloud Run kills a container 10 s after SIGTERM, and the workers need some of that to exit.
+_CLOUD_RUN_DRAIN_S = "5"
+
+
+def settings_from_host(environ: Mapping[str, str]) -> dict[str, tuple[str | None, str]]:
+    """Each setting's text and source. Elsewhere, a variable called PORT could be anybody's."""
+    is_on_cloud_run, settings = bool(environ.get("K_SERVICE")), {}
+    if is_on_cloud_run or is_on_runpod(environ):
+        settings["port"] = environ.get("PORT"), "PORT"
+    if is_on_cloud_run:
+        settings["drain_s"] = _CLOUD_RUN_DRAIN_S, "K_SERVICE"
+    return settings
+
+
+def is_on_runpod(environ: Mapping[str, str]) -> bool:
+    return any(map(environ.get, ("RUNPOD_POD_ID", "RUNPOD_ENDPOINT_ID")))
+
+
+def health_paths(environ: Mapping[str, str]) -> set[str]:
+    """Every path that answers as /ping does."""
+    names = ["AIP_HEALTH_ROUTE", *(["HEALTH_CHECK_PATH"] if is_on_runpod(environ) else [])]
+    return {"/ping", "/health", *(_path(environ[name]) for name in names if environ.get(name))}
+
+
+def vertex_predict_path(environ: Mapping[str, str]) -> str | None:
+    return _path(route) if (route := environ.get("AIP_PREDICT_ROUTE")) else None
+
+
+def _path(route: str) -> str:
+    return "/" + route.strip().strip("/")

@@ -1,0 +1,5 @@
+"""The models that a front serves: just one, or a store's, which come and go."""
+
+from stoker.front.models._entry import Entry
+from stoker.front.models._models import Models, OneModel
+from stoker.front.models._registry import Registry

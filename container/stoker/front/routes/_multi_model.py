@@ -1,0 +1,80 @@
+"""What SageMaker asks of a multi-model container. No other server has a route that loads code."""
+
+from urllib.parse import parse_qsl
+
+import msgspec
+from flask import Blueprint, Response, request
+
+from stoker.common import Failure
+from stoker.front.http import MalformedRequest
+from stoker.front.models import Entry, Registry
+from stoker.front.routes._invoker import Invoker
+from stoker.front.routes._responses import flask_connection, json_response, to_response
+from stoker_handler._protocol import TARGET_MODEL
+
+_PAGE_LENGTH = 100
+_MOST_BODY_BYTES = 16 * 1024
+_MOST_NAME_CHARS = 1024
+
+
+def multi_model_routes(registry: Registry, invoker: Invoker) -> Blueprint:
+    routes = Blueprint("multi_model", __name__, url_prefix="/models")
+
+    @routes.post("")
+    def load() -> Response:
+        name, url = _name_and_url()
+        flask_connection().prevent_eviction()
+        registry.load(name, url)
+        return json_response(_describe(registry.entry(name)))
+
+    @routes.get("")
+    def list_loaded() -> Response:
+        # The token is the last name that was listed, so loads and unloads cannot shift a page.
+        try:
+            after = bytes.fromhex(request.args.get("next_page_token", "")).decode()
+        except ValueError:
+            raise Failure("bad_input", "next_page_token is not one that was given out.") from None
+        length = max(1, min(request.args.get("limit", _PAGE_LENGTH, type=int), _PAGE_LENGTH))
+        rest = [entry for entry in registry.loaded() if entry.name > after]
+        page: dict[str, object] = {"models": list(map(_describe, rest[:length]))}
+        if len(rest) > length:
+            page["nextPageToken"] = rest[length - 1].name.encode().hex()
+        return json_response(page)
+
+    @routes.get("/<path:name>")
+    def describe(name: str) -> Response:
+        return json_response(_describe(registry.entry(name)))
+
+    @routes.delete("/<path:name>")
+    def unload(name: str) -> Response:
+        registry.unload(name)
+        return json_response({"modelName": name})
+
+    @routes.post("/<path:name>/invoke")
+    def invoke(name: str) -> Response:
+        # The host's name for a model is a hash. This is the one that its users know.
+        if target := request.headers.get(TARGET_MODEL):
+            registry.entry(name).log.labels["target_model"] = target[:_MOST_NAME_CHARS]
+        return to_response(invoker.invoke_from_flask(registry.find(name)))
+
+    return routes
+
+
+def _describe(entry: Entry) -> dict[str, str]:
+    return {"modelName": entry.name, "modelUrl": entry.url}
+
+
+def _name_and_url() -> tuple[str, str]:
+    """From a JSON body, or as TorchServe took them: from a form or the query."""
+    try:
+        body = flask_connection().read_body(_MOST_BODY_BYTES)
+        is_json = body.lstrip().startswith(b"{")
+        fields = msgspec.json.decode(body) if is_json else dict(parse_qsl(body.decode()))
+    except (ValueError, RecursionError, OSError, MalformedRequest):
+        fields = {}
+    name, url = (fields.get(key, request.args.get(key)) for key in ("model_name", "url"))
+    if not (isinstance(name, str) and isinstance(url, str) and name and url):
+        raise Failure("bad_input", 'Send {"model_name": NAME, "url": FOLDER}.')
+    if not name.isprintable() or len(name) > _MOST_NAME_CHARS or "" in name.split("/"):
+        raise Failure("bad_input", "model_name must be printable, and fit in a URL's path.")
+    return name, url

@@ -1,0 +1,103 @@
+"""The Open Inference Protocol over REST, for Triton's clients. A worker reads the tensors."""
+
+from contextlib import suppress
+
+import msgspec
+from flask import Blueprint, Response
+
+import stoker
+from stoker.common import MB, Failure
+from stoker.front.http import Answer, Uploads, json_answer
+from stoker.front.models import Models
+from stoker.front.routes._invoker import Invoker, Target
+from stoker.front.routes._responses import flask_connection, json_response, to_response
+from stoker.pool import Invocation
+from stoker_handler._open_inference import NO_INPUTS, json_size_bytes
+
+_MODEL = "/models/<name>"
+_VERSION = f"{_MODEL}/versions/<version>"
+_MOST_READ_BYTES = 1 * MB  # More would hold up the front.
+
+
+class _Parameters(msgspec.Struct):
+    timeout: float = 0  # In microseconds.
+
+
+class _Outline(msgspec.Struct):
+    inputs: list[msgspec.Raw] | None = None
+    parameters: _Parameters = msgspec.field(default_factory=_Parameters)
+
+
+def open_inference_routes(models: Models, invoker: Invoker) -> Blueprint:
+    routes = Blueprint("open_inference", __name__, url_prefix="/v2")
+
+    @routes.get("")
+    def server() -> Response:
+        about = {"name": "stoker", "version": stoker.__version__}
+        return json_response(about | {"extensions": ["binary_tensor_data"]})
+
+    @routes.get("/health/live")
+    def live() -> Response:
+        is_live = models.health.state != "dead"
+        return json_response({"live": is_live}, 200 if is_live else 503)
+
+    @routes.get("/health/ready")
+    def ready() -> Response:
+        is_ready = models.health.is_ok
+        return json_response({"live": is_ready, "ready": is_ready}, 200 if is_ready else 503)
+
+    @routes.get(f"{_MODEL}/ready")
+    @routes.get(f"{_VERSION}/ready")
+    def model_ready(name: str, version: str | None = None) -> Response:
+        is_ready = models.find(name, version).health.is_ok
+        return json_response({"name": name, "ready": is_ready}, 200 if is_ready else 503)
+
+    @routes.get(_MODEL)
+    @routes.get(_VERSION)
+    def metadata(name: str, version: str | None = None) -> Response:
+        pool = models.find_or_load(name, version)
+        about = {"name": name, "versions": [pool.model.version], "platform": "pytorch"}
+        return json_response(about | {"inputs": [], "outputs": []} | pool.signature)
+
+    @routes.post(f"{_MODEL}/infer")
+    @routes.post(f"{_VERSION}/infer")
+    def infer(name: str, version: str | None = None) -> Response:
+        target = Target(
+            models.find_or_load(name, version), "infer", "", name, _prepare, explain_in_v2
+        )
+        return to_response(invoker.invoke(flask_connection(), target))
+
+    return routes
+
+
+def explain_in_v2(failure: Failure, request_id: str) -> Answer:
+    """In this protocol `error` is text."""
+    error = msgspec.json.decode(failure.body(request_id))["error"]
+    answer = json_answer(failure.status, {"error": error.pop("message"), **error})
+    answer.headers.append(("X-Request-Id", request_id))
+    return answer
+
+
+def _prepare(invocation: Invocation, uploads: Uploads) -> None:
+    encoding = invocation.headers.pop("CONTENT-ENCODING", "identity").strip().lower()
+    if encoding in ("gzip", "deflate"):
+        uploads.decompress(invocation)
+    elif encoding != "identity":
+        raise Failure("unsupported_media_type", "The Content-Encoding must be gzip or deflate.")
+    # A request with no inputs need not wait for a worker. Any other fault is left to one.
+    with suppress(ValueError, RecursionError):
+        size_bytes = json_size_bytes(invocation.headers, invocation.body_bytes)
+        if size_bytes <= _MOST_READ_BYTES:
+            text = _first_bytes(invocation.body, size_bytes)
+            outline = msgspec.json.decode(text, type=_Outline) if text else _Outline()
+            if not outline.inputs:
+                raise Failure("bad_input", NO_INPUTS)
+            if 0 < (timeout_s := outline.parameters.timeout / 1e6) < invocation.request.deadline_s:
+                invocation.request.set_deadline(timeout_s)
+
+
+def _first_bytes(pieces: list[bytes], size_bytes: int) -> bytes:
+    first = b""
+    for piece in pieces:
+        first += piece[: size_bytes - len(first)]
+    return first

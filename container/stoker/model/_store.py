@@ -1,0 +1,44 @@
+"""Finding a model in a store, and never anything outside it."""
+
+import os
+from pathlib import Path
+
+from stoker.common import Failure
+from stoker.model._unpack import ARCHIVE_SUFFIXES, MODEL_SUFFIXES, without_suffix
+
+
+def path_in_store(store: Path, url: str) -> Path:
+    """`store` must be resolved. Raises a Failure if `url` is outside it, or is not there."""
+    try:
+        path = Path(os.path.realpath(store / url.removeprefix("file://")))
+    except ValueError:  # A null byte.
+        path = store
+    if "://" in url.removeprefix("file://") or store not in path.parents:
+        raise Failure("bad_input", f"{url[:200]!r} is not inside the store, {store}.")
+    if not os.path.exists(path):  # noqa: PTH110  # Unlike pathlib's, it takes any name.
+        raise Failure("not_found", f"There is no model {url[:200]!r} in {store}.")
+    return path
+
+
+def find_in_store(store: Path, name: str) -> Path:
+    """For a caller's name, which need not have the suffix that the model has here."""
+    stem = without_suffix(name)
+    for url in (name, stem, *(stem + suffix for suffix in (*ARCHIVE_SUFFIXES, *MODEL_SUFFIXES))):
+        try:
+            return path_in_store(store, url.lstrip("/"))
+        except Failure as failure:
+            if failure.code != "not_found":
+                raise
+    raise Failure("not_found", f"There is no model {name[:200]!r} in {store}.")
+
+
+def refuse_outside_links(store: Path, model: Path) -> None:
+    unseen, seen = [model], {model}
+    while unseen:
+        for parent, folders, files in os.walk(unseen.pop()):
+            for link in filter(Path.is_symlink, (Path(parent, name) for name in folders + files)):
+                if store not in (target := Path(os.path.realpath(link))).parents:
+                    raise Failure("bad_input", f"{link} is a link that leads outside the store.")
+                if target not in seen:
+                    seen.add(target)
+                    unseen.append(target)

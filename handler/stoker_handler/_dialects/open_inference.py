@@ -1,0 +1,47 @@
+"""A request of the Open Inference Protocol, on its way to a script's `predict_fn` and back."""
+
+import gzip
+import zlib
+from typing import Any
+
+from stoker_handler._codecs.inference_replies import write_inference_reply
+from stoker_handler._codecs.inference_requests import NamedTensors, read_inference_request
+from stoker_handler._errors import BadInput
+from stoker_handler._media_types import BINARY, JSON
+from stoker_handler._open_inference import JSON_SIZE_HEADER, SAGEMAKER_TYPE, json_size_bytes
+from stoker_handler._protocol import HandlerRequest
+
+_COMPRESSORS: dict[str, Any] = {"gzip": gzip.compress, "deflate": zlib.compress}
+_COMPRESSION_LEVEL = 1
+
+
+def has_sagemakers_type(request: HandlerRequest) -> bool:
+    return request.headers.get("CONTENT-TYPE", "").startswith(SAGEMAKER_TYPE)
+
+
+def cannot_take_tensors(handler: str) -> BadInput:
+    return BadInput(f"{handler} takes bodies, not named tensors. Call it at /invocations.")
+
+
+def read_tensors(request: HandlerRequest) -> NamedTensors:
+    size_bytes = json_size_bytes(request.headers, len(request.body))
+    tensors, request.reply_plan = read_inference_request(request.body, size_bytes)
+    return tensors
+
+
+def write_tensors(prediction: Any, request: HandlerRequest, model_name: str) -> bytes:
+    head, binary = write_inference_reply(prediction, request.reply_plan, model_name)
+    content_type = BINARY if binary else JSON
+    if binary:
+        request.set_reply_header(JSON_SIZE_HEADER, str(len(head)))
+        if has_sagemakers_type(request):
+            content_type = f"{SAGEMAKER_TYPE};json-header-size={len(head)}"
+    request.set_reply_header("Content-Type", content_type)
+    body = b"".join([head, *binary])
+    # SageMaker would drop the header that says so.
+    accepted = request.header("Accept-Encoding") if request.operation == "infer" else None
+    for encoding in (each.strip() for each in (accepted or "").lower().split(",")):
+        if encoding in _COMPRESSORS:
+            request.set_reply_header("Content-Encoding", encoding)
+            return bytes(_COMPRESSORS[encoding](body, _COMPRESSION_LEVEL))
+    return body
