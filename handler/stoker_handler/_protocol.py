@@ -7,6 +7,7 @@ from math import inf
 from typing import Any, Literal
 
 CUSTOM_ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
+MAIN_MODULE = "STOKER_MAIN_MODULE"
 TARGET_MODEL = "X-Amzn-SageMaker-Target-Model"
 # A batch transform's default payload, and its limit on all the payloads in flight together.
 DEFAULT_PAYLOAD_MB, MOST_PAYLOAD_MB = 6, 100

@@ -21,7 +21,9 @@ _EXTRAS = {
 _ON_THE_HUGGING_FACE_IMAGE = ("accelerate", "diffusers", "peft", "sentencepiece", "torchaudio")
 _THAT_IMAGE = "use the image that `./build_and_push.sh --huggingface` makes"
 _WEIGHTS_ONLY = re.compile(r"Weights only load failed|Cannot use ``weights_only=True``")
-_PICKLED_IN_MAIN = re.compile(r"Can't get attribute '(\w+).*stoker\.|'__main__' has no \w+ '(\w+)")
+_PICKLED_IN_MAIN = re.compile(
+    r"Can't get attribute '(\w+).*(?:stoker\.|__main__)|'__main__' has no \w+ '(\w+)"
+)
 _VERSION_ERRORS = (ImportError, AttributeError, TypeError, KeyError)
 
 OLDER_TRANSFORMERS = (
@@ -55,8 +57,9 @@ def remedy_for(error: BaseException) -> str | None:
     if isinstance(error, AttributeError) and (pickled := _PICKLED_IN_MAIN.search(text)):
         name = pickled[1] or pickled[2]
         return (
-            f"The file was pickled by a script that defined {name} in __main__. Stoker looks for "
-            f"it in the handler and the modules that it imports: define or import {name} there."
+            f"The file was pickled by a script that defined {name} in __main__. If that script "
+            "is beside the handler, name it: STOKER_MAIN_MODULE=train, for train.py. It is then "
+            f"imported. Otherwise copy {name} into the handler."
         )
     if isinstance(error, ModuleNotFoundError) and not str(error.name).startswith("transformers."):
         return _how_to_install(str(error.name))

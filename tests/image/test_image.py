@@ -75,7 +75,8 @@ def test_other_arguments_run_as_a_command_with_what_migrating_users_import(image
 def test_its_labels_claim_only_what_it_supports(image):
     (facts,) = json.loads(podman("image", "inspect", image))
     assert {name: value for name, value in facts["Labels"].items() if "sagemaker" in name} == {
-        "com.amazonaws.sagemaker.capabilities.accept-bind-to-port": "true"
+        "com.amazonaws.sagemaker.capabilities.accept-bind-to-port": "true",
+        "com.amazonaws.sagemaker.capabilities.multi-models": "true",
     }
     assert facts["Size"] < 10**10
 

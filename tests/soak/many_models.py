@@ -66,8 +66,9 @@ class Soak:
         return round(memory_mb), sum(each.num_fds() for each in processes), len(processes)
 
     def _expect(self, what, reply, statuses):
-        # When a neighbour fills the memory, a load or a call that is growing may be taken too.
-        was_crowded_out = reply.status == 507 or b"out of memory" in reply.body
+        # When a neighbour fills the memory, a load may be refused, or another leak be taken too.
+        is_short = reply.status == 507 or b"out of memory" in reply.body
+        was_crowded_out = is_short and (what.startswith("loads") or "leak" in what)
         self.counts[
             "crowded out" if was_crowded_out and reply.status not in statuses else what
         ] += 1

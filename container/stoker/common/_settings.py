@@ -268,6 +268,12 @@ class ModelSettings:
         "is waiting.",
         inherits={"SAGEMAKER_TS_MAX_BATCH_DELAY": 1},
     )
+    main_module: str | None = _setting(
+        None,
+        _or_word(_TEXT, "auto"),
+        "The model's module that stands for `__main__` when a file is unpickled, such as `train`. "
+        "`auto` looks in the handler and the modules that it imports.",
+    )
     dialect: str = _setting(
         "auto",
         _one_of("auto", "pytorch", "huggingface", "torchserve", "endpoints"),

@@ -45,6 +45,7 @@ from stoker.pool.policy import (
     events,
     place_workers,
 )
+from stoker_handler._protocol import MAIN_MODULE
 
 _LAST_EXIT_S = 0.3
 _FINGERPRINT_BYTES = 16 * 1024
@@ -263,6 +264,7 @@ class Pool:
 
     def _await_load_order(self, stage: wire.PreforkStage) -> wire.Load:
         placements: list[Placement] = self._placements.get()
+        main_module = self.settings.main_module
         first = placements[0]  # No other has more workers.
         return wire.Load(
             model_dir=self.model.folder,
@@ -276,7 +278,7 @@ class Pool:
             gpus_per_worker=len(first.gpus),
             workers_per_gpu=first.workers + first.spares,
             model_name=self.model.name if self._sharing else None,
-            environ=dict(self.model.environ),
+            environ={**self.model.environ, **({MAIN_MODULE: main_module} if main_module else {})},
         )
 
     def _shut_down(self, exit_status: int) -> None:

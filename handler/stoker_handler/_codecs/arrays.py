@@ -54,11 +54,11 @@ def to_array(value: Any) -> NDArray[Any]:
 
 def to_float32(value: Any) -> torch.Tensor:
     array = to_array(value)
-    try:
-        with np.errstate(over="raise"):
-            return torch.from_numpy(array.astype(np.float32))
-    except FloatingPointError:
-        raise BadInput("A number is too large for float32.") from None
+    with np.errstate(over="ignore"):  # Before 1.24, NumPy would not raise anyway.
+        rounded = array.astype(np.float32)
+    if (infinite := np.isinf(rounded)).any() and np.isfinite(array[infinite]).any():
+        raise BadInput("A number is too large for float32.")
+    return torch.from_numpy(rounded)
 
 
 def convert(tensor: Any, dtype: torch.dtype | None) -> Any:

@@ -1,5 +1,6 @@
 """SageMaker's inference.py: calling its functions in order, and the defaults where it has none."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -22,8 +23,8 @@ from stoker_handler._dialects.open_inference import (
 )
 from stoker_handler._dialects.pipelines import is_pipeline
 from stoker_handler._dialects.script import Script
-from stoker_handler._errors import BadInput
-from stoker_handler._media_types import CSV, JSON, preferred_type
+from stoker_handler._errors import BadInput, RequestError, UnsupportedMediaType
+from stoker_handler._media_types import CSV, JSON, bare_type, preferred_type
 from stoker_handler._protocol import HandlerRequest, Result
 from stoker_handler._remedies import naming_remedies
 
@@ -117,7 +118,12 @@ class ScriptHandler:
             return *_body_and_type(request), self._accept_of(request)
         if "input_fn" not in self._script:
             context._runtime.enter_step("input_fn")
-            return self._defaults.read(request)
+            try:
+                return self._defaults.read(request)
+            except (BadInput, UnsupportedMediaType):
+                if not (data := self._read_as_hugging_face(request)):
+                    raise
+                return data
         try:
             return self._call("input_fn", context, *_body_and_type(request))
         except BadInput:
@@ -148,6 +154,20 @@ class ScriptHandler:
         body, content_type = self._defaults.write(prediction, request)
         request.set_reply_header("Content-Type", content_type)
         return body
+
+    def _read_as_hugging_face(self, request: HandlerRequest) -> Any:
+        """Text or sound for a script that may, after all, have been written for that toolkit."""
+        defaults = self._defaults
+        is_in_doubt = defaults.is_guessed and self.dialect == "pytorch" and not defaults.calls_model
+        content_type = bare_type(request.header("Content-Type"))
+        if (
+            is_in_doubt
+            and "transformers" in sys.modules
+            and content_type.startswith(("text/", "audio/"))
+        ):
+            with suppress(RequestError):
+                return HuggingFaceDefaults(defaults.folder, self._script).read(request)
+        return None
 
     def _call(self, name: str, context: Context, *arguments: Any) -> Any:
         context._runtime.enter_step(name)

@@ -11,6 +11,7 @@ from stoker_handler._layout import is_from_the_hub
 
 # A script that imports one of these could not have started on the PyTorch image.
 _HUGGING_FACE_SERVER = {"sagemaker_huggingface_inference_toolkit", "mms"}
+_READS_INPUTS = r"""(\[|\.(get|pop)\()["']inputs["']"""
 
 
 def choose_defaults(folder: Path, script: Script, dialect: str, imported: set[str]) -> Defaults:
@@ -38,6 +39,6 @@ def _guess(folder: Path, script: Script, imported: set[str]) -> str:
     if "input_fn" in script or "transform_fn" in script:
         return "pytorch"
     seeks_inputs = "transformers" in imported and any(
-        script.mentions(name, "['\"]inputs['\"]") for name in ("predict_fn", "batch_predict_fn")
+        script.mentions(name, _READS_INPUTS) for name in ("predict_fn", "batch_predict_fn")
     )
     return "huggingface" if is_from_the_hub(folder) or seeks_inputs else "pytorch"

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from stoker_handler._errors import LoadError
+from stoker_handler._protocol import MAIN_MODULE
 
 
 def add_to_path(*folders: Path) -> None:
@@ -32,6 +33,8 @@ def _find_pickled(entry: str, folder: Path, name: str) -> Any:
         found = getattr(module, "__dict__", {}).get(name)
         return found if callable(found) and not name.startswith("__") else None
 
+    if (named := os.environ.get(MAIN_MODULE, "auto")) != "auto" and not name.startswith("__"):
+        return getattr(importlib.import_module(named.removesuffix(".py")), name)
     if found := find(sys.modules.get(entry)):
         return found
     others = {

@@ -147,7 +147,7 @@ def test_answers_are_compared_with_another_servers(tmp_path, serve):
     report = check_samples(tmp_path, [{"n": 3}, {"n": 3000}], "--against", old.url)
     assert report.problems == ["against"]
     (difference,) = report["against"]["figures"]["differences"]
-    assert difference.endswith("0.json: $.score was 1.001 and is 1.0")
+    assert "0.json" in difference and difference.endswith("was 1.001 and is 1.0")
     flags = f"--against={old.url}/predictions/model", "--tolerance=0.01"
     assert check_samples(tmp_path, [{"n": 3}], *flags)["against"]["verdict"] == "ok"
 

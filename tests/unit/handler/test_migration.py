@@ -68,6 +68,11 @@ def test_a_child_python_can_import_the_handlers_modules(load):
 def test_an_import_alone_does_not_change_how_a_body_is_read(load, stand_in, caplog):
     model = load({"code/inference.py": "import transformers\n" + DESCRIBE} | stand_in)
     assert model.post({"a": 1}).json == ["dict", []]
+    assert (
+        model.post("hi", "text/plain").json
+        == model.post("inputs\nhi", "text/csv").json
+        == ["dict", []]
+    )
     assert not caplog.messages
     assert model.post([[1, 2]]).json == model.post([[1, 2]]).json == ["Tensor", [1, 2]]
     (warning,) = caplog.messages
@@ -160,6 +165,14 @@ PICKLED_IN_MAIN = {
 def test_a_class_that_was_pickled_from_main_is_found_among_the_handlers(load, first_lines):
     files = {"code/inference.py": first_lines + UNPICKLE, "code/network.py": NET}
     assert load(files | PICKLED_IN_MAIN).post({}).json == 7
+
+
+def test_the_script_that_pickled_a_class_can_be_named(load, monkeypatch):
+    files = {"code/inference.py": UNPICKLE, "code/train.py": NET} | PICKLED_IN_MAIN
+    with pytest.raises(LoadError, match="STOKER_MAIN_MODULE"):
+        load(files)
+    monkeypatch.setenv("STOKER_MAIN_MODULE", "train")
+    assert load(files).post({}).json == 7
 
 
 def test_a_whole_pickled_model_loads_with_the_variable_that_its_error_names(load, monkeypatch):

@@ -178,6 +178,13 @@ def answer(body):
         ([0.5, float("nan")], [0.5, float("nan")], [0.500001, float("nan")], None),
         ([0.5], [0.5], [0.6], "$[0] was 0.5 and is 0.6"),
         ([1], [1], [1, 1], "the length of $ was 1 and is 2"),
+        (["a", "a"], ["a", "b"], ["b", "b"], None),
+        (
+            {"trip_duration": 1},
+            {"trip_duration": 1},
+            {"trip_duration": 2},
+            "$.trip_duration was 1 and is 2",
+        ),
         ([1, True], [1, True], [1.00001, 1], "$[1] was true and is 1"),
         (b"0.5,a\n", b"0.5,a\n", b"0.500001,a\r\n", None),
         (

@@ -1,6 +1,7 @@
 """The pure parts of batch transform: options, parameters, records, filters and joins."""
 
 import struct
+from contextlib import nullcontext
 from io import BytesIO
 
 import pytest
@@ -194,14 +195,6 @@ def test_an_unsplit_json_file_is_one_record_however_it_is_laid_out():
         (b"1\r2\r", b"", CSV | JOIN, "f, record 1: It cannot be read: it holds a carriage"),
         ("1,2\n".encode("utf-16"), b"", CSV | JOIN, "f: It is UTF-16"),
         (b"1\n", b"", CSV | {"input_filter": "$[1:]"}, "f, record 1: --input-filter does not"),
-        (
-            b"101;1,5;2,25\n",
-            b"",
-            CSV | JOIN,
-            "f, record 1: Its fields seem to be separated by semi",
-        ),
-        (b"a;b, c\n", b"", CSV | JOIN, "f, record 1: Its fields seem to be separated by semi"),
-        (b"a\nx\t1,5\n", b"", CSV | JOIN, "f, record 2: Its fields seem to be separated by tabs"),
         (b"1\n2\n", b"1,2\n3\n", CSV | {"output_filter": "$[1]"}, "f, record 2: --output-filter"),
         (b"1\n\n{\n", b"", JSON_LINES | JOIN, "f, record 3: It cannot be read: not JSON"),
         (b"1\n2\n", b"1\nx\n", JSON_LINES | JOIN, "f, record 2: Its result cannot be read"),
@@ -221,9 +214,23 @@ def test_assembling_by_line_ends_a_reply_with_one_newline(assemble_with, reply, 
     assert process(b"x", reply, assemble_with=assemble_with)[1] == output
 
 
-@pytest.mark.parametrize("data", [b"1,one; two\n", b'1,"2;3"\n', b"1,\t2\n"])
-def test_a_semicolon_or_tab_within_a_field_is_not_a_delimiter(data):
-    assert process(data, b"7\n", **CSV | JOIN) == (data, data[:-1] + b",7\n")
+@pytest.mark.parametrize(
+    ("data", "delimiter"),
+    [
+        (b"101;1,5;2,25\n", "semicolons"),
+        (b"id;text\na;b, c\n", "semicolons"),
+        (b"x\t1,5\ny\t2,5", "tabs"),
+        (b"1,Action;Comedy,3.5\n", None),
+        (b"1,a,3\n2,12;15;19,4\n", None),
+        (b'1,"2;3"\n', None),
+        (b"1,\t2\n", None),
+    ],
+)
+def test_only_a_file_with_commas_is_filtered_or_joined(data, delimiter):
+    processing, file = Processing(Job("in", "out", **CSV | JOIN), False), BytesIO(data)
+    with pytest.raises(FileFailed, match=delimiter) if delimiter else nullcontext():
+        processing.check_opening(file)
+    assert file.read() == data
 
 
 def test_a_dot_may_come_before_a_bracket():

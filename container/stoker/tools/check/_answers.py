@@ -27,7 +27,9 @@ _PIXELS = "pixel "
 _LENGTH_OF = "the length of "
 _MISSING = object()
 # A coarse clock can repeat for a whole drill, and then tick.
-_TIMING = re.compile(r"(time|timestamp|latency|elapsed|duration|took|created|seconds|_ms)$", re.I)
+_TIMING = re.compile(r"(timestamp|latency|elapsed|took|created|_ms)$", re.IGNORECASE)
+_PERHAPS_TIMING = re.compile(r"(time|duration|seconds)$", re.IGNORECASE)
+_INDEX = re.compile(r"\[\d+\]")
 _LEAST_ARRAY_SIZE = 16
 _SHOWN_CHARS = 40
 
@@ -53,7 +55,27 @@ class AnswerReader:
 
 
 def in_common(usual: Answer, answer: Answer) -> Answer:
-    return {path: value for path, value in usual.items() if not _mismatch(path, value, answer)}
+    """If one item of a list varies, those like it have agreed only by chance."""
+
+    def kind(path: str) -> tuple[str, type]:
+        return _INDEX.sub("[]", path), type(usual[path])
+
+    varied = {kind(path) for path, value in usual.items() if _mismatch(path, value, answer)}
+    return {path: value for path, value in usual.items() if not varied or kind(path) not in varied}
+
+
+def without_clocks(answer: Answer) -> Answer:
+    """Less what may be a prediction, but may as well be a clock."""
+    return {path: value for path, value in answer.items() if not _PERHAPS_TIMING.search(path)}
+
+
+def beyond_chance(answer: Answer) -> Answer:
+    """The parts that a random handler would hardly give twice, unlike a label or a count."""
+    return {
+        path: value
+        for path, value in answer.items()
+        if isinstance(value, float | bytes | np.ndarray) or len(str(value)) > _SHOWN_CHARS
+    }
 
 
 def has_values(answer: Answer) -> bool:

@@ -1,6 +1,6 @@
 """Comparing answers with those of the server that the model is moving from."""
 
-from stoker.tools.check._answers import Answer, difference, has_values, in_common
+from stoker.tools.check._answers import Answer, difference, has_values, in_common, without_clocks
 from stoker.tools.check._caller import Caller
 from stoker.tools.check._record import Contrast, Sample
 
@@ -11,7 +11,8 @@ class OtherServer:
         self._caller = Caller(url, deadline_s)
         self._tolerance = tolerance
 
-    def contrast(self, sample: Sample, ours: Answer) -> Contrast:
+    def contrast(self, sample: Sample, ours: Answer, usual: Answer) -> Contrast:
+        """`usual` is what repeats of our own answer."""
         call, theirs = self._caller.call(sample)
         if call.error:
             return Contrast(sample.name, failure=call)
@@ -23,6 +24,7 @@ class OtherServer:
         if call.error:
             return Contrast(sample.name, failure=call)
         steady = in_common(theirs, again)
+        steady = without_clocks(steady) | {path: steady[path] for path in steady.keys() & usual}
         change = difference(steady, ours, self._tolerance)
         if not change and extra and theirs.keys() == again.keys() and has_values(steady):
             change = f"{extra[0]} is new"

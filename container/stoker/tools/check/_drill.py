@@ -7,15 +7,24 @@ up after every job, so that its memory figures hold no garbage.
 import os
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import fields
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from stoker._logs import Event
 from stoker.common import Settings
 from stoker.tools._client import CallFailed
-from stoker.tools.check._answers import Answer, difference, has_values, in_common
+from stoker.tools.check._answers import (
+    Answer,
+    beyond_chance,
+    difference,
+    has_values,
+    in_common,
+    without_clocks,
+)
 from stoker.tools.check._budget import Budget
 from stoker.tools.check._caller import Caller
 from stoker.tools.check._contrast import OtherServer
@@ -31,6 +40,7 @@ _MOST_FALSE_STARTS = 6  # The server drops a pre-fork stage after every two.
 # How far into a call to cancel it. A slow model gets only the first few.
 _CANCEL_FRACTIONS = (0.1, 0.5, 0.8, 0.3, 0.65, 0.2, 0.9, 0.4, 0.03)
 _LEAST_CANCELLATIONS = 3
+_CONVINCING_CALLS = 8
 _MOST_REPLAYS = 6  # A random part is unlikely to come out the same way so often.
 # How much of the budget may be gone when each phase ends.
 _SHARE_FOR_CALLS, _SHARE_FOR_ORDER = 0.45, 0.85
@@ -61,6 +71,8 @@ class Drill:
         self._budget = budget
         self._record = record
         self._usual: dict[int, Answer] = {}  # What each sample's undisturbed calls have agreed on.
+        self._counts: Counter[int] = Counter()  # Of those calls.
+        self._firsts: list[Answer] = []
         self._opening = Sequence()  # The first worker's first two rounds.
         record.samples = len(samples)
 
@@ -106,7 +118,13 @@ class Drill:
         call, answer = self._caller.call(self._samples[index])
         if not call.error:
             self._usual[index] = in_common(self._usual.get(index, answer), answer)
+            self._counts[index] += 1
         return call, answer
+
+    def _reliable(self, index: int) -> Answer:
+        """The parts of a sample's answer that must never change."""
+        usual = without_clocks(self._usual[index])
+        return usual if self._counts[index] >= _CONVINCING_CALLS else beyond_chance(usual)
 
     def _cost_s(self, indexes: Iterable[int]) -> float:
         return sum(self._record.usual_s(self._samples[index].name) for index in indexes)
@@ -126,7 +144,8 @@ class Drill:
                 return
             if len(record.calls) <= 2 * len(self._samples):
                 self._opening.samples.append(index)
-                self._opening.answers.append(answer)
+                self._opening.answers.append(without_clocks(answer))
+                self._firsts.append(answer)
             self._take_reading()
             if not self._should_call_again():
                 return
@@ -168,7 +187,7 @@ class Drill:
             if not self._budget.allows(self._cost_s([index])):
                 record.unfinished.append("--against")
                 return
-            record.contrasts.append(other.contrast(sample, self._opening.answers[index]))
+            record.contrasts.append(other.contrast(sample, self._firsts[index], self._usual[index]))
 
     def _replace_worker(self) -> float:
         """The time that it takes."""
@@ -183,7 +202,7 @@ class Drill:
             recovery_s = self._replace_worker()
         except _Breakdown as error:
             return Kill(None, str(error))
-        usual = self._usual[0]
+        usual = self._reliable(0)
         call, answer = self._call(0)
         if call.error:
             return Kill(recovery_s, call.message)
@@ -220,7 +239,7 @@ class Drill:
         call, answer = self._call(index)
         if call.error:
             raise _Breakdown(f"{call.sample} failed after other calls than before: {call.message}")
-        return answer
+        return without_clocks(answer)
 
     def _cancel_repeatedly(self) -> None:
         record, count = self._record, len(self._samples)
@@ -251,9 +270,20 @@ class Drill:
         if end["event"] != "request_cancelled" or "worker" not in end:
             return None
         call, answer = self._caller.call(self._samples[following])
-        usual = self._usual[following]
-        change = f"it fails: {call.message}" if call.error else difference(usual, answer)
+        change = f"it fails: {call.message}" if call.error else self._harm(following, answer)
         return Cancellation(end["worker"], after_s, freed_s, end.get("where"), change)
+
+    def _harm(self, index: int, answer: Answer) -> str | None:
+        """How an answer has changed, unless a new worker shows that part to be random."""
+        if not difference(without_clocks(self._usual[index]), answer):
+            return None
+        if not difference(beyond_chance(self._usual[index]), answer):
+            wanted = range(2 * _CONVINCING_CALLS - self._counts[index])
+            if wanted:
+                self._replace_worker()
+            for _ in takewhile(lambda _: self._budget.allows(self._cost_s([index])), wanted):
+                self._answer_to(index)
+        return difference(self._reliable(index), answer)
 
     def _end_of_last_call(self) -> Event:
         give_up_at = time.monotonic() + _LOG_WAIT_S

@@ -4,7 +4,7 @@ import json
 import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from stoker.tools.transform._errors import FileFailed, counted, record_failed
 from stoker.tools.transform._records import Batch
@@ -16,6 +16,7 @@ _CSV_FIELD = re.compile(rb'(?:^|,)( *"(?:[^"]|"")*+"[^,]*|[^,]*)')
 _QUOTED = re.compile(rb'"[^"]*"')
 _NUMBER = re.compile(rb" *+[+-]?\d[\d.]*+(,\d++)?([eE][+-]?\d++)? *+")
 _OTHER_DELIMITERS = {"semicolons": re.compile(rb";"), "tabs": re.compile(rb"(?<![,\t])\t++(?!,)")}
+_OPENING_LINES, _OPENING_LINE_BYTES = 20, 2**20
 _OPEN_QUOTE = re.compile(rb' *"(?:[^"]|"")*+')
 
 
@@ -36,6 +37,20 @@ class Processing:
     def is_blank(self, batch: Batch) -> bool:
         """In CSV and JSON Lines, a blank line is no record."""
         return self._has_rows and batch.data.isspace()
+
+    def check_opening(self, file: IO[bytes]) -> None:
+        """Cutting another kind of CSV at its decimal commas would give wrong scores."""
+        if not self._parses_csv:
+            return
+        opening = [file.readline(_OPENING_LINE_BYTES) for _ in range(_OPENING_LINES)]
+        file.seek(0)
+        lines = [_QUOTED.sub(b"0", line).strip() for line in opening if line.strip()]
+        for name, delimiter in _OTHER_DELIMITERS.items():
+            if _is_divided_by(delimiter, lines):
+                raise FileFailed(
+                    f"Its fields seem to be separated by {name}, but filters and joins know only "
+                    f"commas, as on SageMaker. Save it with commas, and quote fields with {name}."
+                )
 
     def body_of(self, batch: Batch) -> bytes:
         if self._job.input_filter == "$" and self._job.join_source == "None":
@@ -89,13 +104,7 @@ class Processing:
         if self._job.split_type != "Line":
             return [(1, data)]
         numbered = zip(batch.numbers, _lines(data), strict=False)
-        records = [
-            (number, line) for number, line in numbered if line.strip() or not self._has_rows
-        ]
-        if self._parses_csv and (b";" in data or b"\t" in data):
-            for number, line in records:
-                _require_commas(number, line)
-        return records
+        return [(number, line) for number, line in numbered if line.strip() or not self._has_rows]
 
     def _results(self, batch: Batch, reply: bytes) -> list[bytes]:
         is_one_document = len(batch.numbers) == 1 and self._reply_format is _JSON
@@ -105,18 +114,14 @@ class Processing:
         return b"\n".join([*records, b""] if self._job.split_type == "Line" else records)
 
 
-def _require_commas(number: int, line: bytes) -> None:
-    """Text may hold a semicolon or a tab. In the first line, or beside a number, it divides."""
-    unquoted = _QUOTED.sub(b"0", line).strip()
-    for name, delimiter in _OTHER_DELIMITERS.items():
-        fields = delimiter.split(unquoted)
-        is_tight = number == 1 and not all(field.startswith(b" ") for field in fields[1:])
-        if len(fields) > 1 and (is_tight or any(map(_NUMBER.fullmatch, fields))):
-            raise record_failed(
-                number,
-                f"Its fields seem to be separated by {name}, but filters and joins know only "
-                f"commas, as on SageMaker. Save it with commas, and quote any field with {name}.",
-            )
+def _is_divided_by(delimiter: re.Pattern[bytes], lines: list[bytes]) -> bool:
+    """Text in a comma file may hold it too: but not in every line, or not beside a number."""
+    rows = list(map(delimiter.split, lines))
+    if not rows or any(len(fields) == 1 for fields in rows):
+        return False
+    commas = {line.count(b",") for line in lines}
+    has_numbers = any(_NUMBER.fullmatch(field) for fields in rows for field in fields)
+    return has_numbers or len(commas) > 1 or commas == {0}
 
 
 def _lines(data: bytes) -> list[bytes]:

@@ -102,6 +102,7 @@ class Runner:
     def _batches(self, stored: IO[bytes], task: _Task) -> Iterator[Batch]:
         if self._job.compression_type == "Gzip":
             stored = cast(IO[bytes], gzip.GzipFile(mode="rb", fileobj=stored))
+        self._processing.check_opening(stored)
         _, is_single, limit_bytes = self.parameters
         has_records = not task.content_type or bool(_TYPES_WITH_RECORDS.search(task.content_type))
         found = batches(
