@@ -18,6 +18,8 @@ its address with its digest. The repository is created if need be. Progress goes
   --registry HOST  Log in and push here, such as a VPC endpoint, instead of ECR's own address.
   --engine ENGINE  docker or podman. Default: the first of them that works.
   --no-push        Only build, and print the local name. Needs no AWS account.
+  --context DIR    Build the Dockerfile in DIR, as `stoker build` does for a model.
+  --check          Only check the engine and, unless with --no-push, the repository.
   -h, --help       Show this text.
 
 BUILD_OPTIONS go to the engine, such as: -- --build-arg BASE_IMAGE=my/base
@@ -25,7 +27,7 @@ TEXT
 }
 
 fail() {
-    printf 'build_and_push.sh: %s\n' "$1" >&2
+    printf '%s: %s\n' "${BUILD_COMMAND_NAME:-build_and_push.sh}" "$1" >&2
     exit "${2:-1}"
 }
 
@@ -35,16 +37,18 @@ has() {
 
 read_arguments() {
     repository='' tag='' region='' registry='' engine='' kind=gpu dialect='' should_push=true
+    context=$(dirname "${BASH_SOURCE[0]}") should_build=true
     while (($#)); do
         case $1 in
         --cpu) kind=cpu ;;
         --huggingface) dialect=huggingface ;;
         --no-push) should_push=false ;;
-        --tag=* | --region=* | --registry=* | --engine=*)
+        --check) should_build=false ;;
+        --tag=* | --region=* | --registry=* | --engine=* | --context=*)
             set -- "${1%%=*}" "${1#*=}" "${@:2}"
             continue
             ;;
-        --tag | --region | --registry | --engine)
+        --tag | --region | --registry | --engine | --context)
             [[ -n ${2:-} && $2 != -* ]] || fail "$1 needs a value." 2
             printf -v "${1#--}" %s "$2"
             shift
@@ -111,7 +115,7 @@ ecr() {
 
 # Before the build, so that a missing permission does not cost ten minutes.
 prepare_repository() {
-    has aws || fail "The AWS CLI is not installed. Install it, or use --no-push."
+    has aws || fail "The AWS CLI is not installed. Pushing needs it."
     region=${region:-${AWS_REGION:-${AWS_DEFAULT_REGION:-$(aws configure get region || true)}}}
     [[ -n $region ]] || fail "No AWS region is set. Use --region, or run \`aws configure\`."
     aws sts get-caller-identity --region "$region" >/dev/null ||
@@ -137,7 +141,7 @@ prepare_repository() {
 build() {
     local command=(podman build --format docker)
     [[ $engine == podman ]] || command=(docker buildx build --provenance=false --output type=docker)
-    "${command[@]}" --tag "$1" "${build_options[@]}" "$(dirname "${BASH_SOURCE[0]}")" >&2 ||
+    "${command[@]}" --tag "$1" "${build_options[@]}" "$context" >&2 ||
         fail "The build failed. Nothing was pushed."
 }
 
@@ -163,6 +167,9 @@ read_arguments "$@"
 choose_engine
 if $should_push; then
     prepare_repository
+fi
+$should_build || exit 0
+if $should_push; then
     build "$registry/$repository:$tag"
     push "$registry/$repository:$tag"
     echo "$registry/$repository@$digest"

@@ -48,6 +48,16 @@ def make_model(folder, handler):
     return folder
 
 
+def copy_project(folder):
+    """All that a wheel or an image is built from."""
+    for name in ("container", "handler", "image", "infra"):
+        clutter = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=clutter)
+    files = ["Dockerfile", ".dockerignore", "build_and_push.sh", "constraints.txt"]
+    for name in (*files, "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+
+
 def clean_environ(**extra):
     """None of the developer's own settings, and no way to reach a real AWS account."""
     foreign = ("STOKER_", "SAGEMAKER_", "TS_", "MMS_", "AWS_", "OMP_NUM_THREADS", "PYTORCH_")

@@ -13,6 +13,7 @@ _POLL_S = 2
 _LATENESS_MS = 30_000
 _LAST_LINES = 30
 _LAST_STREAMS = 4
+_MOST_PAGES = 50
 _CLOCK_SKEW_MS = 60_000
 
 
@@ -66,13 +67,23 @@ def last_lines(account: Account, source: Source, since_ms: int) -> list[Line]:
         found = logs.describe_log_streams(logGroupName=source.group, **choice)
         new = [s for s in found["logStreams"] if s["creationTime"] >= since_ms - _CLOCK_SKEW_MS]
         for stream in new[:_LAST_STREAMS]:
-            tail = logs.get_log_events(
-                logGroupName=source.group,
-                logStreamName=stream["logStreamName"],
-                limit=_LAST_LINES,
-            )
-            lines += [Line(event["timestamp"], event["message"]) for event in tail["events"]]
+            lines += _tail(logs, source.group, stream["logStreamName"])
     return sorted(lines, key=lambda line: line.time_ms)[-_LAST_LINES:]
+
+
+def _tail(logs: Any, group: str, stream: str) -> list[Line]:
+    """A page may be empty or short without being the last. Only a repeated token ends them."""
+    lines: list[Line] = []
+    token = None
+    for _ in range(_MOST_PAGES):
+        page = logs.get_log_events(
+            **given(logGroupName=group, logStreamName=stream, limit=_LAST_LINES, nextToken=token)
+        )
+        lines[:0] = [Line(event["timestamp"], event["message"]) for event in page["events"]]
+        previous, token = token, page.get("nextBackwardToken")
+        if len(lines) >= _LAST_LINES or token in (previous, None):
+            break
+    return lines
 
 
 def read_log_lines(

@@ -59,6 +59,7 @@ class Deployment:
     memory_mb: int | None = None
     log_retention_days: int = 30
     alarm_topic: str | None = None
+    all_at_once: bool = False
 
     def __post_init__(self) -> None:
         check_name(self.name)
@@ -92,6 +93,22 @@ class Deployment:
     @property
     def is_autoscaled(self) -> bool:
         return self.mode != SERVERLESS and self.fewest_instances < self.most_instances
+
+    @property
+    def has_fixed_instance_type(self) -> bool:
+        """SageMaker cannot change it under autoscaling, or under a component."""
+        return self.is_autoscaled or self.mode == SCALE_TO_ZERO
+
+    @property
+    def updates_in_steps(self) -> bool:
+        return self.mode == REALTIME and not self.all_at_once
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings = self.instance.warnings if self.gpus else []
+        if self.gpus and self.settings.multi_model:
+            warnings.append("AWS may not admit a custom image to a multi-model endpoint on a GPU.")
+        return warnings
 
     @property
     def calls_at_once(self) -> int:
@@ -158,6 +175,11 @@ class Deployment:
     def _check_instances(self) -> None:
         if self.mode == REALTIME and self.fewest_instances == 0:
             raise AwsError(f"A realtime endpoint cannot scale to zero. {_GPU_AT_ZERO}")
+        if len(set(self.hosting.subnets)) == 1:
+            raise AwsError(
+                "An endpoint needs subnets in at least two availability zones, even for one "
+                "instance. Give --subnet again."
+            )
         if self.fewest_instances > self.most_instances:
             raise AwsError("--min-instances may not be above --max-instances.")
         if self.is_autoscaled and self.instance.is_burstable:

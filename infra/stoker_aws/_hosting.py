@@ -29,8 +29,8 @@ class Image(NamedTuple):
     def parse(address: str) -> "Image":
         if not (match := _IMAGE.fullmatch(address)):
             raise AwsError(
-                f"--image is {address!r}, but SageMaker pulls from Amazon ECR. build_and_push.sh "
-                "puts the image there, and prints its address."
+                f"--image is {address!r}, but SageMaker pulls from Amazon ECR. `stoker build "
+                "--push` puts an image there, and prints its address."
             )
         return Image(*match.groups())
 

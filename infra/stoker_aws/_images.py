@@ -27,10 +27,10 @@ def pin_image(account: Account, address: str) -> str:
         acceptedMediaTypes=[_DOCKER_MANIFEST, *_OTHER_MANIFESTS],
     )["images"]
     if not found:
-        raise AwsError(f"There is no image {address}. Push it with build_and_push.sh.")
+        raise AwsError(f"There is no image {address}. Push it with `stoker build --push`.")
     if (manifest := found[0].get("imageManifestMediaType")) in _OTHER_MANIFESTS:
         account.say(
             f"Warning: the image's manifest is {manifest}, which SageMaker has been known to "
-            "refuse. build_and_push.sh pushes the kind that it takes."
+            "refuse. `stoker build --push` pushes the kind that it takes."
         )
     return f"{image.registry}/{image.repository}@{found[0]['imageId']['imageDigest']}"

@@ -4,11 +4,13 @@ import gzip
 import hashlib
 import os
 import re
+import shlex
 import tarfile
 import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from stoker_aws import _names as names
 from stoker_aws._account import Account, AwsError, ignoring_errors
@@ -63,6 +65,8 @@ class ModelData:
         s3 = account.client("s3")
         listing = s3.list_objects_v2(Bucket=place.bucket, Prefix=place.key, MaxKeys=1)
         first = next((each["Key"] for each in listing.get("Contents", ())), None)
+        if first and place.key.endswith("/"):
+            _refuse_folder_markers(s3, place)
         if first == place.key or (first and place.key.endswith("/")):
             account.say(f"The model is at {place.url}")
         elif self._remote:
@@ -86,7 +90,7 @@ class ModelData:
             return {path.name: path}
         if not path.is_dir():
             raise AwsError(f"{path} is not a folder, a .tar.gz, a .mar or an s3:// address.")
-        files = {file.relative_to(path).as_posix(): file for file in _walk(path, ())}
+        files = {file.relative_to(path).as_posix(): file for file in files_to_pack(path)}
         if not files:
             raise AwsError(f"The model folder {path} is empty.")
         return files
@@ -122,6 +126,16 @@ class ModelStore(ModelData):
             model.provide(account, Place(place.bucket, place.key + name), kms_key)
 
 
+def _refuse_folder_markers(s3: Any, place: Place) -> None:
+    for page in s3.get_paginator("list_objects_v2").paginate(Bucket=place.bucket, Prefix=place.key):
+        for key in (each["Key"] for each in page.get("Contents", ()) if each["Key"].endswith("/")):
+            command = f"aws s3api delete-object --bucket {place.bucket} --key {shlex.quote(key)}"
+            raise AwsError(
+                f"{place.url} holds a folder marker, as the console's Create folder makes, which "
+                f"SageMaker cannot download. Remove it: {command}"
+            )
+
+
 def _check_archive(path: Path) -> None:
     """`stoker serve` opens archives that the host does not, and the host takes minutes to say."""
     remedy = "Give its folder as MODEL, or pack it again: tar --dereference -czf"
@@ -134,7 +148,7 @@ def _check_archive(path: Path) -> None:
         raise AwsError(f"{link}, in {path}, is a link, which SageMaker refuses. {remedy}")
 
 
-def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+def files_to_pack(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Links are followed, since the host refuses them and a Hugging Face cache is made of them."""
     if folder.resolve() in above:
         raise AwsError(f"{folder} is a link to a folder that holds it.")
@@ -142,7 +156,7 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
         if path.name in _LEFT_OUT:
             continue
         if path.is_dir():
-            yield from _walk(path, (*above, folder.resolve()))
+            yield from files_to_pack(path, (*above, folder.resolve()))
         elif path.is_file():
             yield path
         elif not path.exists():

@@ -69,19 +69,23 @@ def alarms(deployment: Deployment) -> dict[str, Json]:
         ),
         "RecyclesAlarm": warn(
             "workers keep being replaced",
-            _our_series(deployment, "recycles", "Sum"),
+            our_series(deployment.name, "recycles", "Sum"),
             _RECYCLES_IN_FIVE_MINUTES,
         ),
     }
     if deployment.mode == ASYNC:
         oldest = _backlog_series(deployment, "ApproximateAgeOfOldestRequest")
         resources["BacklogAlarm"] = warn("a call has waited for an hour", oldest, _OLD_BACKLOG_S)
+        failures = sagemaker_series(deployment, "InvocationFailures", "Sum")
+        resources["FailuresAlarm"] = warn("queued calls are failing", failures, 1)
+        expired = sagemaker_series(deployment, "ExpiredRequests", "Sum")
+        resources["ExpiredAlarm"] = warn("calls have expired in the queue", expired, 1)
     return resources
 
 
 def dashboard(deployment: Deployment) -> Json:
     def ours(metric: str, *statistics: str) -> list[_Line]:
-        return [_line(_our_series(deployment, metric, each)) for each in statistics]
+        return [_line(our_series(deployment.name, metric, each)) for each in statistics]
 
     def hosts(name: str, *statistics: str) -> list[_Line]:
         return [_line(sagemaker_series(deployment, name, each)) for each in statistics]
@@ -131,8 +135,8 @@ def dashboard(deployment: Deployment) -> Json:
     )
 
 
-def _our_series(deployment: Deployment, metric: str, statistic: str) -> Series:
-    return Series(_NAMESPACE, metric, {_DIMENSION: deployment.name}, statistic)
+def our_series(name: str, metric: str, statistic: str) -> Series:
+    return Series(_NAMESPACE, metric, {_DIMENSION: name}, statistic)
 
 
 def _backlog_series(deployment: Deployment, name: str) -> Series:

@@ -12,6 +12,8 @@ Text = str | Json  # A string, or a function that CloudFormation turns into one.
 MB = 2**20
 PARTITION, REGION = {"Ref": "AWS::Partition"}, {"Ref": "AWS::Region"}
 ACCOUNT = {"Ref": "AWS::AccountId"}
+# What a role that may write to a whole bucket must still leave alone, besides what it reads.
+_MODEL_KEYS = ("stoker/*/models/*", "*.tar.gz", "*.tgz", "*.mar")
 _NETWORK_ACTIONS = [
     f"ec2:{action}"
     for action in (
@@ -110,20 +112,26 @@ def model(
 
 
 def role(
-    hosting: Hosting, log_groups: Iterable[str], reads: list[Place], writes: list[Place]
+    hosting: Hosting,
+    log_groups: Iterable[str],
+    reads: list[Place],
+    writes: list[Place],
+    more_images: Iterable[str] = (),
 ) -> dict[str, Json]:
     """A role for just these places, each taken as a prefix, unless the user has brought one."""
     if hosting.role:
         return {}
-    image = Image.parse(hosting.image)
-    repository = f":ecr:{image.region}:{image.account_id}:repository/{image.repository}"
+    repositories = dict.fromkeys(
+        f":ecr:{image.region}:{image.account_id}:repository/{image.repository}"
+        for image in map(Image.parse, (hosting.image, *more_images))
+    )
     buckets = {str(place.bucket): place.bucket for place in reads + writes}.values()
     namespaces = ["AWS/SageMaker", "/aws/sagemaker/*", "aws/sagemaker/*"]
     statements = [
         _allow(["ecr:GetAuthorizationToken"], ["*"]),
         _allow(
             ["ecr:BatchCheckLayerAvailability", "ecr:BatchGetImage", "ecr:GetDownloadUrlForLayer"],
-            [join("arn:", PARTITION, repository)],
+            [join("arn:", PARTITION, each) for each in repositories],
         ),
         _allow(
             ["logs:CreateLogGroup", "logs:CreateLogStream", "logs:DescribeLogStreams",
@@ -139,6 +147,10 @@ def role(
     if writes:
         objects = [_objects(place) for place in writes]
         statements.append(_allow(["s3:AbortMultipartUpload", "s3:PutObject"], objects))
+    for bucket in (place.bucket for place in writes if not place.key):
+        models = [join("arn:", PARTITION, ":s3:::", bucket, f"/{keys}") for keys in _MODEL_KEYS]
+        kept = [*models, *map(_objects, reads)]
+        statements.append({"Effect": "Deny", "Action": ["s3:PutObject"], "Resource": kept})
     if hosting.kms_key:
         actions = ["kms:CreateGrant", "kms:Decrypt", "kms:DescribeKey", "kms:Encrypt"]
         statements.append(_allow([*actions, "kms:GenerateDataKey"], [hosting.kms_key]))

@@ -6,7 +6,8 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from stoker_aws import _names as names
-from stoker_aws._account import Account, AwsError, ignoring_errors
+from stoker_aws._account import Account, AwsError, ignoring_denial, ignoring_errors
+from stoker_aws._deployed import Deployed
 from stoker_aws._resources import Json, tag_list
 
 # Every stack of ours has these. Unlike outputs, tags are still there after a failed creation.
@@ -32,7 +33,7 @@ class State(NamedTuple):
 
 class Stack:
     def __init__(self, account: Account, name: str) -> None:
-        self.name = names.stack(name)
+        self.name, self.endpoint_name = names.stack(name), name
         self._account = account
         self._client = account.client("cloudformation")
         self._last_event_id: str | None = None
@@ -46,6 +47,25 @@ class Stack:
                 )
             return state
         return None
+
+    def deployed(self, state: State) -> Deployed | None:
+        """None if we may not read its template."""
+        with ignoring_denial():
+            body = self._client.get_template(StackName=state.id)["TemplateBody"]
+            return Deployed(json.loads(body) if isinstance(body, str) else body)
+        return None
+
+    def remedy(self, status: str) -> str | None:
+        """For a stack that is stuck."""
+        where = f"--stack-name {self.name} --region {self._account.region}"
+        return {
+            "DELETE_FAILED": f"Its endpoint may still be billing. Mend the cause and run `stoker "
+            f"delete {self.endpoint_name}` again. To leave a resource behind: aws cloudformation "
+            f"delete-stack {where} --retain-resources NAME",
+            "UPDATE_ROLLBACK_FAILED": "Mend the cause, and finish the rollback: aws cloudformation "
+            f"continue-update-rollback {where}. If a resource cannot go back, add "
+            f"--resources-to-skip NAME, or run `stoker delete {self.endpoint_name}`.",
+        }.get(status)
 
     def create(self, template: Json, tags: Mapping[str, str]) -> None:
         self._account.say(f"Creating the stack {self.name}")
@@ -96,7 +116,18 @@ class Stack:
                 break
             self._account.sleep(_POLL_S)
         if status not in _SUCCESSES:
-            raise StackFailed("\n".join([f"The stack {self.name} ended as {status}.", *failures]))
+            if any("validation" in each.lower() for each in failures):
+                failures += self._validation_failures(stack_id)
+            lines = [f"The stack {self.name} ended as {status}.", *failures, self.remedy(status)]
+            raise StackFailed("\n".join(filter(None, lines)))
+
+    def _validation_failures(self, stack_id: str) -> Iterator[str]:
+        """The stack's own events say only that a check failed before any resource was made."""
+        with ignoring_denial():
+            found = self._client.describe_events(StackName=stack_id, Filters={"FailedEvents": True})
+            for event in found["OperationEvents"]:
+                if reason := event.get("ValidationStatusReason"):
+                    yield f"{event.get('LogicalResourceId', self.name)}: {reason}"
 
     def _skip_past_events(self, state: State) -> None:
         self._last_event_id = next((each["EventId"] for each in self._events(state.id)), None)

@@ -1,7 +1,11 @@
 """The CloudFormation template of an endpoint. No I/O."""
 
+import hashlib
+import json
+
 from stoker_aws import _names as names
 from stoker_aws._account import AwsError
+from stoker_aws._deployed import Deployed
 from stoker_aws._deployment import ASYNC, REALTIME, SCALE_TO_ZERO, SERVERLESS, Deployment
 from stoker_aws._monitoring import alarms, dashboard
 from stoker_aws._resources import (
@@ -20,9 +24,14 @@ from stoker_aws._resources import (
 from stoker_aws._scaling import scaling
 
 _DOWNLOAD_TIMEOUT_S = 1800
+_CANARY_PERCENT = 50  # The most that is allowed, and so the one that suits the smallest fleet.
+_WATCH_S = 360  # An alarm's period, and a minute for its metric to arrive.
+ROLLBACK_ALARMS = ("ErrorsAlarm", "LatencyAlarm", "RecyclesAlarm")
 
 
-def endpoint_stack_template(deployment: Deployment, data: Place, bucket: Text) -> Json:
+def endpoint_stack_template(
+    deployment: Deployment, data: Place, bucket: Text, before: Deployed | None = None
+) -> Json:
     """`data` is the model, and `bucket` holds the deployment's own objects."""
     name, mode, hosting = deployment.name, deployment.mode, deployment.hosting
     if mode == SERVERLESS and not is_archive(data.key):
@@ -31,35 +40,41 @@ def endpoint_stack_template(deployment: Deployment, data: Place, bucket: Text) -
         raise AwsError(
             "With --multi-model, MODEL is a folder or an s3:// prefix that holds models."
         )
-    # While an update runs, and if it is rolled back, instances still fetch the last upload.
+    # While an update runs, and if it is rolled back, instances still fetch what they had before.
     uploads = Place(bucket, names.models_prefix(name))
-    reads = [uploads if data.key.startswith(uploads.key) and data.bucket == bucket else data]
+    sources = before.sources_beside(hosting.image, data) if before else [(hosting.image, data)]
+    reads: list[Place] = []
+    for _, place in sources:
+        is_upload = place.key.startswith(uploads.key) and place.bucket == bucket
+        if (read := uploads if is_upload else place) not in reads:
+            reads.append(read)
     writes = []
     if mode == ASYNC:
         reads.append(_async_place(name, bucket, "inputs/"))
-        writes = [_async_place(name, bucket, "outputs/"), _async_place(name, bucket, "failures/")]
+        writes = [Place(bucket, "")]  # SageMaker tests the role on the whole bucket.
     groups = log_groups(name, mode)
+    served = model(hosting, data, deployment.environment, is_store=is_store)
+    config, endpoint = _endpoint_config(deployment, bucket), _endpoint(deployment)
+    if mode == REALTIME:
+        # SageMaker refuses to update an endpoint to the config that it has. So any change to the
+        # endpoint must replace the config, as a new name does.
+        digest = hashlib.sha256(json.dumps([served, config, endpoint], sort_keys=True).encode())
+        config["Properties"]["EndpointConfigName"] = f"{name}-{digest.hexdigest()[:12]}"
     resources = {
         **{key: _log_group(deployment, group) for key, group in groups.items()},
-        **role(hosting, groups.values(), reads, writes),
-        "Model": model(hosting, data, deployment.environment, is_store=is_store),
-        "EndpointConfig": _endpoint_config(deployment, bucket),
-        "Endpoint": resource(
-            "SageMaker::Endpoint",
-            after=groups,  # Or SageMaker would make them first, to be kept for ever.
-            EndpointName=name,
-            EndpointConfigName={"Fn::GetAtt": ["EndpointConfig", "EndpointConfigName"]},
-            # An update must not shrink an endpoint that has scaled out under load.
-            RetainAllVariantProperties=(mode == REALTIME and deployment.is_autoscaled) or None,
-            Tags=tag_list(hosting.tags),
-        ),
+        **role(hosting, groups.values(), reads, writes, [image for image, _ in sources]),
+        "Model": served,
+        "EndpointConfig": config,
+        "Endpoint": endpoint,
         **({"Component": _component(deployment)} if mode == SCALE_TO_ZERO else {}),
         **scaling(deployment),
         **alarms(deployment),
         "Dashboard": dashboard(deployment),
     }
+    earlier = [{"Image": image, "Model": place.url} for image, place in sources[1:]]
     return {
         "AWSTemplateFormatVersion": "2010-09-09",
+        **({"Metadata": {"Earlier": earlier[0]}} if earlier else {}),
         "Description": f"The {mode} endpoint {name}, served by Stoker.",
         "Resources": resources,
         "Outputs": {"EndpointName": {"Value": {"Fn::GetAtt": ["Endpoint", "EndpointName"]}}},
@@ -86,6 +101,37 @@ def _log_group(deployment: Deployment, group: str) -> Json:
 
 def _async_place(name: str, bucket: Text, folder: str) -> Place:
     return Place(bucket, names.async_prefix(name) + folder)
+
+
+def _endpoint(deployment: Deployment) -> Json:
+    is_realtime = deployment.mode == REALTIME
+    return resource(
+        "SageMaker::Endpoint",
+        # Or SageMaker would make the groups first, to be kept for ever.
+        after=log_groups(deployment.name, deployment.mode),
+        EndpointName=deployment.name,
+        EndpointConfigName={"Fn::GetAtt": ["EndpointConfig", "EndpointConfigName"]},
+        # An update must not shrink an endpoint that has scaled out under load.
+        RetainAllVariantProperties=(is_realtime and deployment.is_autoscaled) or None,
+        DeploymentConfig=_guardrails() if deployment.updates_in_steps else None,
+        Tags=tag_list(deployment.hosting.tags),
+    )
+
+
+def _guardrails() -> Json:
+    return {
+        "BlueGreenUpdatePolicy": {
+            "TrafficRoutingConfiguration": {
+                "Type": "CANARY",
+                "CanarySize": {"Type": "CAPACITY_PERCENT", "Value": _CANARY_PERCENT},
+                "WaitIntervalInSeconds": _WATCH_S,
+            },
+            "TerminationWaitInSeconds": _WATCH_S,
+        },
+        "AutoRollbackConfiguration": {
+            "Alarms": [{"AlarmName": {"Ref": alarm}} for alarm in ROLLBACK_ALARMS]
+        },
+    }
 
 
 def _endpoint_config(deployment: Deployment, bucket: Text) -> Json:
@@ -134,7 +180,8 @@ def _variant(deployment: Deployment) -> Json:
         variant["ManagedInstanceScaling"] = {
             "Status": "ENABLED",
             "MinInstanceCount": deployment.fewest_instances,
-            "MaxInstanceCount": deployment.most_instances,
+            # An update starts a new copy before it ends an old one, and each needs the GPUs.
+            "MaxInstanceCount": deployment.most_instances + bool(deployment.gpus),
         }
     return variant
 

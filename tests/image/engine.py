@@ -69,12 +69,14 @@ def build_options(folder):
 class Container:
     """`podman run IMAGE serve`, as locked down as a host may make it. Calls come from inside."""
 
-    def __init__(self, image, model, *options):
+    def __init__(self, image, model, *options, is_mounted=True):
         self.name = f"stoker-test-{uuid.uuid4().hex[:12]}"
         podman(
-            *("run", "--detach", f"--name={self.name}", "--network=none", "--cap-drop=all"),
+            *("run", "--detach", f"--name={self.name}", "--cap-drop=all"),
+            *([] if "--network=host" in options else ["--network=none"]),
             *("--read-only", "--read-only-tmpfs=false", "--user=54321:54321", "--passwd=false"),
-            *(f"--volume={model}:/opt/ml/model:ro", *options, image, "serve"),
+            *([f"--volume={model}:/opt/ml/model:ro"] if is_mounted else []),
+            *(*options, image, "serve"),
             cwd=model.parent,  # After a kill for memory, podman's monitor leaves a file there.
         )
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import boto3
 import pytest
 
-from tests.harness import PATIENCE_S, PHOTO, ROOT, clean_environ, wait_for
+from tests.harness import PATIENCE_S, PHOTO, ROOT, clean_environ, copy_project, wait_for
 from tests.image.engine import BUILD_SCRIPT, podman, run
 from tests.local_aws import local_aws
 
@@ -152,14 +152,11 @@ def test_a_pool_that_dies_fails_the_health_check(start, tmp_path):
 
 
 def test_a_change_to_the_code_rebuilds_without_the_network(image, build_options, tmp_path):
-    for name in ("container", "handler", "image", "infra"):
-        shutil.copytree(ROOT / name, tmp_path / name)
-    for name in ("Dockerfile", ".dockerignore", "pyproject.toml", "constraints.txt"):
-        shutil.copy(ROOT / name, tmp_path)
+    copy_project(tmp_path)
     (tmp_path / "container/stoker/_new.py").write_text("print('changed')")
     (tmp_path / "container/stoker/_new.py").chmod(0o600)
     options = [option.replace("--network=host", "--network=none") for option in build_options]
-    script = (shutil.copy(BUILD_SCRIPT, tmp_path), "--engine=podman", "--cpu", "--no-push")
+    script = (tmp_path / BUILD_SCRIPT.name, "--engine=podman", "--cpu", "--no-push")
     started_at = time.monotonic()
     changed = run(*script, "stoker-test-changed", "--", *options)
     print(f"The rebuild took {time.monotonic() - started_at:.1f} s.")

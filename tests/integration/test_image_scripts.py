@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,19 +10,11 @@ import boto3
 import pytest
 
 from tests.harness import ROOT, clean_environ
+from tests.integration.stand_ins import DIGEST, DOCKER_STAND_IN, Script
 from tests.local_aws import local_aws
 
-DOCKER_V2 = "application/vnd.docker.distribution.manifest.v2+json"
 CLOSED_DRIVER = "NVRM version: NVIDIA UNIX x86_64 Kernel Module  {}  Thu May  2 14:37:44 UTC 2024"
 OPEN_DRIVER = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  {}  Release Build"
-# It notes each call, and fails the one that FAIL_AT names.
-DOCKER_STAND_IN = """#!/bin/bash
-echo "$*" >> "${0%/*}/calls"
-[[ -n $FAIL_AT && $* == "$FAIL_AT"* ]] && exit 1
-[[ $1 == login ]] && cat > "${0%/*}/password"
-[[ $2 == imagetools ]] && printf 'Name: x\\nMediaType: %s\\nDigest:    sha256:abc\\n' "$MEDIA_TYPE"
-exit 0
-"""
 
 
 def enter(*arguments, **environ):
@@ -71,40 +62,6 @@ def test_serve_is_stoker_and_anything_else_is_a_command():
 def test_a_missing_home_moves_to_the_temporary_folder(tmp_path):
     done = enter("printenv", "HOME", HOME=str(tmp_path / "missing"), TMPDIR=str(tmp_path))
     assert done.stdout == f"{tmp_path}\n"
-
-
-class Script:
-    """build_and_push.sh, with nothing on its PATH but what a test puts there."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        for tool in ("awk", "bash", "cat", "dirname"):
-            (folder / tool).symlink_to(shutil.which(tool))
-        # A real engine would pull from, and log in to, real registries.
-        look = ["/usr/bin/env", "bash", "-c", "command -v docker podman aws"]
-        assert not subprocess.run(look, env={"PATH": str(folder)}, capture_output=True).stdout
-
-    def add(self, name, text):
-        (self.folder / name).write_text(text)
-        (self.folder / name).chmod(0o755)
-
-    def add_aws(self):
-        self.add("aws", f'#!/bin/sh\nexec "{sys.executable}" -m awscli "$@"')
-
-    def run(self, *arguments, **environ):
-        own = {"PATH": str(self.folder), "HOME": str(self.folder), "MEDIA_TYPE": DOCKER_V2}
-        environ = clean_environ(**own | environ)
-        command = [ROOT / "build_and_push.sh", *arguments]
-        return subprocess.run(command, env=environ, capture_output=True, text=True)
-
-    def refusal(self, *arguments, **environ):
-        done = self.run(*arguments, **environ)
-        assert done.returncode and not done.stdout
-        return done.stderr
-
-    def calls(self, start):
-        lines = (self.folder / "calls").read_text().splitlines()
-        return [line for line in lines if line.startswith(start)]
 
 
 @pytest.fixture
@@ -161,7 +118,7 @@ def test_a_push_creates_the_repository_and_logs_in_without_showing_the_password(
         done = script.run(*arguments, AWS_ENDPOINT_URL=endpoint)
         ecr = boto3.client("ecr", region_name="cn-north-1", endpoint_url=endpoint)
         assert ecr.describe_repositories()["repositories"][0]["repositoryName"] == "team/model"
-    assert done.stdout == "127.0.0.1:9/team/model@sha256:abc\n"
+    assert done.stdout == f"127.0.0.1:9/team/model@{DIGEST}\n"
     assert script.calls("push") == ["push 127.0.0.1:9/team/model:v1"]
     assert "auth-token" in (script.folder / "password").read_text()
     assert "auth-token" not in done.stderr + "".join(script.calls(""))
@@ -170,7 +127,7 @@ def test_a_push_creates_the_repository_and_logs_in_without_showing_the_password(
 def test_the_registry_is_the_one_that_ecr_names_and_an_oci_manifest_is_caught(script):
     script.add("docker", DOCKER_STAND_IN)
     script.add("aws", "#!/bin/sh\necho 127.0.0.1:9/stoker")
-    assert script.run().stdout == "127.0.0.1:9/stoker@sha256:abc\n"
+    assert script.run().stdout == f"127.0.0.1:9/stoker@{DIGEST}\n"
     assert "OCI" in script.refusal(MEDIA_TYPE="application/vnd.oci.image.index.v1+json")
     assert "Cannot log in" in script.refusal(FAIL_AT="login")
     assert "Cannot push" in script.refusal(FAIL_AT="push")

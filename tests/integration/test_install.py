@@ -1,6 +1,5 @@
 """Installed away from the checkout, Stoker is whole and takes none of its users' module names."""
 
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -8,7 +7,8 @@ import venv
 
 import pytest
 
-from tests.harness import PHOTO, ROOT
+from tests.harness import PHOTO, copy_project
+from tests.integration.stand_ins import DOCKER_STAND_IN, Script
 
 
 def run(*command, **options):
@@ -19,10 +19,7 @@ def run(*command, **options):
 def source(tmp_path_factory):
     """The working tree, as a repository of its own."""
     copy = tmp_path_factory.mktemp("source")
-    for name in ("container", "handler", "infra"):
-        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, copy)
+    copy_project(copy)
     git = ("git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@localhost")
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
         run(*git, *arguments)
@@ -57,3 +54,9 @@ def test_an_installed_copy_serves_the_example_and_a_module_named_handler(
     server = serve(model, command=[stoker], popen={"cwd": model / "code"})
     assert server.event("handler_output")["message"].startswith(str(site))
     assert '"regions"' in run(stoker, "invoke", PHOTO, "--url", server.url, cwd=tmp_path)
+
+    (tmp_path / "bin").mkdir()
+    (script := Script(tmp_path / "bin")).add("docker", DOCKER_STAND_IN)
+    built = script.run("build", model, program=[stoker], KEEP_CONTEXT=str(tmp_path / "kept"))
+    assert built.stdout == "stoker:model\n"
+    assert (tmp_path / "kept" / "image" / "entrypoint.sh").is_file()

@@ -39,7 +39,7 @@ account_options = _together(
 
 HOSTING_OPTIONS = [field.name for field in fields(Hosting) if field.name != "configure"]
 hosting_options = _together(
-    click.option("--image", metavar="URI", help="The image in ECR, from build_and_push.sh."),
+    click.option("--image", metavar="URI", help="An image in ECR, as from `stoker build --push`."),
     click.option("--instance-type", help=f"[default: {DEFAULT_INSTANCE_TYPE}]"),
     click.option("--ami", help="By default, the one whose NVIDIA driver fits the image."),
     click.option("--role", metavar="ARN", help="An execution role, in place of a new one."),
@@ -66,7 +66,7 @@ hosting_options = _together(
 def take_hosting(options: dict[str, Any]) -> Hosting:
     """Remove the values of `hosting_options` from a command's keyword arguments."""
     if not options["image"]:
-        raise click.UsageError("Missing option '--image'. build_and_push.sh prints its address.")
+        raise click.UsageError("Missing option '--image'. `stoker build --push` makes one.")
     return Hosting(configure, **{name: options.pop(name) for name in HOSTING_OPTIONS})
 
 

@@ -1,11 +1,13 @@
 """`stoker deploy` and `stoker delete`."""
 
 import json
+import sys
 from functools import partial
 from typing import Any
 
 import click
 
+from stoker._logs import printable
 from stoker.cli._aws import (
     account_options,
     connect,
@@ -16,8 +18,12 @@ from stoker.cli._aws import (
 )
 from stoker.cli._options import EXAMPLE_NAMES, model_source, setting_options
 from stoker.common import DECLARATIONS, variable_of
+from stoker.tools.build import Builder, BuildFailed
 from stoker_aws import (
     LIMITS,
+    Account,
+    AwsError,
+    Change,
     Deployment,
     ModelData,
     ModelStore,
@@ -26,8 +32,10 @@ from stoker_aws import (
     template_without_aws,
 )
 
-# The host fixes the first two, and `stoker logs` and the alarms depend on the others.
-_NOT_FOR_ENDPOINTS = ("host", "port", "log_format", "endpoint_name")
+# The host fixes the first two. `stoker logs` and the alarms depend on the next two.
+_NOT_FOR_ENDPOINTS = ("host", "port", "log_format", "endpoint_name", "reload")
+# Stands for the image that is yet to be built, while the options are checked.
+_UNBUILT_IMAGE = "000000000000.dkr.ecr.us-east-1.amazonaws.com/stoker"
 
 
 @click.command()
@@ -51,6 +59,12 @@ _NOT_FOR_ENDPOINTS = ("host", "port", "log_format", "endpoint_name")
 )
 @click.option("--log-retention-days", type=int, default=30, show_default=True)
 @click.option("--alarm-topic", metavar="ARN", help="An SNS topic for the alarms to notify.")
+@click.option(
+    "--all-at-once",
+    is_flag=True,
+    help="Update a realtime endpoint in one step, ignoring its alarms.",
+)
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before an update removes a setting.")
 @click.option("--print", "only_print", is_flag=True, help="Print the template, and call no AWS.")
 @account_options
 @partial(setting_options, leaving_out=_NOT_FOR_ENDPOINTS)
@@ -58,6 +72,7 @@ def deploy(
     model: str | None,
     example: str | None,
     only_print: bool,
+    yes: bool,
     region: str | None,
     profile: str | None,
     **options: Any,
@@ -65,25 +80,31 @@ def deploy(
     """Create or update a SageMaker endpoint that serves MODEL.
 
     MODEL is a folder, a .tar.gz, a .mar or an s3:// address. Each run states the whole
-    deployment: an option that is left out goes back to its default.
+    deployment: an option that is left out goes back to its default. Without --image, one is
+    built for MODEL and pushed.
     """
     source = model_source(model, example)
     flags = {name: options.pop(name) for name in DECLARATIONS if name in options}
     options["env"] |= {variable_of(name): text for name, text in flags.items() if text}
+    if must_build := not (options["image"] or only_print):
+        options["image"] = _UNBUILT_IMAGE
     with telling_errors():
         deployment = Deployment(hosting=take_hosting(options), **options)
         is_store = deployment.settings.multi_model
         data = ModelStore(source) if is_store else ModelData(source)
-        if is_store and deployment.gpus:
-            say("Warning: AWS may not admit a custom image to a multi-model endpoint on a GPU.")
+        for warning in deployment.warnings:
+            say(f"Warning: {warning}")
         if only_print:
             click.echo(json.dumps(template_without_aws(deployment, data), indent=2))
             if data.is_local:
                 say("Nothing was uploaded. To use the template as it is, give an s3:// MODEL.")
             return
     with connect(region, profile) as account:
+        local = source if data.is_local and not is_store else None
+        build = partial(_build_image, account, profile, deployment, local) if must_build else None
         try:
-            deploy_endpoint(account, deployment, data)
+            review = partial(_review, deployment, may_ask=not yes and sys.stdin.isatty())
+            deploy_endpoint(account, deployment, data, build, review)
         except KeyboardInterrupt:
             say("\nWhatever CloudFormation has begun goes on. `stoker delete` removes it.")
             raise
@@ -91,6 +112,38 @@ def deploy(
     click.echo(f"{deployment.name} is deployed.")
     target = " --target-model NAME.tar.gz" if is_store else ""
     click.echo(f"  stoker invoke FILE {where}{target}\n  stoker logs --follow {where}")
+
+
+def _build_image(
+    account: Account, profile: str | None, deployment: Deployment, model: str | None
+) -> str:
+    if not model:
+        say("Only one local model's requirements can be built in. Others are installed at start.")
+    builder = Builder(
+        is_for_cpu=not deployment.gpus,
+        has_huggingface=deployment.settings.dialect == "huggingface",
+        environ={"AWS_PROFILE": profile} if profile else {},
+    )
+    try:
+        return builder.build(model, "stoker", deployment.name, [f"--region={account.region}"])
+    except BuildFailed as error:
+        raise AwsError(f"{error} To use an image that is in ECR already, give --image.") from None
+
+
+def _review(deployment: Deployment, changes: list[Change], *, may_ask: bool) -> None:
+    """A setting that goes back to the mode's default is as good as removed."""
+    if changes:
+        say("This update changes:")
+    lost = []
+    for name, before, after in changes:
+        before_text, after_text = ("not set" if each is None else each for each in (before, after))
+        say(f"  {name}: {before_text} -> {after_text}")
+        if after is None or (name in deployment.environment and name not in deployment.hosting.env):
+            lost.append(name)
+    if lost and may_ask:
+        click.confirm(printable(f"It removes {', '.join(lost)}. Go on?"), abort=True, err=True)
+    elif lost:
+        say(f"Warning: it removes {', '.join(lost)}.")
 
 
 @click.command()

@@ -10,17 +10,17 @@ import click
 from stoker._logs import Event, as_text, printable
 from stoker.cli._aws import account_options, connect, event_of, say
 from stoker.tools.log_analysis import (
+    CONTINUATION,
+    EPOCH,
     Compressed,
     Selection,
     Summary,
     format_time,
-    parse_line,
+    parse_lines,
     parse_since,
     read_lines,
 )
 from stoker_aws import Source, component_log_group, read_log_lines
-
-_EPOCH = "1970-01-01T00:00:00.000Z"
 
 
 @click.command()
@@ -60,7 +60,7 @@ def logs(
     if not since and (endpoint or component):
         since = "7d" if request_id else "1h"
     try:
-        start = parse_since(since or _EPOCH, datetime.now(UTC))
+        start = parse_since(since or EPOCH, datetime.now(UTC))
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--since") from None
     selection = Selection(format_time(start), errors, request_id)
@@ -84,13 +84,8 @@ def logs(
 
 
 def _file_events(file: BinaryIO, follow: bool) -> Iterator[Event]:
-    time = _EPOCH  # A line with no time of its own came about when the one before did.
     try:
-        for line in read_lines(file, follow):
-            if line.strip():
-                event = parse_line(line, time)
-                time = event["time"]
-                yield event
+        yield from parse_lines(read_lines(file, follow))
     except Compressed:
         raise click.ClickException("It is compressed. Use: zcat FILE | stoker logs -") from None
 
@@ -100,7 +95,10 @@ def _list(events: Iterable[Event], nothing: str) -> None:
     for event in events:
         if event["event"] == "metrics":
             continue
-        if day != (day := event["time"][:10]) and event["time"] != _EPOCH:
+        if event["event"] == CONTINUATION:
+            click.echo(printable(event["message"]))
+            continue
+        if day != (day := event["time"][:10]) and not EPOCH.startswith(day):
             click.echo(f"{day} (UTC)")
         click.echo(as_text(event), nl=False)
     if not day:
@@ -110,6 +108,6 @@ def _list(events: Iterable[Event], nothing: str) -> None:
 def _summarise(events: Iterable[Event], nothing: str) -> None:
     summary = Summary(events)
     if not summary.event_count:
-        raise click.ClickException(f"{nothing} A summary needs the log in Stoker's JSON format.")
+        raise click.ClickException(f"{nothing} A summary needs a log of Stoker's.")
     for line in summary.lines():
         click.echo(printable(line))

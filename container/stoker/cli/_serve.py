@@ -15,7 +15,7 @@ import click
 from stoker._logs import Log
 from stoker.arbiter import open_port, run_arbiter, startup_responder
 from stoker.cli._options import EXAMPLE_NAMES, EXAMPLES, setting_options
-from stoker.common import LogEvent, StartError, resolve, warnings_about
+from stoker.common import EMPTY_PLACEHOLDER, LogEvent, StartError, resolve, warnings_about
 from stoker.model import default_source, open_store, prepare_model
 
 
@@ -31,6 +31,7 @@ def serve(model: str | None, example: str | None, **flags: str) -> NoReturn:
     if model and example:
         raise click.UsageError("Give MODEL or --example, not both.")
     source = model or (str(EXAMPLES / example) if example else None)
+    os.environ.update({name: "" for name, text in os.environ.items() if text == EMPTY_PLACEHOLDER})
     # PID 1 ignores a signal that it has no handler for.
     signal.signal(signal.SIGTERM, lambda signum, frame: sys.exit(0))
     log = Log(flags["log_format"] or os.environ.get("STOKER_LOG_FORMAT") or "auto")
@@ -46,6 +47,8 @@ def serve(model: str | None, example: str | None, **flags: str) -> NoReturn:
 def _serve(source: str | None, flags: dict[str, str], log: Log) -> int:
     settings = resolve(flags, os.environ)  # A bad setting should not have to wait for a download.
     source = source or default_source(is_store=settings.multi_model)
+    if settings.reload and (settings.multi_model or not Path(source).is_dir()):
+        raise StartError("With reload, MODEL must be one model's folder on this machine.")
     with _scratch_folder() as scratch:
         with suppress(OSError):  # systemd's cleaner passes over a folder that is locked.
             fcntl.flock(os.open(scratch, os.O_RDONLY), fcntl.LOCK_SH)

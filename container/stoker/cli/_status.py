@@ -11,8 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from stoker._logs import printable
+from stoker.cli._aws import account_options, connect
 from stoker.cli._options import url_option
+from stoker.common import MB
 from stoker.tools import Client
+from stoker_aws import WINDOW_MINUTES, report_on_endpoint
 
 _COLOURS = {"serving": "green", "recovering": "yellow", "starting": "yellow"}
 _EVENTS_SHOWN = 8
@@ -21,14 +24,53 @@ _EVENTS_SHOWN = 8
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print /status as it is.")
 @url_option
-def status(as_json: bool, url: str) -> None:
-    """Show a server's health, workers and GPUs. Exits with 1 if /ping would fail."""
-    report = Client(url).status()
+@click.option("--endpoint", metavar="NAME", help="Show a SageMaker endpoint instead.")
+@account_options
+def status(
+    as_json: bool, url: str, endpoint: str | None, region: str | None, profile: str | None
+) -> None:
+    """Show a server's health, workers and GPUs. Exits with 1 if /ping would fail.
+
+    For an endpoint: its state, instances, alarms and metrics. Exits with 1 unless it is in
+    service and no alarm is on.
+    """
+    if endpoint:
+        with connect(region, profile) as account:
+            report = report_on_endpoint(account, endpoint)
+        states = {each["state"] for each in [report, *report["components"]]}
+        is_alarmed = any(each["state"] == "ALARM" for each in report["alarms"] or ())
+        is_well = states <= {"InService", "Updating", "SystemUpdating"} and not is_alarmed
+    else:
+        report = Client(url).status()
+        is_well = report["state"] in ("serving", "recovering")
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:
-        _show(report, Console(highlight=False, width=None if sys.stdout.isatty() else 120))
-    sys.exit(0 if report["state"] in ("serving", "recovering") else 1)
+        show = _show_endpoint if endpoint else _show
+        show(report, Console(highlight=False, width=None if sys.stdout.isatty() else 120))
+    sys.exit(0 if is_well else 1)
+
+
+def _show_endpoint(report: dict[str, Any], console: Console) -> None:
+    style = f"bold {'green' if report['state'] == 'InService' else 'yellow'}"
+    console.print(Text.assemble((report["state"], style), "  ", printable(report["reason"] or "")))
+    _table(console, "Instances", report["variants"], ["name", "type", "instances", "wanted"])
+    columns = ["name", "state", "copies", "wanted", "reason"]
+    _table(console, "Components", report["components"], columns)
+    _table(console, "Alarms", report["alarms"] or (), ["name", "state", "meaning"])
+    metrics = [each | {"value": _with_unit(each)} for each in report["metrics"] or ()]
+    _table(console, f"The last {WINDOW_MINUTES} minutes", metrics, ["name", "statistic", "value"])
+    for part in ("alarms", "metrics"):
+        if not report[part]:
+            why = "may not be read" if report[part] is None else "were not found"
+            console.print(f"\nIts {part} {why}.")
+
+
+def _with_unit(metric: dict[str, Any]) -> str:
+    name, value = metric["name"], metric["value"]
+    if name.endswith("_time"):
+        return f"{value:,.1f} ms"
+    return f"{value / MB:,.1f} MB" if name.startswith(("growth", "gpu")) else f"{value:,.0f}"
 
 
 def _show(report: dict[str, Any], console: Console) -> None:

@@ -2,7 +2,12 @@
 
 from stoker.common._doubts import warnings_about
 from stoker.common._errors import STATUS_BY_CODE, Failure, StartError, encodable
-from stoker.common._hosts import health_paths, vertex_predict_path
+from stoker.common._hosts import (
+    BUILT_DIR_VARIABLE,
+    EMPTY_PLACEHOLDER,
+    health_paths,
+    vertex_predict_path,
+)
 from stoker.common._log_events import Level, LogEvent
 from stoker.common._settings import (
     DECLARATIONS,

@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 
+BUILT_DIR_VARIABLE = "BUILT_BY_STOKER"  # Where `stoker build` put a model's things in its image.
+# What SageMaker is reported to give an inference component in place of an empty value.
+EMPTY_PLACEHOLDER = "__MAEVE_EMPTY_STRING_PLACEHOLDER__"
 # Cloud Run kills a container 10 s after SIGTERM, and the workers need some of that to exit.
 _CLOUD_RUN_DRAIN_S = "5"
 

@@ -30,7 +30,9 @@ class LogEvent(StrEnum):
         return event
 
     # fmt: off
-    REQUEST = ("request", "info", _REQUEST, "The handler answered.")
+    REQUEST = ("request", "info", f"{_REQUEST} peak_mb gpu_peak_mb growth_mb",
+        "The handler answered. The peaks are what its job took, on the host and the GPU. "
+        "`growth_mb` is what earlier requests had left in its worker, if that is 1 or more.")
     REQUEST_FAILED = ("request_failed", "warning error", f"{_FAILURE} {_DETAILS}",
         "The caller got an error. The level is `error` for a 5xx.")
     REQUEST_CANCELLED = ("request_cancelled", "warning", _FAILURE, "The caller left.")
@@ -55,6 +57,10 @@ class LogEvent(StrEnum):
         "`shutdown`.")
     CONFIG_IGNORED = ("config_ignored", "warning", "", "Some TorchServe settings have no effect.")
     REQUIREMENTS_INSTALLING = ("requirements_installing", "info", "path", "pip has started.")
+    IMAGE_OUTDATED = ("image_outdated", "warning", "",
+        "The image was built for other requirements, so pip has to run.")
+    RELOADED = ("reloaded", "info", "load_ms", "With `reload`, an edit is being served.")
+    RELOAD_FAILED = ("reload_failed", "error", "", "With `reload`, an edit could not be loaded.")
     PIP_OUTPUT = ("pip_output", "info", "", "pip printed a line.")
     REQUIREMENTS_INSTALLED = ("requirements_installed", "info", "packages install_ms",
         "pip has finished.")

@@ -104,6 +104,9 @@ class ServerSettings:
         "MODEL is a store of models, which are loaded and unloaded on request.",
         inherits={"SAGEMAKER_MULTI_MODEL": 1},
     )
+    reload: bool = _setting(
+        False, SWITCH, "Serve edits to the model's code, without a restart. For development."
+    )
     drain_s: float = _setting(
         24.0, _NOT_NEGATIVE, "Time that accepted requests get to finish after SIGTERM."
     )

@@ -19,7 +19,7 @@ from stoker._logs import Log
 from stoker._restart_state import RestartState
 from stoker.common import LogEvent, Settings
 from stoker.front.http import Connections, HeadParser
-from stoker.front.models import Models, OneModel, Registry
+from stoker.front.models import Models, OneModel, Registry, ReloadingModel
 from stoker.host import Host
 from stoker.model import Model
 from stoker.system import adopt_orphans, kill_descendants
@@ -94,6 +94,9 @@ class Front:
         self._exit(gives_up=bool(self._models.exit_status.get()))
 
     def _start_models(self, service: Service, host: Host) -> Models:
+        if service.settings.reload:
+            scratch = service.temporary_folder
+            return ReloadingModel(service.settings_for, service.model, host, self._log, scratch)
         if not service.settings.multi_model:
             return OneModel(service.settings, service.model, host, self._log, self._restart_state)
         # Half of the descriptors are for connections.

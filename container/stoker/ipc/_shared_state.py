@@ -13,20 +13,20 @@ import tempfile
 from array import array
 from time import monotonic
 
-from stoker.common import MAX_BATCH_SIZE, to_ms
+from stoker.common import MAX_BATCH_SIZE, MB, to_mb, to_ms
 
 _MAX_STEPS = 16
 _NAME_BYTES = 32
 # Numbers first, as doubles: single cells, then the seconds spent in each step.
 _STARTED_JOB, _INTERRUPTED_JOB, _INSIST_AT, _IS_WAITING, _FREE_SLOTS, _HAS_STANDBY = range(6)
-_STEP, _STEP_SINCE, _STEP_TOTALS = range(6, 9)
+_HOST_PEAK, _GPU_PEAK, _GROWTH, _STEP, _STEP_SINCE, _STEP_TOTALS = range(6, 12)
 _NAMES_AT = 8 * (_STEP_TOTALS + _MAX_STEPS)
 _FLAGS_AT = _NAMES_AT + _MAX_STEPS * _NAME_BYTES
 _MARK_AT = _FLAGS_AT + MAX_BATCH_SIZE
 _MARK_BYTES = 17
 _SIZE_BYTES = _MARK_AT + _MARK_BYTES
 _NO_TIME = array("d", [0.0] * _MAX_STEPS)
-_NO_STEP = -1
+_NO_STEP = _UNKNOWN = -1
 _CANCELLED, _PAUSED = 1, 2
 
 
@@ -105,6 +105,15 @@ class SharedState:
                 times_ms[name] = to_ms(total_s)
         return times_ms
 
+    def memory_mb(self) -> dict[str, float | None]:
+        """What the latest job took, and what earlier ones had left."""
+        host_bytes, gpu_bytes, growth_bytes = self._numbers[_HOST_PEAK : _GROWTH + 1]
+        return {
+            "peak_mb": None if host_bytes < 0 else to_mb(host_bytes),
+            "gpu_peak_mb": to_mb(gpu_bytes) if gpu_bytes else None,
+            "growth_mb": to_mb(growth_bytes) if growth_bytes >= MB else None,
+        }
+
     def step(self) -> str | None:
         current = int(self._numbers[_STEP])
         return None if current == _NO_STEP else self._name(current) or None
@@ -115,10 +124,14 @@ class SharedState:
 
     # The worker's side.
 
-    def start(self, job_id: int) -> None:
-        self._numbers[_STEP] = _NO_STEP
+    def start(self, job_id: int, growth_bytes: int = 0) -> None:
+        self._numbers[_STEP], self._numbers[_GROWTH] = _NO_STEP, growth_bytes
+        self.note_peaks(_UNKNOWN, 0)
         self._numbers[_STEP_TOTALS:] = _NO_TIME
         self._numbers[_STARTED_JOB] = job_id
+
+    def note_peaks(self, host_bytes: int, gpu_bytes: int) -> None:
+        self._numbers[_HOST_PEAK], self._numbers[_GPU_PEAK] = host_bytes, gpu_bytes
 
     def enter_step(self, name: str | None) -> None:
         numbers, now = self._numbers, monotonic()

@@ -174,11 +174,9 @@ def _gauges(status: Status) -> Iterator[tuple[Metric, float]]:
     if status.models is not None:
         yield LOADED_MODELS, len(status.models)
     growths_mb = [
-        max(w.memory["host_growth_mb"], w.memory["gpu_growth_mb"], 0) / w.requests
-        for w in status.workers
-        if w.memory and w.requests
+        w.memory["growth_per_request_mb"] for w in status.workers if w.memory and w.requests
     ]
-    yield GROWTH, round(max(growths_mb, default=0) * MB)
+    yield GROWTH, round(max([0, *growths_mb]) * MB)
     gpus = [gpu for gpu in status.gpus if gpu.total_mb and gpu.used_mb is not None]
     if sizes_mb := [((g.total_mb or 0) - (g.used_mb or 0), g.used_mb or 0) for g in gpus]:
         free_mb, used_mb = min(sizes_mb)

@@ -5,10 +5,11 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker._logs import Log
 from stoker.common import LogEvent, Settings, StartError, to_ms
+from stoker.model._built import built
 from stoker.model._model import Model
 from stoker.model._prefetch import start_prefetch
 from stoker.model._requirements import find_requirements, install_requirements
@@ -30,7 +31,31 @@ _BESIDE_A_SCRIPT = ("code", "warmup", "requirements.txt")
 
 def default_source(*, is_store: bool = False) -> str:
     name = "models" if is_store else "model"
-    return str(Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"), name))
+    mounted = Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"), name)
+    if (in_image := built(name)) and not any(mounted.glob("*")):
+        return str(in_image)
+    return str(mounted)
+
+
+class Contents(NamedTuple):
+    folder: Path
+    requirements: Path | None
+    has_script: bool
+
+
+def read_contents(source: Path, scratch: Path) -> Contents:
+    """Of a local folder or archive, which is unpacked into `scratch`. Nothing is installed."""
+    if not source.exists():
+        raise StartError(f"There is no model folder at {source}, nor a .tar.gz or .mar.")
+    try:
+        source = source.resolve() if source.is_dir() else source.absolute()
+        folder, mar = open_model(source, scratch, lambda archive, took_s: None)
+        config = _read_any_config(folder, mar, "auto")
+        script = find_script(folder) or find_endpoint_handler(folder, "auto")
+    except (LoadError, OSError) as error:
+        raise StartError(str(error)) from None
+    has_script = bool(script) or config.is_torchserve
+    return Contents(folder, find_requirements(folder, config, "auto"), has_script)
 
 
 def prepare_model(
@@ -55,10 +80,7 @@ def prepare_model(
         )
         for archive, took_s in unpacked.items():
             log.emit(LogEvent.MODEL_UNPACKED, archive=str(archive), unpack_ms=to_ms(took_s))
-        manifest = read_manifest(folder) if settings.dialect in ("auto", "torchserve") else None
-        config = Config()
-        if manifest and manifest["model"].get("handler"):
-            config = read_config(folder, manifest, mar, os.environ)
+        config = _read_any_config(folder, mar, settings.dialect)
     except (LoadError, OSError) as error:
         raise StartError(str(error)) from None
     if config.ignored:
@@ -97,6 +119,13 @@ def open_store(source: str, scratch: Path, log: Log) -> Model:
         message = f"{source}/code is not shared by the models. Give each its own."
         log.emit(LogEvent.CONFIG_IGNORED, message=message)
     return Model(str(Path(source).resolve()), environ=_writable_caches(scratch))
+
+
+def _read_any_config(folder: Path, mar: Path | None, dialect: str) -> Config:
+    manifest = read_manifest(folder) if dialect in ("auto", "torchserve") else None
+    if manifest and manifest["model"].get("handler"):
+        return read_config(folder, manifest, mar, os.environ)
+    return Config()
 
 
 def _fetch(source: str, scratch: Path, steps: Steps) -> Path:

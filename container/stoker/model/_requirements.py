@@ -15,14 +15,17 @@ from urllib.parse import urlsplit
 
 from stoker._logs import Log
 from stoker.common import LogEvent, StartError, to_ms
+from stoker.model._built import built, digest_of, wheels_beside
 from stoker.model._steps import Steps
 from stoker.model._torchserve_config import Config
-from stoker_handler._layout import find_endpoint_handler, find_script, is_clutter
+from stoker_handler._layout import find_endpoint_handler, find_script
 
 _NAME = "requirements.txt"
 
 
-def find_requirements(folder: Path, config: Config, dialect: str, log: Log) -> Path | None:
+def find_requirements(
+    folder: Path, config: Config, dialect: str, log: Log | None = None
+) -> Path | None:
     script = find_endpoint_handler(folder, dialect) or find_script(folder)
     places = [folder / "code" / _NAME]
     if config.requirements:
@@ -32,7 +35,7 @@ def find_requirements(folder: Path, config: Config, dialect: str, log: Log) -> P
     elif script and not config.is_torchserve:
         places.append(script.with_name(_NAME))
     path = next((place for place in places if place.is_file()), None)
-    if path is None and (folder / _NAME).is_file():
+    if log and path is None and (folder / _NAME).is_file():
         message = f"{_NAME} is not installed, since it is not in code/ or beside the script."
         log.emit(LogEvent.REQUIREMENTS_IGNORED, message=message)
     names_something = path and re.search(rb"(?m)^\s*[^#\s]", path.read_bytes())
@@ -41,6 +44,11 @@ def find_requirements(folder: Path, config: Config, dialect: str, log: Log) -> P
 
 def install_requirements(path: Path, environment: Path, steps: Steps) -> str:
     """Install them, and return the interpreter that has them."""
+    if digest := built("digest"):
+        if digest.read_text() == digest_of(path):
+            return str(digest.parent / "environment" / "bin" / "python")
+        message = f"This image was built for other requirements than {path}. Build it again."
+        steps.log.emit(LogEvent.IMAGE_OUTDATED, message=message)
     started_at = time.monotonic()
     steps.log.emit(LogEvent.REQUIREMENTS_INSTALLING, path=str(path))
     python, packages = _lay_environment(environment)
@@ -56,9 +64,10 @@ def install_requirements(path: Path, environment: Path, steps: Steps) -> str:
         steps.log.emit(LogEvent.PIP_OUTPUT, message=line)
         return line
 
+    wheel_folders = sorted({wheel.parent for wheel in wheels_beside(path)})
     command = [python, "-P", "-m", "pip", "install", "--no-input", "--no-warn-script-location"]
     command += ["--progress-bar=off", f"--requirement={path.name}"]
-    command += [f"--find-links={folder}" for folder in _wheel_folders(path.parent)]
+    command += [f"--find-links={folder}" for folder in wheel_folders]
     steps.run(f"pip install -r {path}", command, on_line, cwd=path.parent, environ=environ)
 
     installed = sorted(each.stem for each in packages.glob("*.dist-info"))
@@ -85,8 +94,3 @@ def _lay_environment(folder: Path) -> tuple[str, Path]:
         "".join(f"import site; site.addsitedir({each!a})\n" for each in ours)
     )
     return str(folder / "bin" / "python"), packages
-
-
-def _wheel_folders(folder: Path) -> list[Path]:
-    wheels = [*folder.glob("*.whl"), *folder.glob("*/*.whl")]
-    return sorted({wheel.parent for wheel in wheels if not is_clutter(wheel.name)})

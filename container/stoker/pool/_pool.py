@@ -48,6 +48,7 @@ from stoker.pool.policy import (
 from stoker_handler._protocol import MAIN_MODULE
 
 _LAST_EXIT_S = 0.3
+_POLL_S = 0.01
 _FINGERPRINT_BYTES = 16 * 1024
 
 
@@ -128,6 +129,13 @@ class Pool:
 
     def stop(self, drain_s: float) -> None:
         self._handle(events.Draining(drain_s))
+
+    def stop_after_callers(self) -> None:
+        """Wait for those that have found it, within their deadline, and then stop."""
+        give_up_at = time.monotonic() + self.settings.deadline_s
+        while self.callers and time.monotonic() < give_up_at:
+            gevent.sleep(_POLL_S)
+        self.stop(0)
 
     def note_free_memory(self, free_bytes: int) -> None:
         self._handle(events.HostMemoryChanged(free_bytes))

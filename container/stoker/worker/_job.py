@@ -168,6 +168,8 @@ class JobRunner:
         return is_cancelled
 
     def _finish(self, request: HandlerRequest, body: bytes | bytearray) -> None:
+        if len(body) >= wire.SMALL_BYTES:  # It is sent, and logged, before the job is measured.
+            self.shared.note_peaks(*self.meter.peaks_so_far_bytes())
         try:
             self.replies.finish(request, body)
             self._outcome.has_succeeded |= request.status < 400

@@ -51,14 +51,14 @@ class HostGauge:
         resident_bytes = int(resident) * _PAGE_BYTES
         return resident_bytes - self._file_bytes, resident_bytes
 
-    def take(self) -> tuple[int, int]:
+    def take(self, *, resets: bool = True) -> tuple[int, int]:
         """Private bytes now, and at their highest since the last call."""
         private_bytes, resident_bytes = self.read()
         peak = _peak_resident_bytes()
         excess_bytes = peak - resident_bytes
         if excess_bytes < MB or peak <= self._old_peak_bytes:
             return private_bytes, private_bytes
-        if not self._reset_peak():
+        if resets and not self._reset_peak():
             self._old_peak_bytes = peak  # Only a new record can be seen from now on.
         return private_bytes, private_bytes + excess_bytes
 
@@ -121,6 +121,18 @@ class Meter:
     def take_baseline(self) -> None:
         """Call after a cleanup."""
         self.baseline, self._least_others_bytes = self.latest, self._gpu_others_bytes
+
+    def kept_bytes(self) -> int:
+        """Since the baseline, on the host or the GPU."""
+        now, then = self.latest, self.baseline
+        return max(now.host_bytes - then.host_bytes, now.cuda_live_bytes - then.cuda_live_bytes)
+
+    def peaks_so_far_bytes(self) -> tuple[int, int]:
+        """What the running job has taken, on the host and the GPU."""
+        host_bytes = self._host.take(resets=False)[1] + self._others.children_bytes
+        gpu_bytes = self._device.allocator_figures().get("peak_bytes", 0)
+        before = self.latest
+        return max(0, host_bytes - before.host_bytes), max(0, gpu_bytes - before.cuda_live_bytes)
 
     def is_large(self, memory: Memory) -> bool:
         # Against the last cleanup, so that a cache filled once does not make every request large.

@@ -179,7 +179,7 @@ class _Worker:
 
     def _run(self, job_id: int, requests: list[HandlerRequest]) -> wire.Done:
         snapshot, before = Snapshot(), self._meter.begin_job()
-        self._shared.start(job_id)
+        self._shared.start(job_id, self._meter.kept_bytes() * self._has_baseline)
         with self._context._viewing(requests):
             outcome = self._jobs.run(requests, snapshot)
         requests.clear()  # Their bodies would count as growth.
@@ -199,6 +199,10 @@ class _Worker:
         if outcome.fault:
             return wire.Done(before, outcome.fault)
         memory = self._meter.measure(ran_out=outcome.shortage is not None)
+        self._shared.note_peaks(
+            max(0, memory.host_peak_bytes - before.host_bytes),
+            max(0, memory.cuda_peak_bytes - before.cuda_live_bytes),
+        )
         takes_baseline = outcome.has_succeeded and not self._has_baseline
         is_thorough = takes_baseline or memory.ran_out
         if is_thorough or self._meter.is_large(memory):

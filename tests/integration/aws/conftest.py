@@ -24,6 +24,8 @@ DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
 _SESSION = boto3.Session("testing", "testing", region_name="us-east-1")
 # Where IAM's name for a call is not the API's.
 _ACTIONS = {
+    "monitoring:DescribeAlarms": "cloudwatch:DescribeAlarms",
+    "monitoring:GetMetricData": "cloudwatch:GetMetricData",
     "s3:HeadBucket": "s3:ListBucket",
     "s3:ListObjectsV2": "s3:ListBucket",
     "sts:GetCallerIdentity": None,

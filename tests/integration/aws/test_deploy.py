@@ -12,9 +12,10 @@ from datetime import UTC, datetime
 import pytest
 from botocore.stub import ANY
 
-from stoker_aws._cloudwatch import now_ms
-from tests.harness import STOKER, clean_environ
+from stoker_aws._cloudwatch import Source, last_lines, now_ms
+from tests.harness import STOKER, clean_environ, make_model
 from tests.integration.aws.conftest import ACCOUNT_ID, BUCKET, IMAGE, keys_in, put_lines
+from tests.integration.stand_ins import DIGEST, DOCKER_STAND_IN, DOCKER_V2, Script
 
 pytestmark = pytest.mark.filterwarnings("ignore:Tried to parse AWS")
 
@@ -219,12 +220,124 @@ def test_anothers_stack_or_log_is_left_alone(cloud, moto, deploy):
     assert moto.cloudformation.describe_stacks()["Stacks"][0]["StackStatus"] == "CREATE_COMPLETE"
 
 
+def test_an_update_shows_its_changes_and_asks_on_a_terminal_before_it_removes_one(
+    cloud, moto, deploy, model, moto_url
+):
+    deploy("--recycle-peak-mb=2000", "--deadline-s=30", "--workers=1")
+    flags = ["--name=seg", f"--image={IMAGE}", "--instance-type=ml.g4dn.xlarge", "--workers=2"]
+    ours, theirs = os.openpty()
+    os.write(ours, b"n\n")
+    asked = subprocess.run(
+        [*STOKER, "deploy", model, *flags],
+        env=clean_environ(AWS_ENDPOINT_URL=moto_url),
+        stdin=theirs,
+        capture_output=True,
+        text=True,
+    )
+    os.close(ours), os.close(theirs)
+    for line in ("RECYCLE_PEAK_MB: 2000 -> not set", "DEADLINE_S: 30 -> 58", "WORKERS: 1 -> 2"):
+        assert line in asked.stderr
+    removed = re.search(r"It removes (.*)\. Go on\?", asked.stderr)[1]
+    assert set(removed.split(", ")) == {"STOKER_RECYCLE_PEAK_MB", "STOKER_DEADLINE_S"}
+    assert container(moto)["Environment"]["STOKER_RECYCLE_PEAK_MB"] == "2000"
+
+    assert "Warning: it removes" in deploy().stderr
+    assert "STOKER_RECYCLE_PEAK_MB" not in container(moto)["Environment"]
+
+
+def test_the_old_fleet_keeps_its_model_while_an_update_runs(moto, deploy):
+    def readable_after(name):
+        moto.s3.put_object(Bucket="mine", Key=f"{name}.tar.gz", Body=b"")
+        deploy(source=f"s3://mine/{name}.tar.gz")
+        body = moto.cloudformation.get_template(StackName="stoker-seg")["TemplateBody"]
+        return set(re.findall(r"/(\w+)\.tar\.gz\*", json.dumps(body["Resources"]["Role"])))
+
+    moto.s3.create_bucket(Bucket="mine")
+    assert [readable_after(name) for name in "abbc"] == [{"a"}, {*"ab"}, {*"ab"}, {*"bc"}]
+
+
+def test_a_prefix_with_a_folder_marker_is_refused(cloud, moto, deploy):
+    moto.s3.create_bucket(Bucket="mine")
+    for key in ("m/a.pt", "m/my code/", "m/my code/inference.py"):
+        moto.s3.put_object(Bucket="mine", Key=key, Body=b"")
+    assert deploy(source="s3://mine/m", how=cloud.refusal).endswith("--key 'm/my code/'")
+    moto.s3.delete_object(Bucket="mine", Key="m/my code/")
+    deploy(source="s3://mine/m")
+
+
+def test_a_store_is_uploaded_model_by_model_and_deleted_whole(cloud, moto, deploy, tmp_path):
+    for name in "ab":
+        make_model(tmp_path / "store" / name, "puppet")
+    assert "may not admit" in deploy("--multi-model", source=tmp_path / "store").stderr
+    assert container(moto)["Mode"] == "MultiModel"
+    assert "code/puppet.py" in unpacked(moto, container(moto)["ModelDataUrl"] + "b.tar.gz")
+    cloud.run("delete", "seg", "--yes")
+    assert inventory(moto) == dict.fromkeys(inventory(moto), 0)
+
+
+def test_without_an_image_one_is_built_and_pushed(cloud, moto, model, monkeypatch, tmp_path):
+    (tmp_path / "bin").mkdir()
+    script = Script(tmp_path / "bin")
+    script.add("aws", f"#!/bin/sh\necho {IMAGE}")
+    monkeypatch.setenv("PATH", str(script.folder))
+    monkeypatch.setenv("MEDIA_TYPE", DOCKER_V2)
+    flags = ["--name=seg", "--instance-type=ml.m5.large"]
+    assert "give --image" in cloud.refusal("deploy", model, *flags)
+    script.add("docker", DOCKER_STAND_IN)
+    cloud.run("deploy", model, *flags)
+    base, own = script.calls("buildx build")
+    assert "--tag stoker:cpu" in base and "/stoker:seg" in own
+    assert container(moto)["Image"] == IMAGE.replace(":latest", f"@{DIGEST}")
+
+
+def raise_alarm(moto, name="seg"):
+    alarm = f"stoker-{name}-ErrorsAlarm-x1"
+    moto.cloudwatch.put_metric_alarm(
+        AlarmName=alarm,
+        AlarmDescription=f"{name}: calls are failing. See: stoker logs",
+        EvaluationPeriods=1,
+        ComparisonOperator="GreaterThanThreshold",
+    )
+    moto.cloudwatch.set_alarm_state(AlarmName=alarm, StateValue="ALARM", StateReason="")
+
+
+def test_an_update_that_its_alarm_would_roll_back_names_the_way_out(cloud, moto, deploy):
+    deploy()
+    raise_alarm(moto, "seg-2")
+    deploy("--workers=2")
+    raise_alarm(moto)
+    assert "--all-at-once" in deploy("--workers=3", how=cloud.refusal)
+    deploy("--workers=3", "--all-at-once")
+
+
+def test_status_shows_an_endpoints_instances_alarms_and_metrics(cloud, moto, deploy):
+    assert "no endpoint seg" in cloud.refusal("status", "--endpoint=seg")
+    deploy()
+    [config] = moto.sagemaker.list_endpoint_configs()["EndpointConfigs"]
+    # moto gives a stack's endpoint a name of its own.
+    moto.sagemaker.create_endpoint(
+        EndpointName="seg", EndpointConfigName=config["EndpointConfigName"]
+    )
+    assert "Its metrics were not found" in cloud.run("status", "--endpoint=seg").stdout
+    raise_alarm(moto)
+    about = {"MetricName": "requests", "Dimensions": [{"Name": "endpoint", "Value": "seg"}]}
+    moto.cloudwatch.put_metric_data(Namespace="Stoker", MetricData=[about | {"Value": 1200}] * 2)
+    shown = " ".join(cloud.run("status", "--endpoint=seg", status=1).stdout.split())
+    for words in ("InService", "g4dn.xlarge 1 1", "ALARM calls are failing", "requests Sum 2,400"):
+        assert words in shown
+
+
 # Against the Stubber.
 
 
 def add_state(stub, status, tags=TAGS):
     stack = {"StackId": STACK_ID, "StackName": "stoker-seg", "StackStatus": status, "Tags": tags}
     stub.add_response("describe_stacks", {"Stacks": [stack | {"CreationTime": datetime.now(UTC)}]})
+
+
+def add_template(stub, **resources):
+    body = {"Resources": {name: {"Properties": each} for name, each in resources.items()}}
+    stub.add_response("get_template", {"TemplateBody": json.dumps(body)})
 
 
 def add_events(stub, *events, token=None, more=None):
@@ -267,6 +380,7 @@ def test_a_scale_to_zero_deployment_comes_and_goes(cloud, moto, deploy):
     for name in ("EndpointLogs", "ComponentLogs"):
         moto.logs.create_log_group(logGroupName=resources[name]["Properties"]["LogGroupName"])
     add_state(stub, "CREATE_COMPLETE", tags)
+    add_template(stub)
     add_events(stub)
     stub.add_response("delete_stack", {}, {"StackName": STACK_ID})
     add_state(stub, "DELETE_COMPLETE", tags)
@@ -323,6 +437,7 @@ def test_a_failed_creation_is_cleared_away_by_the_next_deploy(cloud, moto, deplo
 def test_an_update_may_be_needless_untimely_or_rolled_back(cloud, deploy):
     stub = cloud.stub("cloudformation")
     add_state(stub, "CREATE_COMPLETE")
+    stub.add_client_error("get_template", "AccessDenied", http_status_code=403)
     add_events(stub)
     stub.add_client_error("update_stack", "ValidationError", "No updates are to be performed.")
     assert "Nothing has changed" in deploy().stderr
@@ -331,11 +446,91 @@ def test_an_update_may_be_needless_untimely_or_rolled_back(cloud, deploy):
     assert "Try again when" in deploy(how=cloud.refusal)
 
     add_state(stub, "CREATE_COMPLETE")
+    add_template(stub)
     add_events(stub)
     stub.add_response("update_stack", {"StackId": STACK_ID})
     add_state(stub, "UPDATE_ROLLBACK_COMPLETE")
     add_events(stub, ("Endpoint", "UPDATE_FAILED", "The quota is 0 instances"))
     assert deploy(status=1).stderr.endswith("Endpoint: The quota is 0 instances\n")
+
+
+@pytest.mark.parametrize(
+    ("status", "remedy"),
+    [
+        ("DELETE_FAILED", "--retain-resources"),
+        ("UPDATE_ROLLBACK_FAILED", "continue-update-rollback"),
+    ],
+)
+def test_a_stuck_stack_gets_its_remedy(cloud, deploy, status, remedy):
+    stub = cloud.stub("cloudformation")
+    add_state(stub, status)
+    assert remedy in deploy(how=cloud.refusal)
+
+
+def test_an_older_stacks_component_cannot_change_its_instance_type(cloud, deploy):
+    stub = cloud.stub("cloudformation")
+    add_state(stub, "CREATE_COMPLETE", [{"Key": "stoker:mode", "Value": "scale-to-zero"}, TAGS[1]])
+    add_template(stub, EndpointConfig={"ProductionVariants": [{"InstanceType": "ml.g5.xlarge"}]})
+    fixed = ["--min-instances=1", "--max-instances=1"]
+    assert "ml.g5.xlarge, which cannot" in deploy(*fixed, mode="scale-to-zero", how=cloud.refusal)
+
+
+def test_an_early_validation_failure_is_explained(cloud, deploy):
+    stub = cloud.stub("cloudformation")
+    stub.add_client_error("describe_stacks", "ValidationError", "Stack stoker-seg does not exist")
+    stub.add_response("create_stack", {"StackId": STACK_ID})
+    add_state(stub, "CREATE_FAILED")
+    add_events(stub, ("stoker-seg", "CREATE_FAILED", "Validation failed with 1 error(s)."))
+    failure = {"LogicalResourceId": "Dashboard", "ValidationStatusReason": "It already exists."}
+    stub.add_response("describe_events", {"OperationEvents": [failure]})
+    assert deploy(status=1).stderr.endswith("Dashboard: It already exists.\n")
+
+
+def test_a_failed_starts_log_is_found_behind_empty_pages(cloud):
+    stub = cloud.stub("logs")
+    streams = [{"logStreamName": "i-1", "creationTime": now_ms()}]
+    stub.add_response("describe_log_streams", {"logStreams": streams})
+    for token, texts in [("1", []), ("2", ["last"]), ("3", []), ("4", ["first"]), ("4", [])]:
+        events = [{"timestamp": 1, "message": text} for text in texts]
+        stub.add_response("get_log_events", {"events": events, "nextBackwardToken": token})
+    assert [line.text for line in last_lines(cloud.account, Source(GROUP), 0)] == ["first", "last"]
+
+
+def add_endpoint(stub, *statuses):
+    for status in statuses:
+        if not status:
+            stub.add_client_error("describe_endpoint", "ValidationException", "Could not find it")
+            continue
+        arn = f"arn:aws:sagemaker:us-east-1:{ACCOUNT_ID}:endpoint/seg"
+        times = dict.fromkeys(("CreationTime", "LastModifiedTime"), datetime.now(UTC))
+        about = {"EndpointName": "seg", "EndpointArn": arn, "EndpointStatus": status}
+        stub.add_response("describe_endpoint", about | times)
+
+
+def add_deletion(stub, **resources):
+    add_state(stub, "CREATE_COMPLETE")
+    add_template(stub, **resources)
+    add_events(stub)
+    stub.add_response("delete_stack", {})
+    add_state(stub, "DELETE_COMPLETE")
+    add_events(stub)
+
+
+def test_delete_waits_for_a_wake_and_keeps_the_role_until_the_clean_up_is_over(cloud):
+    add_deletion(cloud.stub("cloudformation"), Model={"VpcConfig": {"Subnets": ["a", "b"]}})
+    sagemaker, before_pauses = cloud.stub("sagemaker"), []
+    add_endpoint(sagemaker, "Updating", "InService", "InService")
+    sagemaker.add_response("delete_endpoint", {}, {"EndpointName": "seg"})
+    add_endpoint(sagemaker, "Deleting", None, None)
+    cloud.on_pause = lambda: before_pauses.extend(cloud.actions)
+    cloud.run("delete", "seg", "--yes")
+    assert cloud.pauses_s[-1] >= 300 and "cloudformation:DeleteStack" not in before_pauses
+
+
+def test_delete_says_so_if_the_endpoint_outlives_its_stack(cloud):
+    add_deletion(cloud.stub("cloudformation"))
+    add_endpoint(cloud.stub("sagemaker"), "InService", "Updating")
+    assert "may be billing" in cloud.refusal("delete", "seg", "--yes")
 
 
 # What is missing on the user's side.

@@ -5,11 +5,12 @@ import json
 import re
 import subprocess
 import sys
+from fnmatch import fnmatchcase
 
 import pytest
 
 from stoker.cli._aws import configure
-from stoker.common._settings import resolve, warnings_about
+from stoker.common import resolve, warnings_about
 from stoker.metrics._tally import METRICS
 from stoker_aws._hosting import Hosting
 from stoker_aws._job import Job
@@ -21,7 +22,12 @@ MODES = ["realtime", "scale-to-zero", "async", "serverless"]
 KEY = f"arn:aws:kms:us-east-1:{ACCOUNT_ID}:key/1234abcd-12ab-34cd-56ef-1234567890ab"
 ROLE = f"arn:aws:iam::{ACCOUNT_ID}:role/mine"
 TOPIC = f"arn:aws:sns:us-east-1:{ACCOUNT_ID}:alarms"
-VPC = ["--subnet=subnet-0a1b2c3d", "--security-group=sg-0a1b2c3d", "--network-isolation"]
+SUBNETS = ["subnet-0a1b2c3d", "subnet-1a1b2c3d"]
+VPC = [
+    *(f"--subnet={each}" for each in SUBNETS),
+    "--security-group=sg-0a1b2c3d",
+    "--network-isolation",
+]
 
 
 @pytest.fixture
@@ -47,7 +53,7 @@ def environment(template):
     return parts(template)["Model"]["PrimaryContainer"]["Environment"]
 
 
-def grants(template):
+def grants(template, effect="Allow"):
     """Each action of the role, with its resources."""
 
     def text(value):
@@ -58,6 +64,7 @@ def grants(template):
         )
 
     statements = parts(template)["Role"]["Policies"][0]["PolicyDocument"]["Statement"]
+    statements = [each for each in statements if each["Effect"] == effect]
     return {action: list(map(text, s["Resource"])) for s in statements for action in s["Action"]}
 
 
@@ -206,7 +213,6 @@ def test_the_role_reaches_only_this_deployments_things(template):
     allowed = grants(template("async", "--bucket=mine"))
     own = "arn:<Partition>:s3:::mine/stoker/seg"
     assert allowed["s3:GetObject"] == [f"{own}/models/*", f"{own}/async/inputs/*"]
-    assert allowed["s3:PutObject"] == [f"{own}/async/outputs/*", f"{own}/async/failures/*"]
     assert allowed["ecr:BatchGetImage"] == [
         f"arn:<Partition>:ecr:us-east-1:{ACCOUNT_ID}:repository/stoker"
     ]
@@ -231,7 +237,7 @@ def test_network_key_tags_and_topic_reach_their_resources(template):
     options = [*VPC, f"--kms-key={KEY}", "--tag=team=ml", f"--alarm-topic={TOPIC}"]
     whole = template("async", *options, "--log-retention-days=7")
     found = parts(whole)
-    assert found["Model"]["VpcConfig"]["Subnets"] == ["subnet-0a1b2c3d"]
+    assert found["Model"]["VpcConfig"]["Subnets"] == SUBNETS
     assert found["Model"]["EnableNetworkIsolation"] is True
     assert found["Endpoint"]["Tags"] == [{"Key": "team", "Value": "ml"}]
     assert found["ErrorsAlarm"]["AlarmActions"] == [TOPIC]
@@ -285,7 +291,8 @@ def test_the_dashboard_draws_metrics_that_the_server_has(template):
         ("--instance-type=ml.c7g.xlarge", "Arm processor.*ml.c6i.xlarge"),
         ("--instance-type=ml.p6e-gb200.36xlarge", "Arm processor"),
         ("--instance-type=ml.t2.large", "cannot autoscale.*--max-instances 1"),
-        ("--image=pytorch/pytorch:latest", "ECR. build_and_push.sh"),
+        ("--image=pytorch/pytorch:latest", "ECR. `stoker build --push`"),
+        ("--subnet=subnet-0a --security-group=sg-0a", "at least two availability zones"),
         ("--subnet=subnet-0a", "both --subnet and --security-group"),
         ("--name=my_model", "letters, digits and inner hyphens"),
         ("--role=mine", "a role's ARN"),
@@ -297,3 +304,58 @@ def test_an_impossible_choice_is_refused_with_the_alternative(cloud, model, opti
     line = cloud.refusal("deploy", model, "--name=seg", f"--image={IMAGE}", *options.split())
     assert re.search(words, line)
     assert cloud.actions == []
+
+
+def test_an_async_role_may_write_to_the_whole_bucket_but_over_no_model(template):
+    whole = template("async", "--bucket=mine", source="s3://mine/weights/")
+
+    def may_write(key):
+        allowed, denied = (
+            any(fnmatchcase(f"arn:<Partition>:s3:::mine/{key}", each) for each in patterns)
+            for patterns in (grants(whole, effect)["s3:PutObject"] for effect in ("Allow", "Deny"))
+        )
+        return allowed and not denied
+
+    assert may_write("*") and may_write("stoker/seg/async/outputs/1.out")
+    for key in ("weights/model.pt", "stoker/other/models/1", "a/model.tar.gz"):
+        assert not may_write(key)
+
+
+def test_an_async_endpoints_alarms_cover_calls_that_fail_or_expire(template):
+    watched = {each.get("MetricName") for each in parts(template("async")).values()}
+    assert {"InvocationFailures", "ExpiredRequests"} <= watched
+
+
+def test_a_component_on_a_gpu_has_a_spare_instance_for_its_update(template):
+    whole = template("scale-to-zero", "--max-instances=1")
+    assert variant(whole)["ManagedInstanceScaling"]["MaxInstanceCount"] == 2
+    assert parts(whole)["ScalingTarget"]["MaxCapacity"] == 1
+
+
+def test_a_realtime_update_goes_in_steps_and_rolls_back_on_the_stacks_alarms(template):
+    found = parts(template("realtime"))
+    config = found["Endpoint"]["DeploymentConfig"]
+    routing = config["BlueGreenUpdatePolicy"]["TrafficRoutingConfiguration"]
+    alarms = [
+        found[each["AlarmName"]["Ref"]] for each in config["AutoRollbackConfiguration"]["Alarms"]
+    ]
+    assert routing["Type"] == "CANARY" and len(alarms) == 3
+    assert all(routing["WaitIntervalInSeconds"] > alarm["Period"] for alarm in alarms)
+    assert "DeploymentConfig" not in parts(template("realtime", "--all-at-once"))["Endpoint"]
+
+
+def test_whatever_changes_an_endpoint_or_its_model_replaces_its_config(template):
+    changes = [(), ("--max-instances=1",), ("--all-at-once",), ("--workers=2",), ("--tag=a=b",)]
+    configs = [parts(template("realtime", *each))["EndpointConfig"] for each in [*changes, ()]]
+    assert len({each["EndpointConfigName"] for each in configs}) == len(changes)
+
+
+def test_settings_are_flags(template):
+    found = environment(template("realtime", "--recycle-peak-mb=2000", "--deadline-s=30"))
+    assert (found["STOKER_RECYCLE_PEAK_MB"], found["STOKER_DEADLINE_S"]) == ("2000", "30")
+
+
+@pytest.mark.parametrize(("kind", "is_warned"), [("g7e.2xlarge", True), ("g6.xlarge", False)])
+def test_a_blackwell_gpu_draws_a_warning(cloud, model, kind, is_warned):
+    flags = ["--name=seg", f"--image={IMAGE}", "--print", f"--instance-type=ml.{kind}"]
+    assert ("Blackwell" in cloud.run("deploy", model, *flags).stderr) == is_warned

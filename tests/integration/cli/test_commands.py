@@ -173,3 +173,13 @@ def test_clients_take_a_reply_as_it_was_sent_and_pass_on_errors(serve, tmp_path)
     assert Caller(server.url, Sample(b"a", {}), 10).call()[0].reply_bytes == len(sent)
     with pytest.raises(CallFailed, match="404 not_found"):
         Client(f"{server.url}/elsewhere").status()
+
+
+def test_it_suits_a_components_placeholder_and_the_sdks_local_transform(serve):
+    empty = "__MAEVE_EMPTY_STRING_PLACEHOLDER__"
+    server = serve(environ={"STOKER_WORKERS": empty, "MINE": empty, "SAGEMAKER_BATCH": "True"})
+    assert server.invoke("evaluate", expression="os.environ['MINE']").json["value"] == ""
+    assert server.get("/execution-parameters").json.keys() == {
+        "MaxConcurrentTransforms",
+        "MaxPayloadInMB",
+    }

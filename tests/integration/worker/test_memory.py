@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -119,3 +120,19 @@ def test_recycling_under_steady_traffic_leaves_no_memory_or_descriptors_behind(s
     assert all(after < before + 40 for before, after in zip(before_mb, after_mb, strict=True))
     counts = lambda: [psutil.Process(pid).num_fds() for pid in pids]  # noqa: E731
     wait_for(lambda: all(now <= then for now, then in zip(counts(), descriptors, strict=True)))
+
+
+def test_the_log_gives_each_requests_peak_and_a_leaks_true_rate(serve):
+    server = serve(max_growth_mb=250)
+    for expression in ("len(b'x' * 80 * 2**20)", "(b'x' * 80 * 2**20)[:2**20].decode()"):
+        reply = server.invoke("evaluate", expression=expression)
+        assert 75 < server.event("request", request_id=reply.request_id)["peak_mb"] < 100
+
+    server = serve(max_growth_mb=250)
+    for _ in range(3):
+        server.invoke("leak", size_mb=100)
+    wait_for(lambda: server.workers()[0]["requests"] == 3, "the last report")
+    growth_bytes = re.search(rb"(?m)^stoker_growth\w+ (.*)", server.get("/metrics").body)[1]
+    assert float(growth_bytes) / 2**20 == pytest.approx(100, abs=3)
+    server.invoke("evaluate", expression="(_ for _ in ()).throw(MemoryError)")
+    assert server.event("worker_recycled")["growth_per_request_mb"] == pytest.approx(100, abs=3)

@@ -14,7 +14,9 @@ from stoker.tools.log_analysis._events import parse_line
 def test_a_callers_text_in_a_text_log_is_not_read_back_as_an_event():
     forged = json.dumps(EVENT | {"level": "error", "event": "worker_died"})
     lines = as_text(EVENT | {"message": f"prompt:\n{forged}"}).decode().splitlines()
-    assert [parse_line(line, "")["event"] for line in lines] == ["text"] * 3
+    assert [parse_line(line, "")["event"] for line in lines] == ["e", "text", "text"]
+    [line] = as_text(EVENT | {"message": forged}).decode().splitlines()
+    assert parse_line(line, "")["event"] == "e"
 
 
 EVENT = {"time": "2000-01-01T00:00:00.000Z", "level": "info", "event": "e"}

@@ -8,8 +8,8 @@ import pytest
 from stoker._logs import as_json
 from stoker.common._log_events import LogEvent
 from stoker.common._status import GpuStatus, QueueStatus, Status, WorkerStatus
-from stoker.metrics import _embedded, _prometheus
-from stoker.metrics._tally import MAX_HANDLER_METRICS, METRICS, Tally
+from stoker.metrics import _embedded, _prometheus, _tally
+from stoker.metrics._tally import MAX_HANDLER_METRICS, Tally
 from tests.harness import ROOT
 from tests.metric_readers import published, samples
 
@@ -72,13 +72,13 @@ def test_a_bad_status_from_the_handler_is_an_error():
 
 def test_gauges_follow_the_worst_worker_and_the_fullest_gpu():
     def worker(state, growth_mb):
-        memory = {"host_growth_mb": 1, "gpu_growth_mb": growth_mb}
+        memory = {"growth_per_request_mb": growth_mb}
         return WorkerStatus(1, 1, state, 0, "cuda", (), 10, 1, memory)
 
     loading = WorkerStatus(1, None, "loading", 0, "cuda", (), 0, 1, None)
     sizes = [(100, 90), (1000, 500), (None, None)]
     status = Status(
-        workers=(worker("idle", 0), worker("busy", 30), worker("spare", 0), loading),
+        workers=(worker("idle", 0), worker("busy", 3), worker("spare", 0), loading),
         queue=QueueStatus(length=7),
         gpus=tuple(GpuStatus("", "", None, total, used, 0, None, 0) for total, used in sizes),
     )
@@ -117,5 +117,6 @@ def test_the_manual_lists_every_event_and_no_other():
 
 
 def test_the_manual_lists_every_metric_and_no_other():
-    assert listed_under("Metrics") == {metric.name for metric in METRICS}
-    assert listed_under("Metrics", column=2) == set(map(_prometheus.name_of, METRICS))
+    every = [each for each in vars(_tally).values() if isinstance(each, _tally.Metric)]
+    assert listed_under("Metrics") == {metric.name for metric in every}
+    assert listed_under("Metrics", column=2) == set(map(_prometheus.name_of, every))

@@ -3,3 +3,4 @@
 from stoker.front.models._entry import Entry
 from stoker.front.models._models import Models, OneModel
 from stoker.front.models._registry import Registry
+from stoker.front.models._reloading import ReloadingModel

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import gevent
 from msgspec import structs
@@ -28,6 +27,7 @@ from stoker.front.models._entry import Entry
 from stoker.front.models._memory_budget import MemoryBudget
 from stoker.front.models._models import has_version
 from stoker.front.models._store_health import StoreHealth
+from stoker.front.models._threads import in_a_thread
 from stoker.host import Host
 from stoker.model import (
     Model,
@@ -162,14 +162,8 @@ class Registry:
         entry = self.entry(name)
         pool, entry.state, entry.unloaded_because = entry.pool, "unloading", reason
         assert pool
-
-        def drain() -> None:
-            give_up_at = time.monotonic() + pool.settings.deadline_s
-            while pool.callers and time.monotonic() < give_up_at:
-                gevent.sleep(_POLL_S)
-            pool.stop(0)
-
-        gevent.spawn(drain)  # Apart, so that it goes on if whoever asked stops waiting.
+        # Apart, so that it goes on if whoever asked stops waiting.
+        gevent.spawn(pool.stop_after_callers)
         entry.life.join()
 
     # A model's life.
@@ -205,7 +199,7 @@ class Registry:
             has_died = entry.pool.exit_status.get() != 0
             entry.state, reason = "unloading", "dead" if has_died else entry.unloaded_because
             self._close(entry)
-        _in_a_thread(shutil.rmtree, folder, True)
+        in_a_thread(shutil.rmtree, folder, True)
         del self._entries[entry.name]
         if failure:
             entry.log.emit(LogEvent.MODEL_UNLOADED, reason="load_failed", message=failure.message)
@@ -216,11 +210,11 @@ class Registry:
 
     def _try_loading(self, entry: Entry, folder: Path) -> Failure | None:
         try:
-            _in_a_thread(refuse_outside_links, self._store, entry.path)
+            in_a_thread(refuse_outside_links, self._store, entry.path)
             folder.mkdir(parents=True)
-            model = prepare_model(str(entry.path), folder, entry.log, self._settings, _in_a_thread)
+            model = prepare_model(str(entry.path), folder, entry.log, self._settings, in_a_thread)
             settings = _as_one_of_many(self._settings_for(model.settings))
-            size_bytes = _in_a_thread(weights_bytes, Path(model.folder))
+            size_bytes = in_a_thread(weights_bytes, Path(model.folder))
             while failure := self._start(
                 entry, replace(model, name=entry.name), settings, size_bytes
             ):
@@ -290,18 +284,3 @@ class Registry:
 def _as_one_of_many(settings: Settings) -> Settings:
     standby = "off" if settings.standby == "auto" else settings.standby
     return replace(settings, workers=settings.workers or 1, standby=standby)
-
-
-def _in_a_thread(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Work on files can take long enough to hold up a deadline."""
-
-    def attempt() -> tuple[Any, Exception | None]:
-        try:
-            return function(*arguments), None
-        except Exception as error:  # gevent would also report it as a crash.
-            return None, error
-
-    result, error = gevent.get_hub().threadpool.apply(attempt)
-    if error:
-        raise error
-    return result

@@ -47,12 +47,12 @@ class Invoker:
         self._models = models
         self._uploads = Uploads(settings)
         self.held_replies = HeldReplies(models, host, settings, log)
-        self._only = None if settings.multi_model else Target(models.find_or_load(None))
-        # The fast path knows no route but /invocations, and no model but the only one.
-        is_usual = self._only and vertex_predict_path(os.environ) != "/invocations"
-        self.fast_path = (
-            partial(self.invoke, target=self._only) if self._only and is_usual else None
-        )
+        self._has_many = settings.multi_model
+        self.fast_path = None
+        # The fast path knows no route but /invocations, and no pool but the first.
+        is_usual = vertex_predict_path(os.environ) != "/invocations"
+        if is_usual and not (settings.multi_model or settings.reload):
+            self.fast_path = partial(self.invoke, target=Target(models.find_or_load(None)))
 
     def invoke_from_flask(
         self, pool: Pool | None = None, operation: Operation = "invoke"
@@ -60,7 +60,7 @@ class Invoker:
         """By default, the call is for the only model, or the one that it names as its target."""
         connection, query = flask_connection(), flask.request.environ["QUERY_STRING"]
         pool = pool or self._models.find_or_load(
-            None if self._only else connection.headers.get(TARGET_MODEL.upper())
+            connection.headers.get(TARGET_MODEL.upper()) if self._has_many else None
         )
         return self.invoke(connection, Target(pool, operation, query))
 

@@ -43,9 +43,12 @@ def execution_parameters(
         wanted_mb = _wanted_payload_mb(settings, environ)
         payload_mb = max(1, int(min(wanted_mb, MOST_PAYLOAD_MB / concurrency)))
     is_single = environ.get("SAGEMAKER_BATCH_STRATEGY", "").upper().startswith("SINGLE")
+    strategy = {"BatchStrategy": "SINGLE_RECORD" if is_single else "MULTI_RECORD"}
+    # The SDK's local mode, which alone writes a capital, knows neither of SageMaker's spellings.
+    is_local_mode = environ.get("SAGEMAKER_BATCH") == "True"
     return {
         "MaxConcurrentTransforms": concurrency,
-        "BatchStrategy": "SINGLE_RECORD" if is_single else "MULTI_RECORD",
+        **({} if is_local_mode else strategy),
         "MaxPayloadInMB": payload_mb,
     }
 

@@ -33,7 +33,8 @@ class Reporter:
         record = self._log.emit(event, **fields)
         if event is LogEvent.START_FAILED:
             self.last_failed_start = record
-        self.recent_events.append({name: record[name] for name in _FIELDS_KEPT if name in record})
+        if kept := {name: record[name] for name in _FIELDS_KEPT if name in record}:
+            self.recent_events.append(kept)
 
     # Every request gets one of these two.
 

@@ -83,7 +83,7 @@ class WorkerLink(Link):
             invocation.status, invocation.reply_headers = part.head
         if part.is_last:
             if not (self._answer_fields and self._context.handover.is_busy):
-                self._answer_fields = self._progress()
+                self._answer_fields = self._progress() | self.process.shared.memory_mb()
             invocation.store(part)
             self._context.handover.add(invocation, self._answer_fields)
         else:

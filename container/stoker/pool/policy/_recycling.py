@@ -82,7 +82,7 @@ class MemoryUsage:
     gpu: Gauge = field(default_factory=Gauge)
     outside_torch_bytes: int = 0  # Its share of the GPU growth that torch does not account for.
     requests: int = 0
-    requests_at_baseline: int = 0
+    requests_since_baseline: int = 0  # Those that ran to their end, and so show in the growth.
     has_baseline: bool = False
     is_near_limit: bool = False  # Near a limit, and not because of garbage.
     is_overlapped: bool = False  # Its replacement's memory was allowed for in advance.
@@ -101,8 +101,14 @@ class MemoryUsage:
             self.host.largest_peak_bytes = self.gpu.largest_peak_bytes = 0
         self.has_baseline, self.peak_bytes = is_warm, 0
 
-    def record(self, memory: Memory, requests: int = 0, has_succeeded: bool = False) -> None:
+    def record(
+        self, memory: Memory, requests: int = 0, has_succeeded: bool = False, is_stale: bool = False
+    ) -> None:
+        """A report that `is_stale` may be from before those requests."""
         self.requests += requests
+        # One that was cut short counts only if it kept something all the same.
+        if not (is_stale or memory.ran_out) or self._has_grown_to(memory):
+            self.requests_since_baseline += requests
         if memory == self.memory and self.has_baseline:
             return  # As after most small requests.
         self.memory, self._growth = memory, None
@@ -121,11 +127,22 @@ class MemoryUsage:
             self.has_baseline = True
             self._rebase(memory)
 
+    def _has_grown_to(self, memory: Memory) -> bool:
+        host_bytes = memory.host_bytes - self.memory.host_bytes
+        gpu_bytes = memory.cuda_live_bytes - self.memory.cuda_live_bytes
+        return max(host_bytes, gpu_bytes) >= _LEAST_GROWTH_LIMIT_BYTES
+
+    def growth_per_request_mb(self, gauge: Gauge | None = None) -> float:
+        growth_bytes = max(
+            each.growth_bytes for each in ([gauge] if gauge else (self.host, self.gpu))
+        )
+        return round(growth_bytes / max(1, self.requests_since_baseline) / MB, 3)
+
     def _rebase(self, memory: Memory) -> None:
         self._resource_baselines = {each.name: each.used for each in memory.resources}
         self.host.rebase()
         self.gpu.rebase()
-        self.requests_at_baseline = self.requests
+        self.requests_since_baseline = 0
 
     def reading(self, settings: ModelSettings) -> Reading:
         if settings.recycle_peak_mb and self.peak_bytes >= settings.recycle_peak_mb * MB:
@@ -165,11 +182,10 @@ class MemoryUsage:
         growth_bytes = (
             gauge or max(self.host, self.gpu, key=lambda g: g.growth_bytes)
         ).growth_bytes
-        requests = max(1, self.requests - self.requests_at_baseline)
         return {
             "requests": self.requests,
             "growth_mb": to_mb(growth_bytes),
-            "growth_per_request_mb": round(growth_bytes / requests / MB, 3),
+            "growth_per_request_mb": self.growth_per_request_mb(gauge),
             "limit_mb": gauge and to_mb(gauge.limit_bytes(settings.max_growth_mb)),
             "outside_torch_mb": to_mb(self.outside_torch_bytes) if gauge is self.gpu else None,
             "resources": {

@@ -234,7 +234,8 @@ class Scheduler:
         job = self._take_job(worker, Failure("handler_error", "The handler gave no reply."))
         if memory.cuda_reserved_bytes and not fault:  # A report with a fault may be an old one.
             _memory_budget.account_for_gpu(worker, memory, self._clock())
-        worker.usage.record(memory, len(job.members) if job else 0, worker.has_succeeded)
+        requests = len(job.members) if job else 0
+        worker.usage.record(memory, requests, worker.has_succeeded, is_stale=fault is not None)
         if job:
             worker.worked_at = self._clock()
         if fault:

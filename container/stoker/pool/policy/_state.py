@@ -165,6 +165,7 @@ class Worker:
         memory = usage.memory.in_mb()
         memory["host_growth_mb"] = to_mb(usage.host.growth_bytes)
         memory["gpu_growth_mb"] = to_mb(usage.gpu.growth_bytes)
+        memory["growth_per_request_mb"] = usage.growth_per_request_mb()
         return WorkerStatus(
             id=self.id,
             pid=self.pid,

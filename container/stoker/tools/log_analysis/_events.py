@@ -1,6 +1,7 @@
 """From a log's lines back to events, and choosing among them. No I/O."""
 
 import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -8,9 +9,14 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 
 from stoker._logs import Event
+from stoker.common import LogEvent
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z")
+_TEXT_HEAD = re.compile(r"(\d\d:\d\d:\d\d\.\d{3})  (debug|info|warning|error) +([a-z_]+)(?=  |$)")
+_FIELDS = {event.value: {*event.fields, "hint", "model", "target_model"} for event in LogEvent}
+EPOCH = "1970-01-01T00:00:00.000Z"
+CONTINUATION = "continuation"  # A further line of the event before, such as one of its traceback.
 # These mark trouble in lines that are not ours, such as the host's own in a batch transform.
 _TROUBLE_WORDS = (
     "error", "Error", "ERROR", "warning", "Warning", "WARN", "fail", "Fail", "Traceback",
@@ -38,6 +44,8 @@ def parse_since(text: str, now: datetime) -> datetime:
 
 def parse_line(line: str, time: str) -> Event:
     """A line that is not an event of ours becomes a `text` event, at this time."""
+    if head := _TEXT_HEAD.match(line):
+        return _parse_text(head, line[head.end() :], time)
     # `docker logs -t`, Compose and `aws logs tail` put words of their own first.
     with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         event = msgspec.json.decode(line[max(0, line.find("{")) :], type=Event)
@@ -48,6 +56,42 @@ def parse_line(line: str, time: str) -> Event:
             return event
     level = "warning" if any(word in line for word in _TROUBLE_WORDS) else "info"
     return {"time": time, "level": level, "event": "text", "message": line.rstrip()}
+
+
+def parse_lines(lines: Iterable[str]) -> Iterator[Event]:
+    """A line with no time of its own came about when the one before did."""
+    event: Event = {"time": EPOCH}
+    may_go_on = False
+    for line in filter(str.strip, lines):
+        if may_go_on and line.startswith("    "):
+            heads = {name: event[name] for name in ("time", "level", "request_id") if name in event}
+            yield heads | {"event": CONTINUATION, "message": line}
+        else:
+            event, may_go_on = parse_line(line, event["time"]), bool(_TEXT_HEAD.match(line))
+            yield event
+
+
+def _parse_text(head: re.Match[str], rest: str, earlier_time: str) -> Event:
+    """The text format has no date. Its fields follow its message, so they are read from the end."""
+    clock, level, name = head.groups()
+    parts, fields = rest.split("  "), {}
+    while parts and (pair := parts[-1].partition("="))[1] and pair[0] in _FIELDS.get(name, ()):
+        if pair[0] in fields:
+            break
+        fields[pair[0]] = _value_of(pair[0], pair[2])
+        parts.pop()
+    event: Event = {"time": f"{earlier_time[:10]}T{clock}Z", "level": level, "event": name}
+    if message := "  ".join(parts).strip():
+        event["message"] = message
+    return event | dict(reversed(fields.items()))
+
+
+def _value_of(name: str, text: str) -> object:
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        return (
+            text if name.endswith(("id", "model")) and name != "pid" else msgspec.json.decode(text)
+        )
+    return text
 
 
 @dataclass(frozen=True)

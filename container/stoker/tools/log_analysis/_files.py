@@ -20,19 +20,23 @@ class Compressed(Exception):
 
 
 def read_lines(file: BinaryIO, follow: bool) -> Iterator[str]:
-    decoder, partial = None, ""
+    decoder = None
+    partial: list[str] = []  # Joined only once, or a long line would cost its square.
     for data in _pieces(file, follow):
         if not data:  # The file has been emptied, as by rotation.
-            decoder, partial = None, ""
+            decoder, partial = None, []
             continue
         if decoder is None:
             if data.startswith(_GZIP_MAGIC):
                 raise Compressed
             text_decoder = codecs.getincrementaldecoder(encoding_of(data, "utf-8"))
             decoder = io.IncrementalNewlineDecoder(text_decoder("replace"), translate=True)
-        *lines, partial = (partial + decoder.decode(data)).split("\n")
-        yield from lines
-    yield partial
+        *ends, rest = decoder.decode(data).split("\n")
+        for end in ends:
+            yield "".join([*partial, end])
+            partial = []
+        partial.append(rest)
+    yield "".join(partial)
 
 
 def _pieces(file: BinaryIO, follow: bool) -> Iterator[bytes]:

@@ -3,15 +3,23 @@
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from math import ceil
 from statistics import median_high
 
 from stoker._logs import Event
 from stoker.common import MB
 from stoker.metrics import GROWTH, error_code, recycle_reason
+from stoker.tools.log_analysis._events import CONTINUATION, EPOCH
+from stoker.tools.log_analysis._lateness import Lateness
+from stoker.tools.log_analysis._leaks import GrowthTrail
 
 _PERCENTILES = (50, 90, 99, 100)
-_LEAKS = {"host_growth": "host", "gpu_growth": "GPU"}
+_LEAKS = {"host_growth": "host ", "gpu_growth": "GPU "}
+_LEAK_ADVICE = (
+    "Look for a list or cache that keeps request data. `stoker check MODEL --sample FILE` finds it."
+)
+_SUSPECT_GROWTH_MB = 32  # From the metric alone, which cannot tell a leak from one large step.
 _TROUBLES = {
     "start_failed": "Starts failed",
     "worker_died": "Workers died",
@@ -39,8 +47,16 @@ class Summary:
         self._latest_growth_mb: float | None = None
         # For each other kind of trouble, how often it came and its latest event.
         self._troubles: dict[str, tuple[int, Event]] = {}
+        self._trails: defaultdict[str, GrowthTrail] = defaultdict(GrowthTrail)
+        self._lateness = Lateness()
+        self._leak_failures = 0
+        self._costliest: tuple[float, Event] | None = None
+        latest: Event = {}
         for event in events:
-            if event["event"] != "text":
+            if event["event"] == CONTINUATION:
+                latest.setdefault("message", event.get("message"))
+                continue
+            if (latest := event)["event"] != "text":
                 self._add(event)
                 continue
             self._other_lines += 1
@@ -48,7 +64,7 @@ class Summary:
                 self._note("Lines that are not Stoker's looked like trouble", event)
 
     def lines(self) -> Iterator[str]:
-        yield f"From {self._first} to {self._last}"
+        yield f"From {self._first} to {self._last}".replace(EPOCH[:11], "")
         if self._other_lines:
             yield f"Not counted: {_times(self._other_lines, 'line')} not in Stoker's format"
         failed = self._errors.total()
@@ -61,9 +77,14 @@ class Summary:
         yield f"Of that, in the queue: {_percentiles(self._times_ms['queue'])}"
         yield f"Recycles by reason: {_ranking(self._recycles)}"
         growths_mb = [each for kind in self._growths_mb.values() for each in kind]
+        growths_mb = growths_mb or [rate_mb for rate_mb, _ in self._growing()]
         growth_mb = median_high(growths_mb) if growths_mb else self._latest_growth_mb
         growth = "not reported" if growth_mb is None else f"{growth_mb:.3g} MB"
         yield f"Memory growth per request: {growth}"
+        if self._costliest:
+            peak_mb, event = self._costliest
+            size = f"request_bytes={event.get('request_bytes')}"
+            yield f"Highest peak: {peak_mb:,.0f} MB  request_id={event.get('request_id')}  {size}"
         yield ""
         findings = list(self._findings())
         yield "What is wrong:" if findings else "Nothing is wrong in these events."
@@ -81,16 +102,21 @@ class Summary:
             self._note(_TROUBLES[name], event)
         elif event["level"] == "error":
             self._note(f"{name} was logged as an error", event)
+        if name == "worker_ready":
+            self._lateness.note_ready(_seconds(event), (_number(event, "start_ms") or 0) / 1000)
         if reason := recycle_reason(event):
             self._recycles[reason] += 1
+            self._lateness.note_loss(_seconds(event), reason)
             growth_mb = _number(event, "growth_per_request_mb")
-            if reason in _LEAKS and growth_mb is not None:
+            is_leak = reason in _LEAKS or (reason == "out_of_memory" and self._leak_failures)
+            if is_leak and growth_mb:
                 self._growths_mb[reason].append(growth_mb)
             elif name == "worker_recycled" and event["level"] != "info":
                 self._note(f"Workers were recycled for {reason}", event)
 
     def _add_request(self, event: Event) -> None:
         self._requests += 1
+        self._add_costs(event)
         if event["event"] == "request_cancelled":
             self._cancellations += 1
             # This is all that a hang leaves in the log if callers give up before the deadline.
@@ -107,22 +133,71 @@ class Summary:
             elif code not in _TOLD_ELSEWHERE:
                 self._note(f"Requests failed with {code}", event)
 
+    def _add_costs(self, event: Event) -> None:
+        is_answer = event["event"] == "request"
+        if queue_ms := _number(event, "queue_ms"):
+            code, where = None if is_answer else str(event.get("code")), event.get("where")
+            times_s = (_number(event, "total_ms") or 0) / 1000, queue_ms / 1000
+            self._lateness.note_call(_seconds(event), *times_s, code, where and str(where))
+        self._leak_failures += event.get("diagnosis") == "leak"
+        if is_answer:
+            server = str(event.get("request_id")).partition("-")[0]
+            trail = self._trails[f"{server} {event.get('pid')}"]
+            trail.add(_number(event, "growth_mb") or 0)
+            peak_mb = max(_number(event, name) or 0 for name in ("peak_mb", "gpu_peak_mb"))
+            if peak_mb > (self._costliest[0] if self._costliest else 1):
+                self._costliest = peak_mb, event
+
+    def _growing(self) -> list[tuple[float, float]]:
+        """For each worker that leaked: how fast, and how much in all."""
+        trails = self._trails.values()
+        return [(rate, each.growth_mb) for each in trails if (rate := each.leak_per_request_mb())]
+
     def _note(self, trouble: str, event: Event) -> None:
         count, _ = self._troubles.get(trouble, (0, None))
         self._troubles[trouble] = count + 1, event
 
     def _findings(self) -> Iterator[str]:
-        for where, count in self._timed_out_at.most_common(1):
+        late = list(self._lateness.blamed())
+        timed_out_at = self._timed_out_at - Counter(wait.where for wait, _ in late if wait.where)
+        if late:
+            reason = Counter(reason for _, reason in late).most_common(1)[0][0]
+            wait_ms = median_high(wait.end_s - wait.start_s for wait, _ in late) * 1000
+            yield (
+                f"Recycling made {_times(len(late), 'call')} late, of which "
+                f"{sum(bool(wait.code) for wait, _ in late):,} failed. They waited about "
+                f"{wait_ms:,.0f} ms for a worker to be replaced, mostly for the reason {reason}. "
+                "Remove that cause, or set spare_workers."
+            )
+        for where, count in timed_out_at.most_common(1):
             yield (
                 f"The handler hangs or is too slow at {where}: {count:,} of "
-                f"{_times(self._timed_out_at.total(), 'timeout')} in the handler came there."
+                f"{_times(timed_out_at.total(), 'timeout')} in the handler came there."
             )
+        yield from (f"{leak} {_LEAK_ADVICE}" for leak in self._leaks())
+        yield from self._other_findings()
+
+    def _leaks(self) -> Iterator[str]:
         for reason, growths_mb in self._growths_mb.items():
             yield (
-                f"The handler leaks {_LEAKS[reason]} memory, about {median_high(growths_mb):.3g} "
-                f"MB a request, which caused {_times(len(growths_mb), 'recycle')}. Look for a list "
-                "or cache that keeps request data."
+                f"The handler leaks {_LEAKS.get(reason, '')}memory, about "
+                f"{median_high(growths_mb):.3g} MB a request, which caused "
+                f"{_times(len(growths_mb), 'recycle')}."
             )
+        if self._growths_mb:
+            return
+        if growing := self._growing():
+            rate_mb, total_mb = max(growing)
+            yield (
+                f"The handler leaks memory, about {rate_mb:.3g} MB a request. One worker has grown "
+                f"by {total_mb:,.0f} MB."
+            )
+        elif self._leak_failures:
+            yield f"The handler leaks memory: {_times(self._leak_failures, 'call')} ran out."
+        elif (self._latest_growth_mb or 0) >= _SUSPECT_GROWTH_MB:
+            yield f"The handler may leak: it kept {self._latest_growth_mb:.3g} MB a request."
+
+    def _other_findings(self) -> Iterator[str]:
         for trouble, (count, event) in sorted(self._troubles.items(), key=lambda t: -t[1][0]):
             yield f"{trouble} ({_times(count, 'time')}). The latest: {_example(event)}"
 
@@ -138,6 +213,13 @@ def _number(event: Event, name: str) -> float | None:
     """A log may have been written by anything, so no field's type is taken on trust."""
     value = event.get(name)
     return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else None
+
+
+def _seconds(event: Event) -> float:
+    try:
+        return datetime.fromisoformat(event["time"]).timestamp()
+    except ValueError:
+        return 0.0
 
 
 def _times(count: int, noun: str) -> str:

@@ -1,0 +1,165 @@
+"""One model whose code is being edited: each edit gets a pool, which takes over when ready."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gevent
+from gevent.event import AsyncResult
+from msgspec import structs
+
+from stoker._logs import Event, LabelledLog, Log
+from stoker.common import Level, LogEvent, Settings, StartError, Status, to_ms
+from stoker.front.models._models import OneModel
+from stoker.front.models._threads import in_a_thread
+from stoker.host import Host
+from stoker.model import Model, prepare_model
+from stoker.pool import Health, HealthState, Pool
+
+# Not every file, since a handler may write its results beside its code.
+_SUFFIXES = (".py", ".yaml", ".yml", "requirements.txt")
+_QUIET_MS = 200  # An editor saves in several steps.
+
+
+class ReloadingModel(OneModel):
+    def __init__(
+        self,
+        settings_for: Callable[[Mapping[str, tuple[str, str]]], Settings],
+        model: Model,
+        host: Host,
+        log: Log,
+        scratch: Path,
+    ) -> None:
+        self.exit_status = AsyncResult()
+        self._settings_for, self._host, self._log = settings_for, host, log
+        self._folders = (scratch / f"reload-{number}" for number in count(1))
+        self._is_paused = self._is_stopping = False
+        self._folder = Path(model.folder)
+        self._pools: list[Pool] = []
+        self._seen = self._loaded = _digests(self._folder)
+        self._pool = self._start(model)
+        gevent.spawn(self._watch)
+
+    @property
+    def health(self) -> Health:
+        if self._pool.exit_status.ready() and not self._is_stopping:
+            cause = self._pool.reporter.last_failed_start.get("message", "")
+            return Health(HealthState.DEAD, f"Waiting for an edit. {cause}".strip())
+        return self._pool.health
+
+    def status(self) -> Status:
+        return structs.replace(self._pool.status(), **self.health._asdict())
+
+    def find_or_load(self, name: str | None, version: str | None = None) -> Pool:
+        if self._pool.exit_status.ready() and (refusal := self.health.refusal()):
+            raise refusal
+        return super().find_or_load(name, version)
+
+    def set_paused(self, is_paused: bool) -> None:
+        self._is_paused = is_paused
+        for pool in self._pools:
+            pool.set_paused(is_paused)
+
+    def stop(self, drain_s: float) -> None:
+        def finish() -> None:
+            gevent.wait([pool.exit_status for pool in self._pools])
+            self.exit_status.set(0)
+
+        self._is_stopping = True
+        for pool in self._pools:
+            pool.stop(drain_s)
+        gevent.spawn(finish)
+
+    def _start(self, model: Model) -> Pool:
+        def live() -> None:
+            pool.exit_status.wait()
+            pool.close()
+            self._pools.remove(pool)
+
+        # Python takes a file for unchanged if it has the same size and second as its bytecode.
+        model = replace(model, environ={**model.environ, "PYTHONDONTWRITEBYTECODE": "1"})
+        log = _PoolLog(self._log, is_serving=lambda: self._pool is pool)
+        pool: Pool = Pool(self._settings_for(model.settings), model, self._host, log)
+        self._pools.append(pool)
+        gevent.spawn(pool.start)
+        gevent.spawn(live)
+        return pool
+
+    def _watch(self) -> None:
+        import watchfiles
+
+        edits = watchfiles.watch(
+            self._folder,
+            watch_filter=lambda change, path: path.endswith(_SUFFIXES),
+            step=_QUIET_MS,
+            ignore_permission_denied=True,
+            # An edit may come before the watch has begun, or replace the whole folder.
+            yield_on_timeout=True,
+            rust_timeout=2000,
+        )
+        try:
+            while in_a_thread(next, edits, None) is not None and not self._is_stopping:
+                if (digest := in_a_thread(_digests, self._folder)) != self._seen:
+                    self._seen = digest
+                    self._reload()
+        except (OSError, RuntimeError) as error:
+            self._log.emit(LogEvent.RELOAD_FAILED, message=f"Cannot watch for edits: {error}")
+
+    def _reload(self) -> None:
+        started_at, folder = time.monotonic(), next(self._folders)
+        try:
+            folder.mkdir(parents=True)
+            model = self._pool.model
+            if self._seen.others != self._loaded.others:
+                settings = self._settings_for({})
+                model = prepare_model(str(self._folder), folder, self._log, settings, in_a_thread)
+            if self._is_stopping:
+                return
+            pool = self._start(model)
+            gevent.wait([pool.has_started, pool.exit_status], count=1)
+            if not pool.has_started.is_set():
+                raise StartError(pool.reporter.last_failed_start.get("message", "It was stopped."))
+        except (StartError, OSError) as error:
+            hint = None if self._pool.exit_status.ready() else "The earlier code is still served."
+            self._log.emit(LogEvent.RELOAD_FAILED, message=str(error), hint=hint)
+            return
+        earlier, self._pool, self._loaded = self._pool, pool, self._seen
+        pool.set_paused(self._is_paused)
+        self._log.emit(LogEvent.RELOADED, load_ms=to_ms(time.monotonic() - started_at))
+        gevent.spawn(earlier.stop_after_callers)
+
+
+class _PoolLog(LabelledLog):
+    """Only the pool that is serving speaks for the server's health."""
+
+    def __init__(self, log: Log, is_serving: Callable[[], bool]) -> None:
+        super().__init__(log)
+        self._is_serving = is_serving
+
+    def emit(self, event: LogEvent, level: Level | None = None, **fields: Any) -> Event:
+        if event is LogEvent.HEALTH_CHANGED and not self._is_serving():
+            return {}
+        return super().emit(event, level, **fields)
+
+
+class _Digests(NamedTuple):
+    code: bytes
+    others: bytes  # A change to these means running pip or reading the configuration again.
+
+
+def _digests(folder: Path) -> _Digests:
+    """By content, since a handler may unpack the same code at each load."""
+    code, others = hashlib.sha256(), hashlib.sha256()
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for path in (Path(parent, name) for name in sorted(names) if name.endswith(_SUFFIXES)):
+            with suppress(OSError):
+                digest = code if path.suffix == ".py" else others
+                digest.update(b"%s\0%s\0" % (bytes(path), path.read_bytes()))
+    return _Digests(code.digest(), others.digest())

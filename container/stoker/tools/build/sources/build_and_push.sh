@@ -1,0 +1,1 @@
+../../../../../build_and_push.sh
