@@ -1,11 +1,15 @@
 """What the benchmarks share: model folders, clocks and tables."""
 
+import math
 import os
 import platform
+import random
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -13,6 +17,7 @@ import torch
 from tests.harness import make_model
 
 HANDLERS = Path(__file__).parent / "handlers"
+_SPIN = "import time\nend = time.time() + 1800\nwhile time.time() < end: pass"
 
 
 @contextmanager
@@ -55,3 +60,21 @@ def machine():
     cpu = models[0].partition(": ")[2] if models else platform.machine()
     cores = len(os.sched_getaffinity(0))
     return f"{cores} cores ({cpu}), Python {platform.python_version()}, torch {torch.__version__}"
+
+
+def paired_ratio(ours, theirs):
+    """The geometric mean of each round's ratio, and its 95% interval by the bootstrap."""
+    logs = [math.log(one / other) for one, other in zip(ours, theirs, strict=True)]
+    draws = random.Random(0)
+    means = [statistics.fmean(draws.choices(logs, k=len(logs))) for _ in range(2000)]
+    middle, low, high = statistics.fmean(logs), percentile(means, 0.025), percentile(means, 0.975)
+    return math.exp(middle), math.exp(low), math.exp(high)
+
+
+@contextmanager
+def busy_cores(count):
+    with ExitStack() as stack:
+        for _ in range(count):
+            process = stack.enter_context(subprocess.Popen([sys.executable, "-c", _SPIN]))
+            stack.callback(process.kill)
+        yield

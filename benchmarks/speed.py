@@ -17,13 +17,14 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import chart, footprint
-from benchmarks.common import heading, machine, ms_since, row, spread
-from benchmarks.peers.servers import COMMANDS, HEADERS, HERE, Peer, Work, environ_for
+from benchmarks import chart, contention, footprint
+from benchmarks.common import busy_cores, heading, machine, ms_since, paired_ratio, row, spread
+from benchmarks.peers.servers import COMMANDS, HEADERS, HERE, Peer, Work, checkout, environ_for
 from tests.harness import PHOTO
 
 BARE_LOOP = "bare loop"
 JVM_WARM_UP_S = 16
+COSTS = "{p99_ms:,.1f} ms|{front_us:,.0f}, {worker_us:,.0f}|{busy:.0%}|{batch_size:.1f}"
 
 ROW = json.dumps([round(random.Random(index).random(), 2) for index in range(1024)]).encode()
 SENTENCE = b'"A stoker tends the fire that keeps the engine of a ship running through the night."'
@@ -31,21 +32,35 @@ WORKS = {
     "noop": Work("Small JSON no-op, 16 connections", "noop", b'{"value": 1}', 16),
     "echo": Work("5 MB echo, 1 connection", "echo", random.Random(0).randbytes(5 * 2**20), 1),
     "mlp": Work("4x1024 MLP, 32 connections", "mlp", ROW, 32, batch_size=32),
-    "minilm": Work("MiniLM embeddings, 32 connections", "minilm", SENTENCE, 32, 32, seconds=6),
+    "minilm": Work("MiniLM embeddings, 32 connections", "minilm", SENTENCE, 32, 32, seconds=3),
     "resnet": Work(
-        "ResNet-50 on JPEGs, 8 connections", "resnet", PHOTO.read_bytes(), 8, 4, seconds=10
+        "ResNet-50 on JPEGs, 8 connections", "resnet", PHOTO.read_bytes(), 8, 4, seconds=5
     ),
+    "overlap": Work("10 ms of decoding, 10 ms on a device", "twosteps", b"1", 8, workers=3),
+    "noop-busy": Work("No-op, with one core busy", "noop", b'{"value": 1}', 16, busy_cores=1),
 }
+# The others have no stages, and are given one worker.
+ONLY = {"overlap": "mosec"}
 
 
 def load(peer, body_file, seconds):
     url = f"http://127.0.0.1:{peer.port}{peer.path}"
     options = f"-t1 -c{peer.work.connections} -d{seconds}s --timeout 60s".split()
     command = ["wrk", *options, "-s", Path(__file__).with_name("wrk.lua"), url]
-    output = subprocess.check_output(command, env=os.environ | {"BODY": body_file}, text=True)
+    (before, _), started_at = peer.totals(), time.monotonic()
+    with busy_cores(peer.work.busy_cores):
+        output = subprocess.check_output(command, env=os.environ | {"BODY": body_file}, text=True)
+    took_s, (totals, workers) = time.monotonic() - started_at, peer.totals()
+    totals.subtract(before)
     result = json.loads(output.splitlines()[-1])
     assert not result["errors"], f"{peer.name} failed requests:\n{output}"
-    return result
+    items = max(1, totals["items"])
+    return result | {
+        "front_us": totals["front_cpu_s"] / items * 1e6,
+        "worker_us": totals["worker_cpu_s"] / items * 1e6,
+        "busy": totals["device_s"] / took_s or totals["handler_s"] / took_s / workers,
+        "batch_size": items / max(1, totals["batches"]),
+    }
 
 
 def echo(peer, body_file, seconds):
@@ -84,7 +99,7 @@ def in_turn(items, round_number):
     return items[first:] + items[:first]
 
 
-def compare(work, options):
+def compare(work, servers, options):
     """For each server, a list of results: one for each round."""
     measure, results = echo if work.workload == "echo" else load, defaultdict(list)
     with ExitStack() as stack:
@@ -92,14 +107,14 @@ def compare(work, options):
         Path(body_file).write_bytes(work.body)
         bare_loop = work.batch_size > 1 and start_bare_loop(stack, work, body_file, options)
         peers = []
-        for name in options.servers:
+        for name in servers:
             peer = Peer(name, work, options.peers_venv, options.device, options.batch_delay_ms)
             peers.append(stack.enter_context(closing(peer)))
             assert agree(peer.first_answer, peers[0].first_answer), f"{name} answers differently"
             is_cold = name == "TorchServe" and work.workload in ("noop", "mlp")
             with peer.running():
                 measure(peer, body_file, JVM_WARM_UP_S if is_cold else 1)
-        for round_number in range(options.rounds):
+        for round_number in range(max(3, options.rounds // work.seconds)):
             for peer in in_turn(peers, round_number):
                 with peer.running():
                     results[peer.name].append(measure(peer, body_file, work.seconds))
@@ -110,7 +125,7 @@ def compare(work, options):
 
 def compare_starts(options):
     results = defaultdict(list)
-    for round_number in range(options.rounds):
+    for round_number in range(max(3, options.rounds // 4)):
         for name in in_turn(options.servers, round_number):
             with closing(Peer(name, WORKS["mlp"], options.peers_venv, options.device, 1)) as peer:
                 results[name].append({"start_s": peer.start_s})
@@ -124,21 +139,23 @@ def show(title, results):
         for pair in (("rate", "/s"), ("latency_ms", "ms"), ("start_s", "s"))
         if pair[0] in results["Stoker"][0]
     )
-    medians = {name: statistics.median(run[key] for run in runs) for name, runs in results.items()}
-    speedups = {
-        name: (medians["Stoker"] / median) ** (1 if key == "rate" else -1)
-        for name, median in medians.items()
-    }
     print(f"\n### {title}\n")
-    heading("Server", "Measured", "p99", "Stoker's speed over it")
+    is_load = key == "rate"
+    more = ("p99", "CPU µs a request: front, worker", "Busy", "Batch") if is_load else ()
+    heading("Server", "Measured", "Stoker's speed over it", *more)
+    speedups = {}
     for name, runs in results.items():
-        p99 = spread([run["p99_ms"] for run in runs]) if "p99_ms" in runs[0] else ""
-        row(name, spread([run[key] for run in runs], unit), p99, f"{speedups[name]:.2f}x")
+        ours, theirs = ([run[key] for run in each] for each in (results["Stoker"], runs))
+        speedups[name], low, high = paired_ratio(*((ours, theirs) if is_load else (theirs, ours)))
+        ratio = "" if name == "Stoker" else f"{speedups[name]:.2f} ({low:.2f}-{high:.2f})"
+        medians = {field: statistics.median(run[field] for run in runs) for field in runs[0]}
+        costs = COSTS.format(**medians).split("|") if "busy" in medians else [""] * len(more)
+        row(name, spread(theirs, unit), ratio, *costs)
     return speedups
 
 
 def main():
-    parts = [*WORKS, "start", "footprint"]
+    parts = [*WORKS, "start", "footprint", "contention"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers-venv", required=True)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -146,23 +163,29 @@ def main():
     parser.add_argument(
         "--peers", nargs="*", choices=list(COMMANDS)[1:], default=list(COMMANDS)[1:]
     )
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--checkouts", nargs="*", default=[], help="Other trees of Stoker.")
+    parser.add_argument("--rounds", type=int, default=20, help="Fewer, where a round is longer.")
     parser.add_argument("--batch-delay-ms", type=int, default=10, help="For the peers that wait.")
     parser.add_argument("--chart", type=Path, help="Draw the ratios to this SVG file.")
     options = parser.parse_args()
-    options.servers = ["Stoker", *options.peers]
+    COMMANDS.update({folder: checkout(folder) for folder in options.checkouts})
+    options.servers = ["Stoker", *options.checkouts, *options.peers]
     if not shutil.which("wrk") or ("TorchServe" in options.peers and not shutil.which("java")):
         sys.exit("This needs wrk and Java 17. On Debian: apt-get install wrk default-jre-headless")
 
-    print(f"{machine()}, on the {options.device}. Median (least-most) of {options.rounds} rounds.")
+    print(f"{machine()}, on the {options.device}. Medians (least-most), ratios (95% interval).")
     speedups = {}
-    for work in (work for name, work in WORKS.items() if name in options.only):
-        speedups[work.title] = show(work.title, compare(work, options))
+    for name, work in (each for each in WORKS.items() if each[0] in options.only):
+        left_out = [peer for peer in options.peers if ONLY.get(name, peer) != peer]
+        servers = [server for server in options.servers if server not in left_out]
+        speedups[work.title] = show(work.title, compare(work, servers, options))
     if "start" in options.only:
         title = "Process start to first answer"
         speedups[title] = show(title, compare_starts(options))
     if "footprint" in options.only:
         footprint.report()
+    if "contention" in options.only:
+        contention.report()
     if options.chart:
         chart.draw(speedups, options.chart)
 

@@ -21,9 +21,18 @@ class Worker(mosec.Worker):
         return self.work.encode(data)
 
 
+class Decoder(Worker):
+    """The first of two stages, where a workload's decoding is worth a process of its own."""
+
+    def forward(self, data):
+        return data
+
+
 if __name__ == "__main__":
     server = mosec.Server()
     wait_ms = int(os.environ["BENCH_BATCH_DELAY_MS"])
+    if os.environ["BENCH_WORKLOAD"] == "twosteps":
+        server.append_worker(Decoder, num=2, route="/invocations")
     server.append_worker(
         Worker, max_batch_size=BATCH_SIZE, max_wait_time=wait_ms, route="/invocations"
     )

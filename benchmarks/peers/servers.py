@@ -7,6 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from array import array
+from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +30,9 @@ class Work:
     body: bytes
     connections: int
     batch_size: int = 1
-    seconds: int = 3
+    seconds: int = 1  # Of a round.
+    workers: int = 1  # Stoker's.
+    busy_cores: int = 0  # Kept so by other processes.
     timeout_s: int = 3600  # Longer than any server is kept paused.
     model: str = ""
 
@@ -57,9 +61,19 @@ def environ_for(work, device, delay_ms=0):
 
 def stoker(peer):
     shutil.copy(HERE / "for_stoker.py", peer.folder / "inference.py")
-    settings = [f"--port={peer.port}", f"--device={peer.device}", "--workers=1"]
+    settings = [f"--port={peer.port}", f"--device={peer.device}", f"--workers={peer.work.workers}"]
     settings += [f"--max-batch-size={peer.work.batch_size}", f"--deadline-s={peer.work.timeout_s}"]
     return [*STOKER, "serve", peer.folder, *settings]
+
+
+def checkout(folder):
+    """Stoker as it is in another working tree."""
+
+    def command(peer):
+        roots = [Path(folder, root).absolute() for root in ("container", "handler", "infra")]
+        return ["env", f"PYTHONPATH={':'.join(map(str, [*roots, HERE]))}", *stoker(peer)]
+
+    return command
 
 
 def flask(worker_class):
@@ -145,7 +159,7 @@ class Peer:
         (self.port,), self.path, self.health_path = free_ports(1), "/invocations", "/ping"
         command = [*launcher, *COMMANDS[name](self)]
         environ = environ_for(work, device, delay_ms)
-        environ |= dict.fromkeys(("TMPDIR", "TEMP"), str(self.folder))
+        environ |= dict.fromkeys(("TMPDIR", "TEMP", "BENCH_FOLDER"), str(self.folder))
         environ["PATH"] = f"{self.bin}:{environ['PATH']}"
         started_at = time.monotonic()
         with (self.folder / "log").open("w") as log:
@@ -181,6 +195,20 @@ class Peer:
             with suppress(psutil.NoSuchProcess):
                 self._seen.update(process.children(recursive=True))
         return sorted(self._seen, key=lambda process: process.pid)
+
+    def totals(self):
+        """CPU time and the workload's counters so far, and how many processes run the workload."""
+        files = {int(path.name[9:]): path for path in self.folder.glob("counters-*")}
+        totals = Counter()
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                totals["worker_cpu_s" if process.pid in files else "front_cpu_s"] += sum(
+                    process.cpu_times()[:2]
+                )
+        for path in files.values():
+            names = ("handler_s", "device_s", "batches", "items")
+            totals.update(dict(zip(names, array("d", path.read_bytes()), strict=True)))
+        return totals, len(files)
 
     def pause(self):
         self._each(psutil.Process.suspend)

@@ -1,9 +1,13 @@
 """The work that every server is given. Each server's adapter calls these and adds nothing."""
 
+import fcntl
 import io
 import json
+import mmap
 import os
 import runpy
+import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -88,10 +92,62 @@ class ResNet(Noop):
         return self.network(batch).logits.argmax(dim=1).tolist()
 
 
+class TwoSteps(Noop):
+    """10 ms of decoding on a core, then 10 ms on a device that runs one call at a time.
+
+    The device is a lock and a sleep, so that every server can share it among its processes.
+    """
+
+    def decode(self, body):
+        ends_at = time.thread_time() + 0.01
+        while time.thread_time() < ends_at:
+            pass
+        return json.loads(body)
+
+    def predict(self, items):
+        with Path(os.environ["BENCH_FOLDER"], "device").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            started_at = time.perf_counter()
+            time.sleep(0.01)
+            counters()[DEVICE_S] += time.perf_counter() - started_at
+        return items
+
+
+HANDLER_S, DEVICE_S, BATCHES, ITEMS = range(4)
+_counters = []  # Made at the first request, which is after any fork.
+
+
+def counters():
+    """This process's totals, in a file where the benchmark can read them."""
+    if not _counters:
+        path = Path(os.environ["BENCH_FOLDER"], f"counters-{os.getpid()}")
+        path.write_bytes(bytes(32))
+        with path.open("r+b") as file:
+            _counters.append(memoryview(mmap.mmap(file.fileno(), 32)).cast("d"))
+    return _counters[0]
+
+
+def timed(step, is_prediction=False):
+    def call(value):
+        started_at, totals = time.perf_counter(), counters()
+        result = step(value)
+        totals[HANDLER_S] += time.perf_counter() - started_at
+        if is_prediction:
+            totals[BATCHES] += 1
+            totals[ITEMS] += len(value)
+        return result
+
+    return call
+
+
 def device():
     return os.environ["BENCH_DEVICE"]
 
 
 def load():
-    kinds = {kind.__name__.lower(): kind for kind in (Noop, Echo, Faulty, Mlp, MiniLm, ResNet)}
-    return kinds[os.environ["BENCH_WORKLOAD"]]()
+    kinds = (Noop, Echo, Faulty, Mlp, MiniLm, ResNet, TwoSteps)
+    work = {kind.__name__.lower(): kind for kind in kinds}[os.environ["BENCH_WORKLOAD"]]()
+    if os.environ.get("BENCH_FOLDER"):
+        work.decode, work.encode = timed(work.decode), timed(work.encode)
+        work.predict = timed(work.predict, is_prediction=True)
+    return work

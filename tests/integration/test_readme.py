@@ -63,7 +63,7 @@ def test_the_check_passes_the_example_on_every_topic(run):
     assert "layout ok The handler is code/inference.py, in the pytorch dialect." in text
     for topic in ("load", "pre-fork", "latency", "peak memory", "next answer", "reply size"):
         assert f"{topic} ok" in text
-    assert text.endswith("Recommended settings: no change.")
+    assert "Recommended settings: no change. For speed, `stoker tune`" in text
 
 
 def test_the_batch_job_works(run, tmp_path):

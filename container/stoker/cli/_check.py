@@ -179,3 +179,4 @@ def _show(findings: list[tuple[str, Finding]], outcome: str, settings: dict[str,
     console.print("Recommended settings:" + ("" if settings else " no change."))
     for variable, value in settings.items():
         console.print(f"  {variable}={value}")
+    console.print("For speed, `stoker tune` finds the best workers, batch size and threads.")

@@ -257,6 +257,12 @@ class ModelSettings:
     max_requests: int | None = _setting(
         None, _or_word(_whole(1), "off"), "Requests after which a worker is recycled."
     )
+    threads: int | None = _setting(
+        None,
+        _or_word(_whole(1, 1024), "auto"),
+        "torch's threads in each worker. `auto` is `OMP_NUM_THREADS`, or else the worker's share "
+        "of the cores.",
+    )
     max_batch_size: int | None = _setting(
         None,
         _or_word(_whole(1, MAX_BATCH_SIZE), "auto"),

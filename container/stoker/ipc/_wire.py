@@ -131,6 +131,7 @@ class Load(Message):
     workers_per_gpu: int = 1  # At most, spares included.
     model_name: str | None = None  # If it shares the server with other models.
     environ: dict[str, str] = {}  # What a fork of the root template has still to be given.
+    overrides_threads: bool = False  # `threads` is the user's choice, over OMP_NUM_THREADS.
 
 
 class ForkTemplates(Message):

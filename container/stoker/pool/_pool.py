@@ -278,7 +278,9 @@ class Pool:
             model_dir=self.model.folder,
             device="cuda" if first.gpus else "cpu",
             stage=stage,
-            threads=max(1, self._host.cgroup.cores() // max(1, self.capacity)),
+            threads=self.settings.threads
+            or max(1, self._host.cgroup.cores() // max(1, self.capacity)),
+            overrides_threads=bool(self.settings.threads),
             cleanup_peak_bytes=int(self.settings.cleanup_peak_mb * MB),
             max_batch_size=self.settings.max_batch_size,
             dialect=self.settings.dialect,

@@ -55,7 +55,7 @@ def _load_and_fork(order: wire.Load, fds: wire.Descriptors, channel: Channel) ->
         run_worker(own_fds, loader, after_fork.heap, removals, after_fork.claim)
 
     os.environ.update(order.environ)
-    loader, after_fork = Loader(order), AfterFork(order.threads)
+    loader, after_fork = Loader(order), AfterFork(order.threads, order.overrides_threads)
     if order.model_name is not None:  # A load must give way to the models that are serving.
         oom_rank.set_rank(oom_rank.LOADING, by_growth=True)
     try:

@@ -2,5 +2,5 @@
 
 from stoker.ipc.parent._exit_reason import explain_exit, explain_stack
 from stoker.ipc.parent._output import Output
-from stoker.ipc.parent._pipe_readers import give_way
 from stoker.ipc.parent._process import Process
+from stoker.ipc.parent._turns import give_way

@@ -82,8 +82,3 @@ class Inbox(RawIOBase):
             self._waiter.switch(None)
         else:
             self._watcher.stop()
-
-
-def give_way() -> None:
-    """gevent.sleep(0) would not do: it looks at sockets and timers only once in 50 calls."""
-    gevent.sleep(1e-9)

@@ -18,7 +18,8 @@ from stoker.common import MB
 from stoker.ipc import _wire as wire
 from stoker.ipc._shared_state import SharedState, create_shared_state_file, read_record_mark
 from stoker.ipc.parent._output import Output, OutputParser
-from stoker.ipc.parent._pipe_readers import Inbox, Pipe, give_way
+from stoker.ipc.parent._pipe_readers import Inbox, Pipe
+from stoker.ipc.parent._turns import give_way
 from stoker.system import is_running, kill_process_tree
 
 _posix_spawn = get_original("os", "posix_spawn")

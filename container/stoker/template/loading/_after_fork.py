@@ -16,8 +16,9 @@ _NEVER = 2**30
 class AfterFork:
     """Made in the template before user code runs, and claimed by each worker."""
 
-    def __init__(self, threads: int) -> None:
-        self._threads = torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else threads
+    def __init__(self, threads: int, overrides_variable: bool = False) -> None:
+        is_chosen = "OMP_NUM_THREADS" in os.environ and not overrides_variable
+        self._threads = torch.get_num_threads() if is_chosen else threads
         # The first call starts a pool that torch itself remakes after a fork. Starting it now
         # keeps it from being blamed on the handler.
         torch.set_num_threads(self._threads)

@@ -1,7 +1,8 @@
 """The pre-flight drill of `stoker check`: measuring a model on a real server, and judging it."""
 
-from stoker.tools.check._answers import TOLERANCE
+from stoker.tools.check._answers import TOLERANCE, Answer, difference, in_common, without_clocks
 from stoker.tools.check._budget import Budget
+from stoker.tools.check._caller import Caller
 from stoker.tools.check._contrast import OtherServer
 from stoker.tools.check._drill import Drill, is_evidence
 from stoker.tools.check._findings import Finding, Terms, Verdict
