@@ -95,8 +95,10 @@ class Meter:
         self._reserved_peak_bytes = 0
         return self.latest
 
-    def measure(self, *, ran_out: bool = False, is_thorough: bool = False) -> Memory:
-        self._others.update(is_forced=is_thorough)
+    def measure(
+        self, *, ran_out: bool = False, is_thorough: bool = False, is_idle: bool = False
+    ) -> Memory:
+        self._others.update(is_forced=is_thorough, is_idle=is_idle)
         own_bytes, peak_bytes = self._host.take()
         children_bytes = self._others.children_bytes
         live, peak, reserved, reserved_peak = self._device.take_memory()
@@ -149,7 +151,7 @@ class Meter:
 
     def measure_again(self, *, is_thorough: bool = False, is_clean: bool = False) -> Memory:
         """New levels, with the peaks of the last job."""
-        last, now = self.latest, self.measure(is_thorough=is_thorough)
+        last, now = self.latest, self.measure(is_thorough=is_thorough, is_idle=not is_thorough)
         self.latest = replace(
             now,
             host_peak_bytes=max(last.host_peak_bytes, now.host_bytes),

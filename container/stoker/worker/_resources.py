@@ -18,6 +18,8 @@ from stoker.worker._temporary import TemporaryFolder
 # No healthy handler has this many, whatever the system would allow.
 _MOST = {"descriptors": 8192, "threads": 1024, "native_threads": 8192, "temporary_files": 10_000}
 _SHARE_OF_TIME = 0.01
+# Finding descendants means asking after every process, which many idle models would do in vain.
+_IDLE_INTERVAL_S = 120.0
 # While something grows, it is counted again before it has used this much of what is free.
 _SHARE_OF_FREE = 1 / 8
 _NOTABLE_STEP_BYTES = 8 * MB
@@ -28,15 +30,18 @@ class ResourceGauge:
         self._processes = processes
         self._folder = folder
         self._cgroup = Cgroup()
-        self._due_at = 0.0
+        self._due_at = self._idle_due_at = 0.0
+        self._is_steady = False
         self._jobs = self._due_after_jobs = 0
         self.resources: tuple[Resource, ...] = ()
         self.children_bytes = 0
 
-    def update(self, *, is_forced: bool = False) -> None:
-        """Call after each job. It counts only when that is due."""
-        self._jobs += 1
+    def update(self, *, is_forced: bool = False, is_idle: bool = False) -> None:
+        """Call after each job or check. It counts only when that is due."""
         started_at = time.monotonic()
+        if is_idle and self._is_steady and started_at < self._idle_due_at:
+            return
+        self._jobs, self._is_steady = self._jobs + 1, False
         if not (is_forced or self._jobs >= self._due_after_jobs or started_at >= self._due_at):
             return
         earlier = {each.name: each for each in self.resources}
@@ -53,6 +58,8 @@ class ResourceGauge:
         jobs_per_step = self._jobs / max(steps) if max(steps) > 0 else inf
         self._jobs, self._due_after_jobs = 0, int(min(2 * self._jobs, jobs_per_step))
         self._due_at = started_at + (time.monotonic() - started_at) / _SHARE_OF_TIME
+        self._is_steady = is_idle and max(steps) <= 0
+        self._idle_due_at = started_at + _IDLE_INTERVAL_S
 
     def _count(self, children: int) -> dict[str, int]:
         files, size_bytes = self._folder.usage()

@@ -44,7 +44,8 @@ def name_outputs(prediction: Any, wanted: list[str]) -> dict[str, Any]:
     """Outputs that have no names take those that the caller asks for."""
     is_list = isinstance(prediction, list) and bool(prediction)
     if is_list and all(isinstance(each, Mapping) for each in prediction):  # As pipelines give.
-        return {str(name): [each.get(name) for each in prediction] for name in prediction[0]}
+        names = dict.fromkeys(name for each in prediction for name in each)
+        return {str(name): [each.get(name) for each in prediction] for name in names}
     if isinstance(prediction, Mapping):
         return {str(name): value for name, value in prediction.items() if value is not None}
     is_several = is_list and all(isinstance(each, torch.Tensor) for each in prediction)
@@ -54,6 +55,8 @@ def name_outputs(prediction: Any, wanted: list[str]) -> dict[str, Any]:
     numbers = [name.rpartition("_")[2] for name in wanted]  # As in OUTPUT__1 and output_1.
     if wanted and by_number.keys() >= set(numbers):
         return {name: by_number[number] for name, number in zip(wanted, numbers, strict=True)}
+    if len(wanted) == len(prediction) and not any(map(str.isdecimal, numbers)):
+        return dict(zip(wanted, prediction, strict=True))
     return {f"output_{number}": value for number, value in by_number.items()}
 
 

@@ -31,18 +31,20 @@ def import_handler(context: Context, dialect: str = "auto") -> Handler:
     with naming_remedies():
         handler = _import(folder, context, dialect)
     used = Path(handler.path) if handler.path else None
-    imported = {
-        getattr(each, "__dict__", {}).get("__file__") for each in list(sys.modules.values())
-    }
     for home in {folder, Path(fetched_folder() or folder)}:
         for path in find_other_handlers(home, used):
-            if str(path) not in imported:
+            if not _is_imported(path):
                 _log.warning(
                     "%s looks like a handler, but the model is served by %s, in the %s dialect. "
                     "The dialect setting and SAGEMAKER_PROGRAM choose another.",
                     *(path, used or "the defaults", handler.dialect),
                 )
     return handler
+
+
+def _is_imported(path: Path) -> bool:
+    modules = list(sys.modules.values())
+    return any(getattr(each, "__dict__", {}).get("__file__") == str(path) for each in modules)
 
 
 def _import(folder: Path, context: Context, dialect: str) -> Handler:

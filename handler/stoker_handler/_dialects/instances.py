@@ -12,7 +12,7 @@ from stoker_handler._codecs.json_ import Lines, read_json, write_json
 from stoker_handler._context import Context
 from stoker_handler._dialects.protocol import Handler
 from stoker_handler._errors import BadInput
-from stoker_handler._media_types import BINARY, JSON, JSON_LINES_TYPES
+from stoker_handler._media_types import BINARY, JSON, JSON_LINES_TYPES, bare_type
 from stoker_handler._protocol import HandlerRequest, Result
 
 _IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
@@ -61,7 +61,7 @@ class InstancesCodec:
                 )
         elif isinstance(plan, list):
             bodies = (self._body(*pair, context) for pair in zip(prediction, plan, strict=True))
-            predictions = list(map(_as_json, bodies))
+            predictions = list(map(_as_json, bodies, plan))
         else:
             return self._handler.encode(prediction, request, context)
         request.set_reply_header("Content-Type", JSON)
@@ -97,9 +97,11 @@ def _part_of(
     )
 
 
-def _as_json(body: bytes) -> bytes:
-    with suppress(BadInput):
-        return write_json(read_json(body))
+def _as_json(body: bytes, part: HandlerRequest) -> bytes:
+    types = (value for name, value in part.reply_headers.items() if name.lower() == "content-type")
+    if bare_type(next(types, None)) != "text/plain":
+        with suppress(BadInput):
+            return write_json(read_json(body))
     with suppress(UnicodeDecodeError):
         return write_json(body.decode())
     return write_json({"b64": base64.b64encode(body).decode()})

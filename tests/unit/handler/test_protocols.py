@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+from stoker_handler._codecs.inference_replies import name_outputs
 from tests.local_handler import request, torchscript, torchserve_files
 from tests.unit.handler.test_scripts import DOUBLE, NO_MODEL
 
@@ -130,3 +131,16 @@ def test_each_instance_gets_its_prediction(load, monkeypatch, files, instances, 
     sent = request({"instances": instances, "parameters": {"k": 2}})
     sent.operation = "instances"
     assert load(files).batch(sent)[0].json == {"predictions": predictions}
+
+
+@pytest.mark.parametrize(
+    ("prediction", "wanted", "named"),
+    [
+        ([{"a": 1}, {"a": 2, "b": 3}], [], {"a": [1, 2], "b": [None, 3]}),
+        ((1, 2), ["logits", "hidden"], {"logits": 1, "hidden": 2}),
+        ((1, 2), ["OUTPUT__1", "OUTPUT__0"], {"OUTPUT__1": 2, "OUTPUT__0": 1}),
+        ((1, 2), ["hidden"], {"output_0": 1, "output_1": 2}),
+    ],
+)
+def test_outputs_are_named_without_loss_or_guess(prediction, wanted, named):
+    assert name_outputs(prediction, wanted) == named

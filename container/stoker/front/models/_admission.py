@@ -17,6 +17,8 @@ _OUT_OF_MEMORY = re.compile(
     r"out of memory|MemoryError|allocate memory|Too many open files|No space left|MB free",
     re.IGNORECASE,
 )
+# In torch's words, and in our own.
+_WANTED_ON_THE_HOST = re.compile(r"allocate (\d{1,30}) bytes|about (\d{1,30}) MB of host")
 
 
 class Need(NamedTuple):
@@ -72,3 +74,12 @@ def load_failure(failed_start: Mapping[str, Any]) -> Failure:
     message = failed_start.get("message", "The model's load was stopped.")
     is_short = failed_start.get("oom_killed") or _OUT_OF_MEMORY.search(message)
     return Failure("out_of_memory" if is_short else "load_failed", message)
+
+
+def could_fit(failure: Failure, limit_bytes: int) -> bool:
+    """Whether unloading other models might mend this failure."""
+    wanted = _WANTED_ON_THE_HOST.search(failure.message)
+    wanted_bytes = (
+        int(wanted[1] or 0) + int(wanted[2] or 0) * MB // _LOAD_PEAK_FACTOR if wanted else 0
+    )
+    return failure.code == "out_of_memory" and wanted_bytes <= limit_bytes

@@ -29,7 +29,7 @@ class Models(Protocol):
     def find_or_load(self, name: str | None, version: str | None = None) -> Pool:
         """The pool for a call. `name` is None if the call names no model."""
 
-    def note_out_of_memory(self, pool: Pool) -> None: ...
+    def note_out_of_memory(self, pool: Pool, failure: Failure) -> None: ...
 
     def set_paused(self, is_paused: bool) -> None: ...
 
@@ -67,7 +67,7 @@ class OneModel:
     def find_or_load(self, name: str | None, version: str | None = None) -> Pool:
         return self._pool if name is None else self.find(name, version)
 
-    def note_out_of_memory(self, pool: Pool) -> None:
+    def note_out_of_memory(self, pool: Pool, failure: Failure) -> None:
         """There is no other model that could make room."""
 
     def set_paused(self, is_paused: bool) -> None:

@@ -92,13 +92,17 @@ class Registry:
             while not (entry := self._entries.get(name)) or entry.state != "loaded":
                 if not entry:
                     path = find_in_store(self._store, name)
+                    if twin := self._loaded_on_demand(path):  # It was named in another way.
+                        name = twin.name
+                        continue
                     entry = self._begin(name, str(path), path, is_on_demand=True)
                 self._await_turn(entry)
         return self.find(name, version)
 
-    def note_out_of_memory(self, pool: Pool) -> None:
+    def note_out_of_memory(self, pool: Pool, failure: Failure) -> None:
         """As the host would, make room for the caller's next try."""
-        gevent.spawn(self._evict_one, but=pool)
+        if _admission.could_fit(failure, self._host.cgroup.limit_bytes()):
+            gevent.spawn(self._evict_one, but=pool)
 
     def set_paused(self, is_paused: bool) -> None:
         self._is_paused = is_paused
@@ -175,6 +179,9 @@ class Registry:
         self._entries[name], entry.life = entry, gevent.spawn(self._live, entry)
         return entry
 
+    def _loaded_on_demand(self, path: Path) -> Entry | None:
+        return next((e for e in self._entries.values() if e.is_on_demand and e.path == path), None)
+
     def _await_turn(self, entry: Entry) -> None:
         """Wait for its load, whose failure is raised, or for its unload."""
         entry.waiters += 1
@@ -218,8 +225,8 @@ class Registry:
             while failure := self._start(
                 entry, replace(model, name=entry.name), settings, size_bytes
             ):
-                is_short = failure.code == "out_of_memory"
-                if not (is_short and entry.is_on_demand and self._make_room(entry)):
+                could_fit = _admission.could_fit(failure, self._host.cgroup.limit_bytes())
+                if not (could_fit and entry.is_on_demand and self._make_room(entry)):
                     return failure
         except Failure as error:
             return error

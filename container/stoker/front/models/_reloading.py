@@ -127,11 +127,11 @@ class ReloadingModel(OneModel):
                 raise StartError(pool.reporter.last_failed_start.get("message", "It was stopped."))
         except (StartError, OSError) as error:
             hint = None if self._pool.exit_status.ready() else "The earlier code is still served."
-            self._log.emit(LogEvent.RELOAD_FAILED, message=str(error), hint=hint)
+            self._pool.reporter.note(LogEvent.RELOAD_FAILED, message=str(error), hint=hint)
             return
         earlier, self._pool, self._loaded = self._pool, pool, self._seen
         pool.set_paused(self._is_paused)
-        self._log.emit(LogEvent.RELOADED, load_ms=to_ms(time.monotonic() - started_at))
+        pool.reporter.note(LogEvent.RELOADED, load_ms=to_ms(time.monotonic() - started_at))
         gevent.spawn(earlier.stop_after_callers)
 
 

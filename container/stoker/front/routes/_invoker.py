@@ -80,7 +80,7 @@ class Invoker:
             self._finish(connection, invocation, pool)
         if isinstance(part, Failure):
             if part.code == "out_of_memory":
-                self._models.note_out_of_memory(pool)
+                self._models.note_out_of_memory(pool, part)
             return explain(part, request.id)
 
         reply_headers = [

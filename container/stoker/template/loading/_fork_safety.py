@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -46,7 +46,7 @@ class ForkInspector:
     """Compares the process with how it was before any user code ran."""
 
     def __init__(self) -> None:
-        _stop_what_restarts_itself()
+        _stop_what_restarts_itself(())
         self._threads = set(_threads())
         self._fds = set(open_descriptors())
         self._shared_memory = _shared_memory()
@@ -56,7 +56,7 @@ class ForkInspector:
             return Taint("initialised CUDA, which does not survive a fork", "cuda_initialised")
         if children := psutil.Process().children():
             return Taint(f"started a child process (pid {children[0].pid})")
-        _stop_what_restarts_itself()
+        _stop_what_restarts_itself(self._threads)
         return self._shared_descriptor() or self._missed_thread() or self._shared_object()
 
     def files_being_read(self) -> list[int]:
@@ -83,9 +83,9 @@ class ForkInspector:
         return None
 
     def _shared_object(self) -> Taint | None:
-        if _shared_memory() - self._shared_memory:
+        if is_any_new := bool(_shared_memory() - self._shared_memory):
             gc.collect()
-        for _, path in _shared_memory() - self._shared_memory:
+        for _, path in _shared_memory() - self._shared_memory if is_any_new else ():
             # A worker that was killed while it held such a lock would block every later one.
             what = "a lock" if path.startswith("/dev/shm/sem.") else "writable memory"
             return Taint(f"made {what} that every worker would share")
@@ -110,11 +110,13 @@ class ForkInspector:
         return None
 
 
-def _stop_what_restarts_itself() -> None:
+def _stop_what_restarts_itself(known_threads: Collection[int | None]) -> None:
     """Stop helpers that their libraries bring back on demand, so that they count for nothing."""
     stop_progress_monitors()
     _localise_progress_lock()
     close_hub_connection()
+    if Path("/proc/self/task").exists() and _threads().keys() <= {*known_threads}:
+        return  # No pool has started, and the rest costs a good part of a small model's load.
     # A forked child waits for ever on the parent's OpenMP pool unless it was stopped first.
     for library in _loaded_libraries("libgomp", "libomp", "libiomp"):
         with suppress(OSError, AttributeError):
@@ -156,26 +158,26 @@ def fork() -> int:
 
 
 def _loaded_libraries(*prefixes: str) -> set[str]:
-    paths = {path for _, _, path in _mappings()} or {"libgomp.so.1"}
-    return {path for path in paths if Path(path).name.startswith(prefixes)}
+    paths = {path for _, path in _mappings("r-xp")} or {"libgomp.so.1"}
+    return {path for path in paths if path.rpartition("/")[2].startswith(prefixes)}
 
 
 def _shared_memory() -> set[tuple[str, str]]:
     return {
         (addresses, path)
-        for addresses, access, path in _mappings()
-        if access == "rw-s" and path.startswith(("/dev/shm/", "/dev/zero"))
+        for addresses, path in _mappings("rw-s")
+        if path.startswith(("/dev/shm/", "/dev/zero"))
     }
 
 
-def _mappings() -> list[tuple[str, str, str]]:
-    """The addresses, access and path of each mapped file."""
+def _mappings(access: str) -> list[tuple[str, str]]:
+    """The addresses and path of each file that is mapped so."""
     try:
         lines = Path("/proc/self/maps").read_text(errors="replace").split("\n")
     except OSError:
         return []
-    rows = (line.split(maxsplit=5) for line in lines if "/" in line)
-    return [(row[0], row[1], row[-1]) for row in rows]
+    rows = (line.split(maxsplit=5) for line in lines if access in line and "/" in line)
+    return [(row[0], row[-1]) for row in rows if row[1] == access]
 
 
 def _threads() -> dict[int | None, str]:
