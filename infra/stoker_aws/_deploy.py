@@ -155,9 +155,10 @@ class Removal:
         mode, name = self.state.tags[MODE_TAG], self.stack.endpoint_name
         teardown = Teardown(self.account, name, has_component=mode == SCALE_TO_ZERO)
         # A creation may have failed because the name was taken, and that endpoint is not ours.
-        if is_ours := mode in LIMITS and not self.state.was_never_created:
+        if may_be_ours := mode in LIMITS and not self.state.was_never_created:
             teardown.await_rest()
-            if (deployed := self.stack.deployed(self.state)) and deployed.needs_role_for_clean_up:
+            deployed = self.stack.deployed(self.state) if self.state.is_whole else None
+            if deployed and deployed.needs_role_for_clean_up:
                 teardown.delete_ahead_of_role()
         self.stack.delete(self.state)
         for group in self.log_groups:
@@ -165,5 +166,5 @@ class Removal:
                 self.account.client("logs").delete_log_group(logGroupName=group)
         if self.uploads is not None:
             model_data.remove_uploads(self.account, self.state.tags[BUCKET_TAG], self.uploads)
-        if is_ours:
+        if may_be_ours:
             teardown.check_it_has_gone()

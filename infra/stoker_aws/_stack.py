@@ -26,6 +26,11 @@ class State(NamedTuple):
     tags: dict[str, str]
 
     @property
+    def is_whole(self) -> bool:
+        """Every resource was made, so whatever has one of their names is the stack's own."""
+        return self.status.startswith(("CREATE_COMPLETE", "UPDATE_"))
+
+    @property
     def was_never_created(self) -> bool:
         """Such a stack cannot be updated, only deleted."""
         return self.status in ("ROLLBACK_COMPLETE", "ROLLBACK_FAILED", "CREATE_FAILED")

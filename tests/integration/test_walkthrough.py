@@ -23,7 +23,7 @@ def test_it_leads_from_the_symptom_to_the_mended_handler(serve, tmp_path):
         elif command.startswith("stoker logs"):
             (tmp_path / "server.log").write_text(server.log)
         if not command.endswith("&"):
-            command += " --budget-s=1; test $? -le 1" * command.startswith("stoker check")
+            command += "; test $? -le 1" * command.startswith("stoker check")
             options = {"cwd": tmp_path, "env": environ, "timeout": 2 * PATIENCE_S, "text": True}
             output = subprocess.check_output(command, shell=True, **options)
             said.setdefault(" ".join(command.split()[:2]), []).append(" ".join(output.split()))

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from stoker._logs import printable
 from stoker.cli._aws import (
@@ -130,6 +131,15 @@ def _build_image(
         raise AwsError(f"{error} To use an image that is in ECR already, give --image.") from None
 
 
+def _flags_left_out() -> set[str]:
+    context = click.get_current_context()
+    return {
+        each.opts[0]
+        for each in context.command.params
+        if context.get_parameter_source(str(each.name)) is ParameterSource.DEFAULT
+    } - {"--image", "--ami"}  # These two have defaults that move on.
+
+
 def _review(deployment: Deployment, changes: list[Change], *, may_ask: bool) -> None:
     """A setting that goes back to the mode's default is as good as removed."""
     if changes:
@@ -138,7 +148,8 @@ def _review(deployment: Deployment, changes: list[Change], *, may_ask: bool) -> 
     for name, before, after in changes:
         before_text, after_text = ("not set" if each is None else each for each in (before, after))
         say(f"  {name}: {before_text} -> {after_text}")
-        if after is None or (name in deployment.environment and name not in deployment.hosting.env):
+        is_default = name in deployment.environment and name not in deployment.hosting.env
+        if after is None or is_default or name in _flags_left_out():
             lost.append(name)
     if lost and may_ask:
         click.confirm(printable(f"It removes {', '.join(lost)}. Go on?"), abort=True, err=True)

@@ -20,7 +20,16 @@ from stoker.cli._samples import read_samples, sample_options
 from stoker.common import MB, Settings, StartError, flag_of, resolve
 from stoker.system import Cgroup
 from stoker.tools import Client
-from stoker.tools.tune import Choice, EventTally, Machine, Meter, Search, Trial, draw_chart
+from stoker.tools.tune import (
+    ANSWER_CHANGED,
+    Choice,
+    EventTally,
+    Machine,
+    Meter,
+    Search,
+    Trial,
+    draw_chart,
+)
 
 _USUAL_TRIALS = 8
 _LEAST_TRIAL_S = 1.0
@@ -155,6 +164,10 @@ class _Tuning:
         return Choice(len(workers), workers[0]["batch_size"], threads)
 
     def _note(self, trial: Trial) -> None:
+        if not self.search.trials and str(trial.problem).startswith(ANSWER_CHANGED):
+            _say(f"Warning: {trial.problem} That was with the defaults, so no more are compared.")
+            self._meter.stop_comparing()
+            trial.problem = None
         self.search.trials.append(trial)
         _say(f"  {trial.problem or f'{trial.per_s:,.1f} a second, p99 {trial.p99_ms:,.1f} ms'}")
 

@@ -3,15 +3,17 @@
 import hashlib
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from stoker.common import BUILT_DIR_VARIABLE
 from stoker_handler._layout import is_clutter
 from stoker_handler._text import encoding_of
 
-# pip takes any other word for the name of a package in an index.
-_PATH = re.compile(r"\.{1,2}|.*/.*|.*\.(txt|in|whl|zip|gz)")
-_BY_PRODUCTS = re.compile(r"__pycache__|\.git|\.venv|build|.*\.egg-info")
+# Unless it follows one of these options, pip takes any other word for a package in an index.
+_PATH = re.compile(r"\.{1,2}|.*/.*|.*\.(whl|zip|gz)")
+_OPTION = re.compile(r"(-[rc]|--requirement|--constraint)|-[ef]|--editable|--find-links")
+_BY_PRODUCTS = re.compile(r"__pycache__|\..*|.*\.egg-info")
 
 
 def built(name: str) -> Path | None:
@@ -28,19 +30,28 @@ def files_needed_by(requirements: Path) -> list[Path]:
     """It, the wheels beside it, and whatever it names by a relative path."""
     found, unread = {requirements, *wheels_beside(requirements)}, [requirements]
     for file in unread:
-        data = file.read_bytes()
-        text = re.sub(r"(?m)(^|\s)#.*", "", data.decode(encoding_of(data, "utf-8"), "replace"))
-        for word in re.split(r"[\s=@;\[\"']+|\bfile:|(?:^|(?<=\s))-[rcef]", text):
+        for word, is_a_list in _paths_named_in(file):
             path = Path(os.path.normpath(file.parent / word))
-            if word.startswith("/") or not _PATH.fullmatch(word) or path in found:
-                continue
-            if os.path.isfile(path):  # noqa: PTH113  # Unlike pathlib's, it takes any name.
+            if os.path.isfile(path) and path not in found:  # noqa: PTH113  # It takes any name.
                 found.add(path)
-                unread += [path] * (path.suffix in (".txt", ".in"))
-            for parent, folders, names in os.walk(path):
-                folders[:] = [name for name in folders if not _BY_PRODUCTS.fullmatch(name)]
+                unread += [path] * is_a_list
+            for parent, folders, names in os.walk(path, followlinks=True):
+                left_out = {"build"} if Path(parent) == path else set()
+                folders[:] = [n for n in {*folders} - left_out if not _BY_PRODUCTS.fullmatch(n)]
                 found.update(Path(parent, name) for name in names if not is_clutter(name))
     return sorted(filter(Path.is_file, found))
+
+
+def _paths_named_in(file: Path) -> Iterator[tuple[str, bool]]:
+    """Each, and whether it is a further list of requirements."""
+    data = file.read_bytes()
+    for line in data.decode(encoding_of(data, "utf-8"), "replace").splitlines():
+        line = re.split(r"(?:^|\s)#|;", line)[0].strip()
+        option = _OPTION.match(line)
+        word = line[option.end() :] if option else line.rpartition(" @ ")[2]
+        word = word.strip("= \t\"'").removeprefix("file:").partition("[")[0]
+        if word and not word.startswith("/") and (option or _PATH.fullmatch(word)):
+            yield word, bool(option and option[1])
 
 
 def digest_of(requirements: Path) -> str:

@@ -43,7 +43,7 @@ class Contents(NamedTuple):
     has_script: bool
 
 
-def read_contents(source: Path, scratch: Path) -> Contents:
+def read_contents(source: Path, scratch: Path, log: Log) -> Contents:
     """Of a local folder or archive, which is unpacked into `scratch`. Nothing is installed."""
     if not source.exists():
         raise StartError(f"There is no model folder at {source}, nor a .tar.gz or .mar.")
@@ -55,7 +55,7 @@ def read_contents(source: Path, scratch: Path) -> Contents:
     except (LoadError, OSError) as error:
         raise StartError(str(error)) from None
     has_script = bool(script) or config.is_torchserve
-    return Contents(folder, find_requirements(folder, config, "auto"), has_script)
+    return Contents(folder, find_requirements(folder, config, "auto", log), has_script)
 
 
 def prepare_model(

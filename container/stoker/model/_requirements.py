@@ -23,9 +23,7 @@ from stoker_handler._layout import find_endpoint_handler, find_script
 _NAME = "requirements.txt"
 
 
-def find_requirements(
-    folder: Path, config: Config, dialect: str, log: Log | None = None
-) -> Path | None:
+def find_requirements(folder: Path, config: Config, dialect: str, log: Log) -> Path | None:
     script = find_endpoint_handler(folder, dialect) or find_script(folder)
     places = [folder / "code" / _NAME]
     if config.requirements:
@@ -35,7 +33,7 @@ def find_requirements(
     elif script and not config.is_torchserve:
         places.append(script.with_name(_NAME))
     path = next((place for place in places if place.is_file()), None)
-    if log and path is None and (folder / _NAME).is_file():
+    if path is None and (folder / _NAME).is_file():
         message = f"{_NAME} is not installed, since it is not in code/ or beside the script."
         log.emit(LogEvent.REQUIREMENTS_IGNORED, message=message)
     names_something = path and re.search(rb"(?m)^\s*[^#\s]", path.read_bytes())

@@ -223,7 +223,7 @@ def test_anothers_stack_or_log_is_left_alone(cloud, moto, deploy):
 def test_an_update_shows_its_changes_and_asks_on_a_terminal_before_it_removes_one(
     cloud, moto, deploy, model, moto_url
 ):
-    deploy("--recycle-peak-mb=2000", "--deadline-s=30", "--workers=1")
+    deploy("--recycle-peak-mb=2000", "--deadline-s=30", "--workers=1", "--max-instances=8")
     flags = ["--name=seg", f"--image={IMAGE}", "--instance-type=ml.g4dn.xlarge", "--workers=2"]
     ours, theirs = os.openpty()
     os.write(ours, b"n\n")
@@ -238,7 +238,11 @@ def test_an_update_shows_its_changes_and_asks_on_a_terminal_before_it_removes_on
     for line in ("RECYCLE_PEAK_MB: 2000 -> not set", "DEADLINE_S: 30 -> 58", "WORKERS: 1 -> 2"):
         assert line in asked.stderr
     removed = re.search(r"It removes (.*)\. Go on\?", asked.stderr)[1]
-    assert set(removed.split(", ")) == {"STOKER_RECYCLE_PEAK_MB", "STOKER_DEADLINE_S"}
+    assert set(removed.split(", ")) == {
+        "STOKER_RECYCLE_PEAK_MB",
+        "STOKER_DEADLINE_S",
+        "--max-instances",
+    }
     assert container(moto)["Environment"]["STOKER_RECYCLE_PEAK_MB"] == "2000"
 
     assert "Warning: it removes" in deploy().stderr

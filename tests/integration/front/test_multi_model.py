@@ -194,13 +194,15 @@ def test_a_model_that_does_not_fit_gets_a_507_or_the_least_recently_used_ones_ro
     assert [event["model"] for event in server.events("model_unloaded", reason="evicted")] == ["b"]
     assert (server.load("huge").status, server.load("vast").status) == (507, 507)
     assert not server.events("preloaded", model="vast")
+    assert [predict(name).status for name in ("a", "c", "filler")] == [200] * 3
+    assert not server.events("worker_died") + server.events("template_died")
+
+    server.unload("filler")
     write_files(tmp_path, {"absurd/inference.py": "import torch; torch.empty(1 << 46)"})
     assert (predict("absurd").status, predict("vast").status) == (507, 507)
     assert predict("a.tar.gz").json == 200
     assert len(server.events("model_unloaded", reason="evicted")) == 1
     assert len(server.events("model_loaded")) == 4
-    assert [predict(name).status for name in ("a", "c", "filler")] == [200] * 3
-    assert not server.events("worker_died") + server.events("template_died")
 
 
 @pytest.mark.cuda

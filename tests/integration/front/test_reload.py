@@ -46,6 +46,8 @@ def test_an_edit_takes_over_while_a_call_goes_on_and_a_broken_one_changes_nothin
     assert "words.py" in server.event("start_failed")["traceback"]
     assert (server.ping(), word(server)) == (200, "b")
 
+    edit(model, "import time; print('hanging'); time.sleep(3600)")
+    server.event("handler_output", message="hanging")
     edit(model, "WORD = 'c'")
     wait_for(lambda: word(server) == "c", "the mended code")
     assert [each["state"] for each in server.events("health_changed")] == ["serving"]

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from stoker.model import files_needed_by
 from tests.harness import STOKER, clean_environ, make_model
 from tests.integration.model.test_requirements import wheel
 from tests.integration.stand_ins import DOCKER_STAND_IN, Script
+from tests.local_handler import write_files
 
 
 @pytest.fixture
@@ -97,3 +99,21 @@ def test_a_mistake_is_named_before_anything_is_built(build, script, model, tmp_p
     (model / "code" / "requirements.txt").write_text("-r ../../base.txt")
     assert "outside the model" in refusal(model)
     assert not script.calls("buildx build")
+
+
+@pytest.mark.parametrize(
+    ("line", "needed"),
+    [
+        ("-e pkg", {"pkg/a.py", "pkg/inner/build/b.py"}),
+        ('"./pkg"[extra] ; python_version > "3"', {"pkg/a.py", "pkg/inner/build/b.py"}),
+        ("pkg>=1", set()),
+        ("-rbase.pip", {"base.pip", "my sdists/a.tar.gz"}),
+        ("a @ file:my sdists/a.tar.gz", {"my sdists/a.tar.gz"}),
+    ],
+)
+def test_the_files_that_requirements_name_are_found(tmp_path, line, needed):
+    names = ["pkg/a.py", "pkg/inner/build/b.py", "pkg/build/c.py", "pkg/.ipynb_checkpoints/a.py"]
+    files = {"requirements.txt": line, "base.pip": "--find-links='my sdists'"}
+    write_files(tmp_path, dict.fromkeys([*names, "my sdists/a.tar.gz"], "") | files)
+    found = files_needed_by(tmp_path / "requirements.txt")
+    assert {str(path.relative_to(tmp_path)) for path in found} == {"requirements.txt", *needed}

@@ -37,13 +37,15 @@ def summarise(request):
         ([number // 10 for number in range(1000)], "leaks memory, about 0.1 MB a request"),
         ([0, 500, 500, 500, 500], "Nothing is wrong"),
         ([0, 100, 200, 300, *[300] * 20], "Nothing is wrong"),
+        ([3, 1, 18, 2, 8, 8, 8, 68, 8, 8, 8, 8], "Nothing is wrong"),
+        ([0, 0, 100], "may leak: it kept 100 MB a request"),
         ([0, 1, 2, 3, 4, 5], "Nothing is wrong"),
     ],
 )
 def test_a_leak_is_named_before_it_runs_out_but_a_cache_is_not(summarise, growths_mb, words):
     text = summarise(*(answer(index, growth_mb=each) for index, each in enumerate(growths_mb)))
     assert words in text
-    assert ("stoker check" in text) == ("leaks" in words)
+    assert ("stoker check" in text) == ("leak" in words)
 
 
 def test_a_leak_that_ran_out_is_named_with_its_rate(summarise):

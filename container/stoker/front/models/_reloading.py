@@ -23,7 +23,7 @@ from stoker.model import Model, prepare_model
 from stoker.pool import Health, HealthState, Pool
 
 # Not every file, since a handler may write its results beside its code.
-_SUFFIXES = (".py", ".yaml", ".yml", "requirements.txt")
+_SUFFIXES = (".py", "requirements.txt", "config.yaml")
 _QUIET_MS = 200  # An editor saves in several steps.
 
 
@@ -122,7 +122,12 @@ class ReloadingModel(OneModel):
             if self._is_stopping:
                 return
             pool = self._start(model)
-            gevent.wait([pool.has_started, pool.exit_status], count=1)
+            while not gevent.wait([pool.has_started, pool.exit_status], timeout=1, count=1):
+                if in_a_thread(_digests, self._folder) != self._seen:  # This load may never end.
+                    pool.stop(0)
+                    return
+            if self._is_stopping:
+                return
             if not pool.has_started.is_set():
                 raise StartError(pool.reporter.last_failed_start.get("message", "It was stopped."))
         except (StartError, OSError) as error:

@@ -11,6 +11,7 @@ from pathlib import Path
 import stoker
 import stoker_aws
 import stoker_handler
+from stoker._logs import Log
 from stoker.common import StartError
 from stoker.model import Contents, files_needed_by, read_contents
 from stoker.tools.build._recipe import Recipe
@@ -64,7 +65,8 @@ class Builder:
             recipe = Recipe(base, self.apt_packages, self.hub_models, self.has_weights)
             if model is None:
                 return recipe, None
-            contents = read_contents(Path(model), scratch)
+            contents = read_contents(Path(model), scratch, log := Log("text", fd=2))
+            log.flush()
         except (ValueError, StartError) as error:
             raise BuildFailed(str(error)) from None
         if path := contents.requirements:

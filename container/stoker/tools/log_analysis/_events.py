@@ -13,7 +13,10 @@ from stoker.common import LogEvent
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z")
-_TEXT_HEAD = re.compile(r"(\d\d:\d\d:\d\d\.\d{3})  (debug|info|warning|error) +([a-z_]+)(?=  |$)")
+_PREFIX = r"(?:[\w.-]+ +\| )?(?:\d{4}-\S+Z )?"  # Compose's, and that of `docker logs -t`.
+_TEXT_HEAD = re.compile(
+    _PREFIX + r"(\d\d:\d\d:\d\d\.\d{3})  (debug|info|warning|error) +([a-z_]+)(?=  |$)"
+)
 _FIELDS = {event.value: {*event.fields, "hint", "model", "target_model"} for event in LogEvent}
 EPOCH = "1970-01-01T00:00:00.000Z"
 CONTINUATION = "continuation"  # A further line of the event before, such as one of its traceback.
@@ -63,7 +66,7 @@ def parse_lines(lines: Iterable[str]) -> Iterator[Event]:
     event: Event = {"time": EPOCH}
     may_go_on = False
     for line in filter(str.strip, lines):
-        if may_go_on and line.startswith("    "):
+        if may_go_on and re.match(f"{_PREFIX}    ", line):
             heads = {name: event[name] for name in ("time", "level", "request_id") if name in event}
             yield heads | {"event": CONTINUATION, "message": line}
         else:

@@ -19,7 +19,7 @@ _LEAKS = {"host_growth": "host ", "gpu_growth": "GPU "}
 _LEAK_ADVICE = (
     "Look for a list or cache that keeps request data. `stoker check MODEL --sample FILE` finds it."
 )
-_SUSPECT_GROWTH_MB = 32  # From the metric alone, which cannot tell a leak from one large step.
+_SUSPECT_GROWTH_MB = 32
 _TROUBLES = {
     "start_failed": "Starts failed",
     "worker_died": "Workers died",
@@ -78,7 +78,7 @@ class Summary:
         yield f"Recycles by reason: {_ranking(self._recycles)}"
         growths_mb = [each for kind in self._growths_mb.values() for each in kind]
         growths_mb = growths_mb or [rate_mb for rate_mb, _ in self._growing()]
-        growth_mb = median_high(growths_mb) if growths_mb else self._latest_growth_mb
+        growth_mb = median_high(growths_mb) if growths_mb else self._rough_growth_mb()
         growth = "not reported" if growth_mb is None else f"{growth_mb:.3g} MB"
         yield f"Memory growth per request: {growth}"
         if self._costliest:
@@ -97,7 +97,7 @@ class Summary:
         if name in ("request", "request_failed", "request_cancelled"):
             self._add_request(event)
         elif name == "metrics" and (growth_bytes := _number(event, GROWTH.name)) is not None:
-            self._latest_growth_mb = growth_bytes / MB
+            self._latest_growth_mb = growth_bytes / MB or self._latest_growth_mb or 0
         elif name in _TROUBLES:
             self._note(_TROUBLES[name], event)
         elif event["level"] == "error":
@@ -108,6 +108,7 @@ class Summary:
             self._recycles[reason] += 1
             self._lateness.note_loss(_seconds(event), reason)
             growth_mb = _number(event, "growth_per_request_mb")
+            self._latest_growth_mb = growth_mb or self._latest_growth_mb
             is_leak = reason in _LEAKS or (reason == "out_of_memory" and self._leak_failures)
             if is_leak and growth_mb:
                 self._growths_mb[reason].append(growth_mb)
@@ -167,7 +168,7 @@ class Summary:
                 f"Recycling made {_times(len(late), 'call')} late, of which "
                 f"{sum(bool(wait.code) for wait, _ in late):,} failed. They waited about "
                 f"{wait_ms:,.0f} ms for a worker to be replaced, mostly for the reason {reason}. "
-                "Remove that cause, or set spare_workers."
+                "Mend whatever makes that necessary, or set spare_workers."
             )
         for where, count in timed_out_at.most_common(1):
             yield (
@@ -194,8 +195,13 @@ class Summary:
             )
         elif self._leak_failures:
             yield f"The handler leaks memory: {_times(self._leak_failures, 'call')} ran out."
-        elif (self._latest_growth_mb or 0) >= _SUSPECT_GROWTH_MB:
-            yield f"The handler may leak: it kept {self._latest_growth_mb:.3g} MB a request."
+        elif (growth_mb := self._rough_growth_mb() or 0) >= _SUSPECT_GROWTH_MB:
+            yield f"The handler may leak: it kept {growth_mb:.3g} MB a request."
+
+    def _rough_growth_mb(self) -> float | None:
+        """From too few requests to tell a leak from one large step."""
+        steps_mb = (trail.last_step_mb for trail in self._trails.values() if trail.requests < 5)
+        return self._latest_growth_mb or max(steps_mb, default=0) or self._latest_growth_mb
 
     def _other_findings(self) -> Iterator[str]:
         for trouble, (count, event) in sorted(self._troubles.items(), key=lambda t: -t[1][0]):

@@ -20,6 +20,7 @@ from stoker.tools._client import Client, describe_error
 from stoker.tools.check import Answer, Caller, Sample, difference, in_common, without_clocks
 from stoker.tools.tune._search import Choice, Trial
 
+ANSWER_CHANGED = "The answer changed"
 _WARM_UP_SHARE = 0.2
 _PATIENCE_S = 30  # On top of the deadline, by which the server always answers.
 # A batch, or another count of threads, adds in another order.
@@ -64,6 +65,9 @@ class Meter:
                 return f"{call.error}: {call.message}"
             self._usual.append(without_clocks(in_common(answer, caller.call(sample)[1])))
         return None
+
+    def stop_comparing(self) -> None:
+        self._usual.clear()
 
     def measure(
         self, url: str, pid: int, tally: EventTally, choice: Choice, concurrency: int, time_s: float
@@ -122,7 +126,7 @@ class Meter:
         def change(sample: Sample, usual: Answer) -> str | None:
             call, answer = Caller(url, self.deadline_s).call(sample)
             found = difference(usual, answer, _TOLERANCE)
-            return call.message if call.error else found and f"The answer changed: {found}."
+            return call.message if call.error else found and f"{ANSWER_CHANGED}: {found}."
 
         with ThreadPoolExecutor(_MOST_SAMPLES_COMPARED) as pool:
             return next(filter(None, pool.map(change, self.samples, self._usual)), None)
