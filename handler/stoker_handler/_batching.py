@@ -16,6 +16,11 @@ from stoker_handler._protocol import HandlerRequest, Result
 _Requests = Sequence[HandlerRequest]
 # Latecomers save a prediction, but hold up the batch while they are read. This caps the hold-up.
 _MOST_READING_PER_PREDICTING = 2
+# Callers that have just been answered often call again at once. One that misses the batch by a
+# moment waits for two, so a batch waits a little for them, for as long as that fills it.
+_MOST_WAITING_PER_BATCH, _MOST_WAITING_S = 0.25, 0.02
+_BATCHES_BEFORE_WAITING_AGAIN = 8
+_POLL_S = 0.0002
 
 
 class Batcher:
@@ -24,7 +29,8 @@ class Batcher:
         self._context = context
         is_on_vertex = bool(os.environ.get("AIP_PREDICT_ROUTE"))
         self._codec = InstancesCodec(handler) if is_on_vertex else handler
-        self._last_prediction_s = 0.0
+        self._last_prediction_s = self._last_batch_s = self._last_ended_at = 0.0
+        self._expected_count = self._batches_until_waiting = 0
 
     def answer(self, requests: _Requests) -> list[Result]:
         """One result for each request, then for each latecomer. If it raises, none has one."""
@@ -39,7 +45,7 @@ class Batcher:
 
     def _answer_batch(self, requests: _Requests) -> list[Result]:
         """Only the prediction is shared. Each request is read, written and refused on its own."""
-        handler, context = self._handler, self._context
+        handler, context, began_at = self._handler, self._context, time.monotonic()
         results: dict[HandlerRequest, Result] = {}
         data: dict[HandlerRequest, Any] = {}
         for request in self._with_latecomers(requests) if handler.takes_latecomers else requests:
@@ -59,21 +65,42 @@ class Batcher:
                     results[request] = self._codec.encode(prediction, request, context)
             except Exception as error:
                 results[request] = error
+        self._last_ended_at = time.monotonic()
+        self._last_batch_s = self._last_ended_at - began_at
+        self._expected_count = len(results) + context._runtime.count_waiting()
         return list(results.values())
 
     def _with_latecomers(self, requests: _Requests) -> Iterator[HandlerRequest]:
         """The batch, and then those that arrive while the caller is reading it."""
         started_at, count, unread = time.monotonic(), 0, list(requests)
         on_time, size = len(unread), self._context.system_properties["batch_size"]
+        runtime, patience_s = self._context._runtime, self._patience_s(started_at)
         while unread:
             yield from unread
             count += len(unread)
             reading_s = max(time.monotonic() - started_at, 1e-9) / count
             affordable = int(_MOST_READING_PER_PREDICTING * self._last_prediction_s / reading_s)
             free_slots = min(size, on_time + affordable) - count
-            unread = list(
-                self._context._runtime.admit_latecomers(free_slots) if free_slots > 0 else ()
-            )
+            if free_slots > 0 and patience_s > 0 and count < self._expected_count:
+                waited_s = self._await_callers(patience_s)
+                patience_s, started_at = patience_s - waited_s, started_at + waited_s
+            unread = list(runtime.admit_latecomers(free_slots) if free_slots > 0 else ())
+
+    def _patience_s(self, now: float) -> float:
+        self._batches_until_waiting -= 1
+        patience_s = min(self._last_batch_s * _MOST_WAITING_PER_BATCH, _MOST_WAITING_S)
+        is_under_load = now - self._last_ended_at < _MOST_WAITING_S
+        return patience_s if is_under_load and self._batches_until_waiting <= 0 else 0.0
+
+    def _await_callers(self, limit_s: float) -> float:
+        """Gives how long it waited."""
+        started_at = time.monotonic()
+        while not self._context._runtime.count_waiting():
+            if time.monotonic() - started_at >= limit_s:
+                self._batches_until_waiting = _BATCHES_BEFORE_WAITING_AGAIN
+                break
+            time.sleep(_POLL_S)
+        return time.monotonic() - started_at
 
     def _predict_together(self, data: dict[HandlerRequest, Any]) -> dict[HandlerRequest, list[Any]]:
         """Each request's predictions: one, or one for each of its lines."""

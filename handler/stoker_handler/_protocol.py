@@ -62,6 +62,10 @@ class HandlerRequest:
 class Runtime:
     """What a context needs from the server. This base class stands for having no server."""
 
+    def count_waiting(self) -> int:
+        """The requests in the server's queue."""
+        return 0
+
     def admit_latecomers(self, free_slots: int) -> Sequence[HandlerRequest]:
         """Requests that have arrived since the batch began. It waits for no others."""
         return ()

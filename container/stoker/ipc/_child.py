@@ -2,11 +2,9 @@
 
 import faulthandler
 import os
-import select
 import signal
 import socket
 import sys
-import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,8 +14,6 @@ from typing import NoReturn
 
 from stoker.ipc import _wire as wire
 from stoker.system import start_process_tree
-
-_STAY_AWAKE_S = 0.0005
 
 
 class Channel:
@@ -29,17 +25,6 @@ class Channel:
         self.reader = wire.Reader(FileIO(fd, closefd=False))
         self._unsent = bytearray()
         self._owner = os.getpid()
-        self._input = select.poll()
-        self._input.register(fd, select.POLLIN)
-
-    def stay_awake(self) -> None:
-        """Spin briefly for a message that is about to come.
-
-        A process that sleeps is woken on its waker's core, where the two then take turns.
-        """
-        give_up_at = time.monotonic() + _STAY_AWAKE_S
-        while not self._input.poll(0) and time.monotonic() < give_up_at:
-            os.sched_yield()
 
     def queue(self, message: wire.Message, body: bytes | bytearray = b"") -> None:
         """Send with the next flush, so that the front wakes once for several messages."""

@@ -18,7 +18,7 @@ from stoker.common import MAX_BATCH_SIZE, MB, to_mb, to_ms
 _MAX_STEPS = 16
 _NAME_BYTES = 32
 # Numbers first, as doubles: single cells, then the seconds spent in each step.
-_STARTED_JOB, _INTERRUPTED_JOB, _INSIST_AT, _IS_WAITING, _FREE_SLOTS, _HAS_STANDBY = range(6)
+_STARTED_JOB, _INTERRUPTED_JOB, _INSIST_AT, _WAITING, _FREE_SLOTS, _HAS_STANDBY = range(6)
 _HOST_PEAK, _GPU_PEAK, _GROWTH, _STEP, _STEP_SINCE, _STEP_TOTALS = range(6, 12)
 _NAMES_AT = 8 * (_STEP_TOTALS + _MAX_STEPS)
 _FLAGS_AT = _NAMES_AT + _MAX_STEPS * _NAME_BYTES
@@ -68,8 +68,8 @@ class SharedState:
     def clear_flags(self, start: int, count: int) -> None:
         self._bytes[_FLAGS_AT + start : _FLAGS_AT + start + count] = bytes(count)
 
-    def flag_waiting(self, is_waiting: bool) -> None:
-        self._numbers[_IS_WAITING] = is_waiting
+    def note_waiting(self, count: int) -> None:
+        self._numbers[_WAITING] = count
 
     def flag_standby(self, has_standby: bool) -> None:
         self._numbers[_HAS_STANDBY] = has_standby
@@ -108,6 +108,8 @@ class SharedState:
     def memory_mb(self) -> dict[str, float | None]:
         """What the latest job took, and what earlier ones had left."""
         host_bytes, gpu_bytes, growth_bytes = self._numbers[_HOST_PEAK : _GROWTH + 1]
+        if not (host_bytes or gpu_bytes) and growth_bytes < MB:
+            return {"peak_mb": 0.0}  # As for most small requests.
         return {
             "peak_mb": None if host_bytes < 0 else to_mb(host_bytes),
             "gpu_peak_mb": to_mb(gpu_bytes) if gpu_bytes else None,
@@ -141,8 +143,8 @@ class SharedState:
         numbers[_STEP_SINCE] = now
         numbers[_STEP] = _NO_STEP if name is None else self._index(name)
 
-    def are_requests_waiting(self) -> bool:
-        return self._numbers[_IS_WAITING] > 0
+    def count_waiting(self) -> int:
+        return int(self._numbers[_WAITING])
 
     def has_standby(self) -> bool:
         return self._numbers[_HAS_STANDBY] > 0

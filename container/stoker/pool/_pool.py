@@ -185,9 +185,9 @@ class Pool:
         self._actions += self._scheduler.handle(event)
         while self._actions:
             self._perform(self._actions.popleft())
-        is_waiting = bool(self._scheduler.queue)
+        waiting = len(self._scheduler.queue)
         for link in self._workers.values():
-            link.process.shared.flag_waiting(is_waiting)
+            link.process.shared.note_waiting(waiting)
         if self._scheduler.wake_at < self._timer_at:
             self._set_timer()
 

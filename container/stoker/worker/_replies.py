@@ -103,8 +103,11 @@ class Replies(Runtime):
                 request.deadline_at = time.monotonic() + request.deadline_s
                 self._streams.add(request)
 
+    def count_waiting(self) -> int:
+        return self._shared.count_waiting()
+
     def admit_latecomers(self, free_slots: int) -> Sequence[HandlerRequest]:
-        if not (self.admits_latecomers and self._shared.are_requests_waiting()):
+        if not (self.admits_latecomers and self.count_waiting()):
             return ()
         with self.interrupter.shield(), self._lock:
             # First, since this ends a fork of the handler's, which maps our shared state too.
@@ -112,7 +115,6 @@ class Replies(Runtime):
             try:
                 self._shared.offer_slots(free_slots)
                 self._channel.flush()
-                self._channel.stay_awake()
                 latecomers, _ = read_order(self._channel.reader, is_batching=True)
                 self._members += latecomers
                 self._number_members()

@@ -164,9 +164,8 @@ class _Worker:
             match order:
                 case wire.Run():
                     self._channel.send(self._run(order.job_id, requests))
-                    if is_busy := self._shared.are_requests_waiting():
+                    if is_busy := self._shared.count_waiting() > 0:
                         self._temporary.create_if_missing()  # Now, while the front is at work.
-                        self._channel.stay_awake()
                 case wire.Check(kind):
                     is_busy = False
                     self._channel.send(self._check(kind))

@@ -27,6 +27,10 @@ def template_environ(models_own: Mapping[str, str]) -> dict[str, str]:
     if "PYTORCH_ALLOC_CONF" not in environ:
         # The older name, because some versions of torch ignore the newer one for this option.
         environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if "OMP_WAIT_POLICY" not in environ:
+        # Enough to bridge two ops. With its usual 300,000, a thread that waits for another keeps
+        # that one off a contended core.
+        environ.setdefault("GOMP_SPINCOUNT", "10000")
     return environ
 
 
