@@ -149,7 +149,9 @@ def _review(deployment: Deployment, changes: list[Change], *, may_ask: bool) -> 
         before_text, after_text = ("not set" if each is None else each for each in (before, after))
         say(f"  {name}: {before_text} -> {after_text}")
         is_default = name in deployment.environment and name not in deployment.hosting.env
-        if after is None or is_default or name in _flags_left_out():
+        # Its default rises with the workers.
+        is_raised = name == "--concurrency" and (after or 0) > (before or 0)
+        if after is None or is_default or (name in _flags_left_out() and not is_raised):
             lost.append(name)
     if lost and may_ask:
         click.confirm(printable(f"It removes {', '.join(lost)}. Go on?"), abort=True, err=True)

@@ -49,7 +49,7 @@ def _paths_named_in(file: Path) -> Iterator[tuple[str, bool]]:
         line = re.split(r"(?:^|\s)#|;", line)[0].strip()
         option = _OPTION.match(line)
         word = line[option.end() :] if option else line.rpartition(" @ ")[2]
-        word = word.strip("= \t\"'").removeprefix("file:").partition("[")[0]
+        word = word.partition("[")[0].strip("= \t\"'").removeprefix("file:")
         if word and not word.startswith("/") and (option or _PATH.fullmatch(word)):
             yield word, bool(option and option[1])
 

@@ -183,11 +183,11 @@ class Pool:
     def _handle(self, event: events.Event) -> None:
         # An action may cause an event, whose own actions must wait their turn.
         self._actions += self._scheduler.handle(event)
-        while self._actions:
-            self._perform(self._actions.popleft())
         waiting = len(self._scheduler.queue)
         for link in self._workers.values():
             link.process.shared.note_waiting(waiting)
+        while self._actions:
+            self._perform(self._actions.popleft())
         if self._scheduler.wake_at < self._timer_at:
             self._set_timer()
 

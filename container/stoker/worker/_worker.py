@@ -156,18 +156,13 @@ class _Worker:
         about = batch_size, self._steps_s, self._handler.signature()
         ready = wire.Ready(memory, self._inherited_bytes, is_warm, *about)
         self._channel.send(ready)
-        is_busy = False
         while True:
             requests, order = read_order(self._channel.reader, is_batching=batch_size > 1)
-            if not is_busy:
-                self._temporary.create_if_missing()  # A cleaner may have been at it.
+            self._temporary.create_if_missing()  # A cleaner may have been at it.
             match order:
                 case wire.Run():
                     self._channel.send(self._run(order.job_id, requests))
-                    if is_busy := self._shared.count_waiting() > 0:
-                        self._temporary.create_if_missing()  # Now, while the front is at work.
                 case wire.Check(kind):
-                    is_busy = False
                     self._channel.send(self._check(kind))
 
     @contextmanager

@@ -170,7 +170,7 @@ def test_clients_take_a_reply_as_it_was_sent_and_pass_on_errors(serve, tmp_path)
     sent = server.post(b"a").body
     command = [*STOKER, "invoke", "-", f"--url={server.url}"]
     assert subprocess.check_output(command, input=b"a", timeout=PATIENCE_S) == sent
-    assert Caller(server.url, Sample(b"a", {}), 10).call()[0].reply_bytes == len(sent)
+    assert Caller(server.url, 10).call(Sample(b"a", {}))[0].reply_bytes == len(sent)
     with pytest.raises(CallFailed, match="404 not_found"):
         Client(f"{server.url}/elsewhere").status()
 

@@ -31,6 +31,7 @@ def cached_bytes(path):
 
 def test_weights_are_read_though_the_handler_has_not_asked_for_them(serve, tmp_path):
     weights = make_model(tmp_path, "puppet") / "weights.pt"
+    (tmp_path / "code" / "puppet.py").unlink()  # A second handler would draw a warning.
     with weights.open("wb") as file:
         file.write(bytes(100 * MB))
         os.fsync(file.fileno())

@@ -25,7 +25,7 @@ SINGLE = "--batch-strategy=SingleRecord"
 
 @pytest.fixture(scope="module")
 def server(serve_for_module):
-    environ = {"SAGEMAKER_BATCH": "True", "SAGEMAKER_MAX_PAYLOAD_IN_MB": "0"}
+    environ = {"SAGEMAKER_BATCH": "true", "SAGEMAKER_MAX_PAYLOAD_IN_MB": "0"}
     return serve_for_module("rows", workers=2, environ=environ)
 
 

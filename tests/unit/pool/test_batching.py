@@ -3,7 +3,7 @@
 import time
 
 from stoker._logs import Log
-from stoker.ipc.parent._pipe_readers import give_way
+from stoker.ipc.parent import give_way
 from stoker.pool.io._handover import Handover
 from stoker.pool.io._invocation import Invocation
 from stoker.pool.io._reporter import Reporter
