@@ -39,8 +39,8 @@ WORKS = {
     "overlap": Work("10 ms of decoding, 10 ms on a device", "twosteps", b"1", 8, workers=3),
     "noop-busy": Work("No-op, with one core busy", "noop", b'{"value": 1}', 16, busy_cores=1),
 }
-# The others have no stages, and are given one worker.
-ONLY = {"overlap": "mosec"}
+# The peers that these are compared with. Only mosec has stages.
+ONLY = {"overlap": ["mosec"], "noop-busy": ["mosec", "Flask gevent", "Flask sync"]}
 
 
 def load(peer, body_file, seconds):
@@ -176,7 +176,7 @@ def main():
     print(f"{machine()}, on the {options.device}. Medians (least-most), ratios (95% interval).")
     speedups = {}
     for name, work in (each for each in WORKS.items() if each[0] in options.only):
-        left_out = [peer for peer in options.peers if ONLY.get(name, peer) != peer]
+        left_out = [peer for peer in options.peers if peer not in ONLY.get(name, [peer])]
         servers = [server for server in options.servers if server not in left_out]
         speedups[work.title] = show(work.title, compare(work, servers, options))
     if "start" in options.only:

@@ -193,6 +193,7 @@ class Drill:
         """The time that it takes."""
         victim = self._idle_worker()
         killed_at = time.monotonic()
+        self._record.killed_workers.add(victim["id"])
         os.kill(victim["pid"], signal.SIGKILL)
         self._idle_worker(other_than=victim["id"])
         return time.monotonic() - killed_at

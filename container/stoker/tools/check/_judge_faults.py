@@ -108,6 +108,8 @@ def recovery(record: Record, terms: Terms) -> Iterator[Finding]:
 
 def _consequences(record: Record, name: str, **fields: object) -> list[Event]:
     workers = {each.worker for each in record.cancellations or ()}
+    if name == "worker_died":
+        workers -= record.killed_workers
     return [event for event in record.logged(name, **fields) if event.get("worker") in workers]
 
 

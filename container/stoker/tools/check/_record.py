@@ -116,6 +116,7 @@ class Record:
     calls: list[Call] = field(default_factory=list)  # If one failed, it is the last.
     readings: list[Reading] = field(default_factory=list)
     kill: Kill | None = None
+    killed_workers: set[int] = field(default_factory=set)  # By the drill itself.
     cancellations: list[Cancellation] | None = None
     can_compare: bool = False  # Whether any part of the answer repeats.
     order: Dependence | None = None
