@@ -33,7 +33,7 @@ def echo_ms_per_mb(port, size_mb):
 
 
 def report():
-    with model_folder("heavy", weights_mb=200) as model:
+    with model_folder("shared_weights", weights_mb=200) as model:
         one, four = pss_mb(model, 1), pss_mb(model, 4)
         print("\n### Memory (PSS) of all processes, with a 200 MB model\n")
         heading("1 worker", "4 workers", "Ratio")

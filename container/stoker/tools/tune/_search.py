@@ -67,11 +67,11 @@ class Search:
 
     @property
     def best(self) -> Trial | None:
-        """Of those that are about as fast as the fastest, the one that asks for least."""
+        """Of those that are about as fast as the fastest, the first with the fewest workers."""
         fit = list(filter(self.fits, self.trials))
         fastest_per_s = max((each.per_s for each in fit), default=0)
         level = (each for each in fit if each.per_s * _LEAST_GAIN >= fastest_per_s)
-        return min(level, key=lambda t: (t.choice.workers, t is not fit[0], t.p99_ms), default=None)
+        return min(level, key=lambda each: each.choice.workers, default=None)
 
     def choices(self) -> Iterator[Choice]:
         for step in (self._more_workers, self._other_batches, self._other_threads):
