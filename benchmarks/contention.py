@@ -11,6 +11,7 @@ from benchmarks.common import busy_cores, heading, ms_since, paired_ratio, row, 
 from tests.harness import PHOTO, Call, Server, make_model
 
 UPLOADS, UPLOAD_BYTES = 100, 30 * 2**20
+ROUNDS = 20
 
 
 def segment_ms(server):
@@ -25,7 +26,7 @@ def segment_ms(server):
 def report_busy_cores(**environ):
     quiet_ms, busy_ms = [], []
     with Server("--example=segment", environ=environ).wait_ready() as server:
-        for _ in range(6):
+        for _ in range(ROUNDS):
             quiet_ms.append(segment_ms(server))
             with busy_cores(len(os.sched_getaffinity(0))):
                 busy_ms.append(segment_ms(server))
