@@ -78,6 +78,8 @@ class Batcher:
         while unread:
             yield from unread
             count += len(unread)
+            if min(each.deadline_at for each in unread) < time.monotonic() + 2 * self._last_batch_s:
+                patience_s = 0  # A fuller batch is not worth a missed deadline.
             reading_s = max(time.monotonic() - started_at, 1e-9) / count
             affordable = int(_MOST_READING_PER_PREDICTING * self._last_prediction_s / reading_s)
             free_slots = min(size, on_time + affordable) - count
@@ -94,8 +96,9 @@ class Batcher:
 
     def _await_callers(self, limit_s: float) -> float:
         """Gives how long it waited."""
-        started_at = time.monotonic()
-        while not self._context._runtime.count_waiting():
+        runtime, started_at = self._context._runtime, time.monotonic()
+        while not runtime.count_waiting():
+            runtime.enter_step("batch_wait")
             if time.monotonic() - started_at >= limit_s:
                 self._batches_until_waiting = _BATCHES_BEFORE_WAITING_AGAIN
                 break

@@ -273,8 +273,8 @@ class ModelSettings:
     max_batch_delay_ms: float = _setting(
         0.0,
         _NOT_NEGATIVE,
-        "How long a request may wait for its batch to fill. At 0, a free worker takes whatever "
-        "is waiting.",
+        "How long a request may wait in the queue for its batch to fill. At 0, a free worker "
+        "takes whatever is waiting, though latecomers may still join it.",
         inherits={"SAGEMAKER_TS_MAX_BATCH_DELAY": 1},
     )
     main_module: str | None = _setting(

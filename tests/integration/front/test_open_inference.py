@@ -63,6 +63,14 @@ def test_a_compressed_body_keeps_to_the_limits(server, body, status):
     assert server.post(body, path=INFER, headers={"Content-Encoding": "gzip"}).status == status
 
 
+def test_decompression_stops_at_the_deadline(serve, tmp_path):
+    server = serve(write_files(tmp_path, {"inference.py": SCRIPT}), max_payload_mb=0)
+    headers = {"Content-Encoding": "gzip", "X-Amzn-SageMaker-Custom-Attributes": "deadline_ms=1"}
+    reply = server.post(gzip.compress(bytes(30 * 2**20)), path=INFER, headers=headers)
+    assert (reply.status, reply.json["code"]) == (504, "deadline_exceeded")
+    assert server.event("request_failed", request_id=reply.request_id)["request_bytes"] < 30 * 2**20
+
+
 def test_sagemakers_type_for_triton_carries_the_size_both_ways(server):
     tensor = X | {"parameters": {"binary_data_size": 1}}
     head = json.dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}}).encode()

@@ -63,6 +63,9 @@ class Uploads:
                     self._hold(invocation, data)
                     piece = inflater.unconsumed_tail
                     give_way()
+                    if time.monotonic() > invocation.request.deadline_at:
+                        message = "The deadline passed while the body was being decompressed."
+                        raise Failure("deadline_exceeded", message)
         except zlib.error as error:
             raise Failure("bad_input", f"The body cannot be decompressed: {error}.") from None
         if not inflater.eof or inflater.unused_data:
