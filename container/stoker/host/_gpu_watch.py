@@ -5,13 +5,12 @@ import time
 from collections.abc import Callable
 
 import gevent
-from gevent.event import Event
 
 from stoker._logs import Log
 from stoker._restart_state import RestartState
 from stoker.common import GpuStatus, Level, LogEvent, to_mb
 from stoker.ipc import wire
-from stoker.ipc.parent import Process
+from stoker.ipc.parent import Event, Process
 from stoker.system import count_device_files
 
 # NVIDIA's Xid catalogue asks for a GPU reset or a reboot after these (48 and 74 by the cautious

@@ -9,7 +9,6 @@ from math import inf
 from typing import Any, NamedTuple, assert_never
 
 import gevent
-from gevent.event import AsyncResult, Event
 
 from stoker._logs import Log
 from stoker.common import (
@@ -25,6 +24,7 @@ from stoker.common import (
 )
 from stoker.host import Host
 from stoker.ipc import wire
+from stoker.ipc.parent import AsyncResult, Event
 from stoker.model import Model
 from stoker.pool.io import (
     Handover,

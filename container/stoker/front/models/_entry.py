@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import gevent
-from gevent.event import AsyncResult
 
 from stoker._logs import LabelledLog
 from stoker.common import Status, StoredModelStatus
 from stoker.front.models._admission import Need
+from stoker.ipc.parent import AsyncResult
 from stoker.pool import Placement, Pool
 
 

@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 from typing import Protocol
 
-from gevent.event import AsyncResult
-
 from stoker._logs import Log
 from stoker._restart_state import RestartState
 from stoker.common import Failure, Settings, Status
 from stoker.host import Host
+from stoker.ipc.parent import AsyncResult
 from stoker.model import Model
 from stoker.pool import Health, Pool
 

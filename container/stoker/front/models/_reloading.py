@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import gevent
-from gevent.event import AsyncResult
 from msgspec import structs
 
 from stoker._logs import Event, LabelledLog, Log
@@ -19,6 +18,7 @@ from stoker.common import Level, LogEvent, Settings, StartError, Status, to_ms
 from stoker.front.models._models import OneModel
 from stoker.front.models._threads import in_a_thread
 from stoker.host import Host
+from stoker.ipc.parent import AsyncResult
 from stoker.model import Model, prepare_model
 from stoker.pool import Health, HealthState, Pool
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 import gevent
-from gevent.event import AsyncResult
 
 from stoker._logs import Log
 from stoker.common import LogEvent, Settings, StartError
 from stoker.host import Host
+from stoker.ipc.parent import AsyncResult
 from stoker.pool import DRAINING, Health, HealthState, RootTemplate, place_workers
 
 _STARTING = Health(HealthState.STARTING, "torch is being imported.")

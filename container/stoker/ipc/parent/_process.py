@@ -11,12 +11,12 @@ from signal import valid_signals
 from typing import Any
 
 import gevent
-from gevent.event import Event
 from gevent.monkey import get_original
 
 from stoker.common import MB
 from stoker.ipc import _wire as wire
 from stoker.ipc._shared_state import SharedState, create_shared_state_file, read_record_mark
+from stoker.ipc.parent._events import Event
 from stoker.ipc.parent._output import Output, OutputParser
 from stoker.ipc.parent._pipe_readers import Inbox, Pipe
 from stoker.ipc.parent._turns import give_way

@@ -3,7 +3,8 @@
 from collections import deque
 
 import gevent
-from gevent.event import Event
+
+from stoker.ipc.parent._events import Event
 
 # However many transfers there are, a ping waits for only so many pieces at each of its steps.
 _PIECES_BETWEEN_LOOKS = 2

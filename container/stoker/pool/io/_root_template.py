@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping
 from weakref import WeakSet
 
 import gevent
-from gevent.event import Event
 
 from stoker._logs import Log
 from stoker.common import LogEvent
 from stoker.ipc import wire
-from stoker.ipc.parent import Process, explain_exit
+from stoker.ipc.parent import Event, Process, explain_exit
 from stoker.pool.io._link import EXIT_STATUS_WAIT_S
 from stoker.pool.io._reporter import Reporter
 from stoker.pool.policy import FailedStarts
