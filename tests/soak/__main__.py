@@ -45,6 +45,7 @@ class Soak:
             # Traffic outlasts the faults, since it takes a call to find a frozen worker.
             for thread in [self._spawn(self._light, "light"), self._spawn(self._grave, "grave")]:
                 thread.join()
+            self._faults.await_every_worker()
             self._is_over.set()
             for thread in steady:
                 thread.join()

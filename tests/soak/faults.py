@@ -63,6 +63,11 @@ class Faults:
     def await_recovery(self):
         assert _await(self._stage.has_template), "no template came"
 
+    def await_every_worker(self):
+        """The others would hide one that was never replaced."""
+        if not _await(lambda: len(self._stage.find("worker")) >= WORKERS):
+            self._stage.record.bugs.append(f"it never got back to {WORKERS} workers")
+
     def _if_free(self, semaphore, fault, random):
         if semaphore.acquire(blocking=False):
             try:

@@ -1,6 +1,6 @@
 """gevent's events, with a `wait` that returns at once if the event is set.
 
-On an event that has just been set, gevent's `wait` ignores its timeout and queues behind the earlier
+On an event that has just been set, gevent's `wait` ignores its timeout and queues behind earlier
 waiters. If the last of those times out in that same turn of the loop, the queue is never woken.
 """
 
