@@ -179,11 +179,10 @@ def goodput_at_overload():
 def cost_of_measuring():
     folder = tempfile.TemporaryDirectory()
     others = ResourceGauge(Helpers(Heap(), os.getppid()).processes, TemporaryFolder(folder.name))
-    meter, usage, settings = (
-        Meter(HostGauge(), others, Device("cpu"), 256 * MB),
-        MemoryUsage(),
-        Settings(),
+    meter = Meter(
+        HostGauge(), others, Device("cpu"), 256 * MB, shares_gpus=False, has_standby=lambda: False
     )
+    usage, settings = MemoryUsage(), Settings()
 
     def measure_report_and_judge():
         memory = meter.measure()
