@@ -16,6 +16,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 
+from stoker.worker._temporary import TemporaryFolder
+
 from benchmarks.common import heading, machine, model_folder, ms_since, percentile, row, spread
 from stoker.common._settings import Settings
 from stoker.common._units import MB
@@ -26,7 +28,6 @@ from stoker.worker._heap import Heap
 from stoker.worker._helpers import Helpers
 from stoker.worker._memory import HostGauge, Meter
 from stoker.worker._resources import ResourceGauge
-from stoker.worker._temporary import TemporaryFolder
 from tests.harness import STOKER, Server, make_model, memory_cgroup, wait_for
 
 DEADLINE_MS = 300

@@ -1,11 +1,12 @@
 """The pure scheduler in a world of make-believe processes, with a clock that tests move."""
 
+from collections import defaultdict
 from itertools import count
 
 from stoker.common._errors import Failure
 from stoker.common._settings import Settings
 from stoker.ipc import _wire as wire
-from stoker.ipc._wire import Memory, Ready
+from stoker.ipc._wire import End, Memory, Ready
 from stoker.pool.policy import _actions as act
 from stoker.pool.policy import _events as events
 from stoker.pool.policy._placement import place_workers
@@ -30,27 +31,31 @@ def on_gpu(live_mb, others_mb, peak_mb=0):
 class Simulation:
     """Keeps its own record, from the scheduler's actions alone, and checks each against it."""
 
-    def __init__(self, gpus=(), batch_size=1, free_mb=100_000, has_sample=False, **settings):
-        self.has_sample = has_sample
-        self.now = 0.0
+    def __init__(
+        self, gpus=(), batch_size=1, free_mb=100_000, has_sample=False, is_prompt=True, **settings
+    ):
+        """A worker that `is_prompt` begins what it has been sent without being told to."""
+        self.has_sample, self.is_prompt = has_sample, is_prompt
+        self.now = 1e-9  # A real clock never reads 0.
         self.settings = Settings(**{"standby": "off"} | settings)
-        self.scheduler = Scheduler(self.settings, lambda: self.now)
+        self.scheduler = Scheduler(self.settings, lambda: self.now, self)
         self.fleet = self.scheduler._fleet
         self.batch_size, self.free_mb = batch_size, free_mb
         self._ids = count()
         self.open = {}  # Each request with a caller, and when its answer is due.
         self.ends = {}
-        self.template = None  # None, "loading" or "ready".
+        self.template = self.reserve = None  # None, "loading" or "ready".
         self.stage = None
         self.loading, self.loaded, self.leaving = [], [], []
         self.standbys = []
-        self.jobs = {}  # For each worker, the members that it has not ended.
-        self.job_members = {}
-        self.requeued = set()  # Each worker with a member that has been taken away from it.
+        self.inboxes = defaultdict(list)  # For each worker, what it has not begun.
+        self.batches = {}  # For each busy worker, what it has begun and not ended.
+        self.began = {}  # When each request last began.
+        self._shared_a_crash = set()
         self.checking, self.interrupted = [], []
-        self.notes = []
+        self.protected = set()  # Workers whose work must finish.
+        self.hurried, self.notes = [], []
         self.exit_status = None
-        self._delivered = None
         self.tell(events.Placed(place_workers(self.settings, gpus)))
 
     @property
@@ -61,57 +66,64 @@ class Simulation:
         return [note.fields for note in self.notes if note.event == event]
 
     def tell(self, event):
-        for action in self.scheduler.handle(event):
+        self.scheduler.handle(event)
+        self.step()
+
+    def step(self):
+        for action in self.scheduler.step():
             self._check(action)
+        for worker in self.loaded if self.is_prompt else ():
+            if self.may_begin(worker):
+                self.begin(worker)
+
+    # What the scheduler asks.
+
+    def began_at(self, request):
+        return self.began[request] if request in self.batches.get(request.worker, ()) else None
+
+    def take_back(self, worker, requests):
+        taken = [each for each in requests if each in self.inboxes[worker]]
+        self.inboxes[worker] = [each for each in self.inboxes[worker] if each not in taken]
+        return taken
+
+    def must_finish(self, worker):
+        return worker in self.protected
 
     def _check(self, action):
         match action:
-            case act.Run(worker, job):
-                assert worker in self.loaded
-                assert worker not in self.jobs
-                assert worker not in self.checking
-                assert 1 <= len(job.members) <= self.batch_size
-                for request in job.members:
+            case act.Send(worker, requests):
+                assert worker in self.loaded and worker not in self.checking
+                for request in requests:
                     assert self.now < self.open[request]
-                    assert request not in self.running()
-                self.jobs[worker], self.job_members[worker] = list(job.members), job.members
-            case act.Join(worker, job, latecomers):
-                assert job.members is self.job_members[worker]
-                assert len(job.members) <= self.batch_size
-                assert not (latecomers and worker in self.interrupted)
-                for request in latecomers:
-                    assert self.now < self.open[request]
-                    assert request not in self.running()
-                self.jobs[worker] += latecomers
+                    assert request not in self.held()
+                    self.inboxes[worker].append(request)
+                assert len(self.held(worker)) <= self.batch_size + max(self.batch_size, 15)
             case act.Check(worker):
-                assert worker in self.loaded
-                assert worker not in self.jobs
-                assert worker not in self.checking
+                assert worker in self.loaded and worker not in self.checking
+                assert not self.held(worker)
                 self.checking.append(worker)
-            case act.Flag(worker, index, is_requeued=True):
-                request = self.job_members[worker][index]
-                assert request in self.open
-                self.requeued.add((worker, request))
-            case act.Flag(worker, index):
-                assert self.job_members[worker][index] not in self.open
-            case act.Interrupt(worker, job):
-                assert job.members is self.job_members[worker]
-                assert not self.open.keys() & self._own(worker, job.members)
-                self.interrupted.append(worker)
+            case act.Interrupt(worker, insists):
+                assert not self.open.keys() & self.batches.get(worker, ())
+                assert insists or worker not in self.protected
+                self.interrupted += [worker] * (worker not in self.interrupted)
             case act.Retire(worker) | act.Kill(worker):
-                assert not self.open.keys() & self._own(worker, self.jobs.get(worker, ()))
+                assert not self.open.keys() & self.held(worker)
                 self._remove(worker)
                 assert worker not in self.leaving
                 self.leaving.append(worker)
+            case act.Hurry(worker):
+                assert worker in self.leaving
+                self.hurried.append(worker)
             case act.Fail(request, failure):
                 self._end(request, failure.code)
-            case act.Deliver(worker, request, is_last):
-                self._delivered = request
-                if is_last:
-                    self._end(request, "reply")
-                else:
-                    limit_at = request.arrived_at + 480
-                    self.open[request] = min(self.now + request.deadline_s, limit_at)
+            case act.ReserveTemplate():
+                assert (self.template, self.reserve) == ("ready", None)
+                self.template, self.reserve = None, [self.stage]
+            case act.EndReserve(is_restored):
+                (stage,), self.reserve = self.reserve, None
+                if is_restored:
+                    assert self.template is None
+                    self.template, self.stage = "ready", stage
             case act.Fork(worker, is_standby=True):
                 assert self.template == "ready"
                 self.standbys.append(worker)
@@ -135,13 +147,9 @@ class Simulation:
                 assert self.exit_status is None
                 self.exit_status = exit_status
 
-    def _own(self, worker, members):
-        return {request for request in members if (worker, request) not in self.requeued}
-
-    def running(self):
-        return {
-            each for worker, members in self.jobs.items() for each in self._own(worker, members)
-        }
+    def held(self, worker=None):
+        workers = [worker] if worker else {*self.inboxes, *self.batches}
+        return [r for each in workers for r in (*self.batches.get(each, ()), *self.inboxes[each])]
 
     def _end(self, request, how):
         assert request not in self.ends
@@ -152,8 +160,8 @@ class Simulation:
         for group in (self.loading, self.loaded, self.checking, self.interrupted):
             if worker in group:
                 group.remove(worker)
-        self.jobs.pop(worker, None)
-        self.requeued = {pair for pair in self.requeued if pair[0] is not worker}
+        self.batches.pop(worker, None)
+        self.inboxes.pop(worker, None)
 
     # Time, and callers.
 
@@ -161,14 +169,18 @@ class Simulation:
         until = self.now + seconds
         while self.scheduler.wake_at <= until:
             self.now = max(self.now, self.scheduler.wake_at)
-            self.tell(events.Event())
+            self.step()
         self.now = until
 
-    def submit(self, deadline_s=None, fingerprint=0):
-        request = Request(str(next(self._ids)), self.now, deadline_s or self.settings.deadline_s)
-        request.fingerprint = fingerprint
+    def submit(self, deadline_s=None):
+        wait_s = 3600 * (self.settings.deadline_from == "start")
+        limits = self.now + wait_s + self.settings.deadline_s, self.settings.deadline_s
+        request = Request(str(next(self._ids)), self.now, *limits)
+        if deadline_s:
+            request.shorten(deadline_s)
         self.open[request] = request.deadline_at
-        self.tell(events.Submitted(request))
+        self.scheduler.submit(request)
+        self.step()
         return request
 
     def abandon(self, request):
@@ -201,33 +213,67 @@ class Simulation:
         self.tell(events.WorkerSaid(standby, wire.Forked(standby.id)))
         self.tell(events.WorkerSaid(standby, wire.StandingBy()))
 
-    def fail_to_load(self, worker):
-        self.tell(events.WorkerSaid(worker, wire.LoadFailed("no weights", {})))
+    def fail_to_load(self, worker, **details):
+        self.tell(events.WorkerSaid(worker, wire.LoadFailed("no weights", details)))
 
-    def offer_slots(self, worker, free_slots):
-        self.tell(events.SlotsOffered(worker, free_slots))
+    def may_begin(self, worker):
+        return self.inboxes[worker] and worker not in self.batches and worker not in self.checking
 
-    def reply(self, worker, index=0, *, is_last=True, has_succeeded=True, status=None):
-        request = self.jobs[worker].pop(index) if is_last else self.jobs[worker][index]
-        status = status or (200 if has_succeeded else 500)
-        is_wanted = request in self.open and (worker, request) not in self.requeued
-        self._delivered = None
-        self.tell(events.Replied(worker, request, status, is_last, part=is_last))
-        assert (self._delivered is request) == is_wanted
+    def begin(self, worker):
+        """Fill its batch, or add latecomers to it."""
+        while self.inboxes[worker] and len(self.batches.get(worker, ())) < self.batch_size:
+            request = self.inboxes[worker].pop(0)
+            if request not in self.open:
+                self.scheduler.handle(events.Skipped(worker, request))
+                continue
+            assert request not in self.began or request in self._shared_a_crash
+            self._shared_a_crash.discard(request)
+            self.began[request] = self.now
+            self.batches.setdefault(worker, []).append(request)
+        for action in self.scheduler.step():
+            self._check(action)
+
+    def reply(self, worker, index=0, *, is_last=True, status=200, pauses=True):
+        """As a real worker does, it pauses only at the end of its batch."""
+        batch = self.batches[worker]
+        request, pauses = batch[index], pauses and is_last and len(batch) == 1
+        end = End(self.now - self.began[request], {}, 1, pauses) if is_last else None
+        self.checking += [worker] * pauses
+        assert self.scheduler.replied(worker, request, status, end) == (request in self.open)
+        if is_last:
+            batch.remove(request)
+        if not batch:
+            del self.batches[worker]
+            self.interrupted = [each for each in self.interrupted if each is not worker]
+        if request in self.open and is_last:
+            self._end(request, "reply")
+        elif request in self.open:
+            self.open[request] = min(self.now + request.deadline_s, self.began[request] + 480)
+        self.step()
 
     def done(self, worker, report=None, fault=None):
-        self._remove(worker)
-        self.loaded.append(worker)
+        self.checking.remove(worker)
         self.tell(events.WorkerSaid(worker, wire.Done(report or memory(), fault)))
 
-    def finish(self, worker, report=None):
-        while self.jobs.get(worker):
-            self.reply(worker)
-        self.done(worker, report)
+    def finish(self, worker, report=None, status=200, fault=None):
+        """End its batch, and report."""
+        for _ in self.batches[worker][:]:
+            self.reply(worker, status=status)
+        if worker in self.checking and self.exit_status is None:
+            self.done(worker, report, fault)
 
-    def die(self, worker, had_started_job=True):
+    def unwind(self, worker):
+        """Let Cancelled be raised in it."""
+        assert worker in self.interrupted
+        is_kept = self.settings.on_cancel == "keep"
+        self.finish(worker, status=499, fault=None if is_kept else wire.Fault(wire.INTERRUPTED, ""))
+
+    def die(self, worker):
+        if len(batch := self.batches.get(worker, ())) > 1:
+            self._shared_a_crash.update(batch)
+        self.scheduler.handle(events.WorkerDied(worker, Failure("worker_died", "killed")))
         self._remove(worker)
-        self.tell(events.WorkerDied(worker, "killed", {}, had_started_job))
+        self.step()
 
     def reap(self, worker):
         assert worker.state is WorkerState.EXITING

@@ -47,11 +47,15 @@ class Log:
 
     def emit(self, event: LogEvent, level: Level | None = None, **fields: Any) -> Event:
         """Log one event, by default at its usual level. Fields that are None are left out."""
-        record = _event(event, level, fields)
-        for observer in self.observers:
-            observer(record)
-        self._enqueue(record)
+        record = self.begin(event, level)
+        record.update(item for item in fields.items() if item[1] is not None)
+        self.write(record)
         return record
+
+    def begin(self, event: LogEvent, level: Level | None = None) -> Event:
+        """An event to add fields to, and then `write`."""
+        time_text = _timestamp(time.time_ns() // 1_000_000)
+        return {"time": time_text, "level": level or event.levels[0], "event": event._value_}
 
     def emit_failure(self, failure: Failure, **fields: Any) -> None:
         """Log the end of a request that got no result. `fields` include its id."""
@@ -67,7 +71,9 @@ class Log:
         for observer in self.observers:
             observer({"event": event, **fields})
 
-    def _enqueue(self, record: Event) -> None:
+    def write(self, record: Event) -> None:
+        for observer in self.observers:
+            observer(record)
         # Errors get a reserve, so that a chatty handler cannot crowd them out.
         limit_bytes = _BACKLOG_LIMIT_BYTES * (2 if record["level"] == "error" else 1)
         if self._queued_bytes - self._written_bytes > limit_bytes:
@@ -95,7 +101,7 @@ class Log:
                 self._written_bytes += len(data)
                 if count := self._dropped - owned_up_to:
                     owned_up_to += count
-                    notice = _event(LogEvent.LOGS_DROPPED, None, {"count": count})
+                    notice = self.begin(LogEvent.LOGS_DROPPED) | {"count": count}
                     self._write(memoryview(self._format(notice)))
                 if len(lines) < _LINES_PER_WRITE:
                     blocking_sleep(_WRITE_INTERVAL_S)
@@ -117,20 +123,14 @@ class LabelledLog(Log):
         self.labels = labels
         self._log = log
 
-    def emit(self, event: LogEvent, level: Level | None = None, **fields: Any) -> Event:
-        return self._log.emit(event, level, **self.labels, **fields)
+    def begin(self, event: LogEvent, level: Level | None = None) -> Event:
+        return self._log.begin(event, level) | self.labels
+
+    def write(self, record: Event) -> None:
+        self._log.write(record)
 
     def observe(self, event: str, **fields: Any) -> None:
         self._log.observe(event, **self.labels, **fields)
-
-
-def _event(name: LogEvent, level: Level | None, fields: Event) -> Event:
-    time_text = _timestamp(time.time_ns() // 1_000_000)
-    event = {"time": time_text, "level": level or name.levels[0], "event": name._value_}
-    for field, value in fields.items():
-        if value is not None:
-            event[field] = value
-    return event
 
 
 def as_json(event: Event) -> bytes:

@@ -5,8 +5,10 @@ import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from math import inf
-from typing import TYPE_CHECKING, Any, TypeVar
+from threading import current_thread, main_thread
+from typing import TYPE_CHECKING, Any
 
+from stoker_handler._calls import Call, call_that_started, current_call
 from stoker_handler._metrics import Metrics
 from stoker_handler._protocol import CUSTOM_ATTRIBUTES, HandlerRequest, Runtime
 from stoker_handler._torchserve_parts import ChunkSocket, Headers, RequestProcessor
@@ -14,11 +16,16 @@ from stoker_handler._torchserve_parts import ChunkSocket, Headers, RequestProces
 if TYPE_CHECKING:
     import torch
 
-_T = TypeVar("_T")
+_NO_REQUEST = (
+    "This context belongs to no request here. A thread that outlives a request, or serves many, "
+    "must be handed the context that each request's own function was given."
+)
 
 
 class Context:
-    """One object for the life of a worker. Its request members describe the call in progress."""
+    """Each call gets one of its own, for its request. All of them share their other members."""
+
+    __slots__ = ("__dict__", "__weakref__", "_call")
 
     def __init__(self, model_dir: str = ".", *, device: str = "cpu") -> None:
         self.model_name = "model"
@@ -34,7 +41,7 @@ class Context:
             "limit_max_image_pixels": True,
         }
         self.metrics = Metrics(self, lambda *metric: self._runtime.record_metric(*metric))
-        self.cl_socket = ChunkSocket(self._send_chunk)
+        self.cl_socket = ChunkSocket(lambda *chunk: self._runtime.send_chunk(*chunk))
         self.stopping_criteria = None
         self.header_key_sequence_id = _sequence_header("id")
         self.header_key_sequence_start = _sequence_header("start")
@@ -42,9 +49,7 @@ class Context:
         self.preloaded: Any = None
         self._device = device
         self._runtime = Runtime()
-        self._requests: Sequence[HandlerRequest] = ()
-        # What a handler has put in place of a request member, and the requests that it holds for.
-        self._assigned: dict[str, tuple[Sequence[HandlerRequest], Any]] = {}
+        self._call: Call | None = None
 
     @property
     def device(self) -> "torch.device":
@@ -56,12 +61,12 @@ class Context:
     @property
     def request_id(self) -> str | None:
         """The id that the log and any error give this request."""
-        return self._requests[0].id if self._requests else None
+        return requests[0].id if (requests := self._requests) else None
 
     @property
     def custom_attributes(self) -> str | None:
         """The caller's CustomAttributes. Assign to it to send some back."""
-        return self._requests[0].header(CUSTOM_ATTRIBUTES) if self._requests else None
+        return None if self._is_loading else self._request(0).header(CUSTOM_ATTRIBUTES)
 
     @custom_attributes.setter
     def custom_attributes(self, value: str) -> None:
@@ -77,96 +82,97 @@ class Context:
     @property
     def cancelled(self) -> bool:
         """Whether nobody is waiting for the answer any more."""
-        requests, runtime = self._requests, self._runtime
-        runtime.note_deadline_check()
-        is_cancelled = bool(requests) and all(map(runtime.is_cancelled, requests))
-        return is_cancelled or runtime.is_thread_cancelled()
+        self._runtime.note_deadline_check()
+        call = current_call(self._call) or call_that_started(current_thread())
+        if not (call and all(map(self._runtime.is_cancelled, call.requests))):
+            return False
+        for request in call.requests:
+            request.saw_cancellation = True
+        return True
 
     def shield(self) -> AbstractContextManager[None]:
-        """Put off cancellation until a `with` block ends. A worker can still be killed in one."""
+        """A `with` block that is never interrupted. Entering one says that state must be kept."""
         return self._runtime.shield()
 
-    def _viewing(self, requests: Sequence[HandlerRequest]) -> "_View":
-        """For a `with` block, within which the request members describe these."""
-        return _View(self, requests)
+    def _for(self, call: Call) -> "Context":
+        own = object.__new__(Context)
+        own.__dict__, own._call = self.__dict__, call
+        return own
 
-    def _send_chunk(self, request_id: str, chunk: bytes) -> None:
-        for request in self._requests:
-            if request.id == request_id:
-                self._runtime.send_chunk(request, chunk)
+    @property
+    def _requests(self) -> Sequence[HandlerRequest]:
+        return call.requests if (call := current_call(self._call)) else ()
 
-    def _unless_assigned(self, name: str, value: _T) -> _T:
-        requests, assigned = self._assigned.get(name, (None, value))
-        return assigned if requests is self._requests else value
+    @property
+    def _is_loading(self) -> bool:
+        """Or checking its health. With no request on another thread, there may be a mistake."""
+        return not self._requests and current_thread() is main_thread()
+
+    def _request(self, index: int) -> HandlerRequest:
+        if not (requests := self._requests):
+            raise IndexError(_NO_REQUEST)
+        return requests[index]
+
+    @property
+    def _assigned(self) -> dict[str, Any]:
+        return call.assigned if (call := current_call(self._call)) else {}
 
     # TorchServe's members keep TorchServe's names and argument order.
 
     @property
-    def request_ids(self) -> dict[int, str] | None:
+    def request_ids(self) -> Any:
         ids = {index: request.id for index, request in enumerate(self._requests)}
-        return self._unless_assigned("request_ids", ids or None)
+        return self._assigned.get("request_ids", ids or None)
 
     @request_ids.setter
     def request_ids(self, value: dict[int, str] | None) -> None:
-        self._assigned["request_ids"] = self._requests, value
+        self._assigned["request_ids"] = value
 
     def get_request_id(self, idx: int = 0) -> str | None:
         return (self.request_ids or {}).get(idx)
 
     @property
-    def request_processor(self) -> list[RequestProcessor] | None:
+    def request_processor(self) -> Any:
         processors = [RequestProcessor(request) for request in self._requests]
-        return self._unless_assigned("request_processor", processors or None)
+        return self._assigned.get("request_processor", processors or None)
 
     @request_processor.setter
     def request_processor(self, value: list[RequestProcessor] | None) -> None:
-        self._assigned["request_processor"] = self._requests, value
+        self._assigned["request_processor"] = value
 
     def get_sequence_id(self, idx: int) -> str | None:
-        return self._requests[idx].header(self.header_key_sequence_id)
+        return self._request(idx).header(self.header_key_sequence_id)
 
     def get_request_header(self, idx: int, key: str) -> Any:
-        return RequestProcessor(self._requests[idx]).get_request_property(key)
+        return RequestProcessor(self._request(idx)).get_request_property(key)
 
     def get_all_request_header(self, idx: int) -> Headers:
-        return RequestProcessor(self._requests[idx]).get_request_properties()
+        return RequestProcessor(self._request(idx)).get_request_properties()
 
     def set_response_header(self, idx: int, key: str, value: str) -> None:
-        self._requests[idx].set_reply_header(key, value)
+        self._request(idx).set_reply_header(key, value)
 
     def get_response_headers(self, idx: int) -> dict[str, str]:
-        return self._requests[idx].reply_headers
+        return self._request(idx).reply_headers
 
     def set_response_content_type(self, idx: int, value: str) -> None:
         self.set_response_header(idx, "content-type", value)
 
     def get_response_content_type(self, idx: int) -> str | None:
-        return self._requests[idx].reply_header("Content-Type")
+        return self._request(idx).reply_header("Content-Type")
 
     def set_response_status(self, code: int = 200, phrase: str = "", idx: int = 0) -> None:
-        if self._requests:  # A function handler is called at load too.
-            RequestProcessor(self._requests[idx]).report_status(code, phrase)
+        if not self._is_loading:  # A function handler is called at load too.
+            RequestProcessor(self._request(idx)).report_status(code, phrase)
 
     def set_all_response_status(self, code: int = 200, phrase: str = "") -> None:
         for idx in range(len(self._requests)):
             self.set_response_status(code, phrase, idx)
 
     def get_response_status(self, idx: int) -> tuple[int, str]:
-        return self._requests[idx].status, self._requests[idx].phrase
+        return self._request(idx).status, self._request(idx).phrase
 
 
 def _sequence_header(part: str) -> str:
     default = f"ts_request_sequence_{part}"
     return os.environ.get(default.upper(), default)
-
-
-class _View:
-    """Several times cheaper than a contextmanager, and every request pays for it."""
-
-    def __init__(self, context: Context, requests: Sequence[HandlerRequest]) -> None:
-        self._context, self._earlier, context._requests = context, context._requests, requests
-
-    def __enter__(self) -> None: ...
-
-    def __exit__(self, *exception: object) -> None:
-        self._context._requests = self._earlier

@@ -1,6 +1,6 @@
 """What passes between the server and a handler's context. Not for handler authors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from math import inf
@@ -31,7 +31,7 @@ class HandlerRequest:
     query: str = ""
     operation: Operation = "invoke"
     model_name: str = ""  # As its route named it.
-    slot: int | None = None  # Its place in its job, where the front flags it as cancelled.
+    slot: int = -1  # Where the front flags it as cancelled, until it is over. -1 with no caller.
     status: int = 200
     phrase: str = ""
     reply_headers: dict[str, str] = field(default_factory=dict)
@@ -41,6 +41,10 @@ class HandlerRequest:
     reply_plan: Any = None  # What its protocol needs to know to write the reply.
     # Kept where a batch may be tried again: torch.frombuffer, say, lets a handler change `body`.
     body_as_sent: bytes = b""
+    is_streaming: bool = False  # Its status and headers have been sent.
+    is_over: bool = False
+    was_cancelled: bool = False  # Once it is over.
+    saw_cancellation: bool = False  # The handler has been told, so its answer may be cut short.
 
     def start_over(self) -> None:
         self.body, self.status, self.reply_headers = bytearray(self.body_as_sent), 200, {}
@@ -62,22 +66,10 @@ class HandlerRequest:
 class Runtime:
     """What a context needs from the server. This base class stands for having no server."""
 
-    def count_waiting(self) -> int:
-        """The requests in the server's queue."""
-        return 0
-
-    def admit_latecomers(self, free_slots: int) -> Sequence[HandlerRequest]:
-        """Requests that have arrived since the batch began. It waits for no others."""
-        return ()
-
     def enter_step(self, name: str) -> None:
         """Count time from now against the function called `name`."""
 
     def is_cancelled(self, request: HandlerRequest) -> bool:
-        return False
-
-    def is_thread_cancelled(self) -> bool:
-        """Whether this thread is still working for an earlier request that was cancelled."""
         return False
 
     def note_deadline_check(self) -> None:
@@ -86,7 +78,7 @@ class Runtime:
     def shield(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def send_chunk(self, request: HandlerRequest, chunk: bytes) -> None:
+    def send_chunk(self, request_id: str, chunk: bytes) -> None:
         """Send part of a reply now. The request's result then becomes the last chunk."""
 
     def record_metric(self, name: str, value: float, unit: str, is_counter: bool) -> None:

@@ -1,8 +1,8 @@
 """A batching puppet. An item may carry a `value` to double, or an order for the whole batch."""
 
 import json
+import logging
 import os
-import signal
 
 import puppet
 import torch
@@ -16,18 +16,15 @@ def input_fn(body, content_type):
         raise KeyError(content_type)
     if content_type == "application/octet-stream":
         return {"value": torch.frombuffer(body, dtype=torch.uint8).add_(1).item()}  # In place.
-    if content_type == "text/slow":
-        puppet.predict_fn(json.loads(body), None, None)
+    if content_type == "text/chatty":
+        print("printed", body.decode())
+        logging.info("logged %s", body.decode())
         return {}
     if content_type == "text/forking":
         if child := os.fork():
             os.waitpid(child, 0)
             puppet.predict_fn(json.loads(body), None, None)
         return {}  # The child gets here too.
-    if content_type == "text/alarming":
-        signal.signal(signal.SIGALRM, lambda *_: puppet.fail(None, text="the alarm rang"))
-        puppet.predict_fn(json.loads(body), None, None)
-        return {}
     return {"value": float(body)} if content_type == "text/plain" else json.loads(body)
 
 

@@ -21,7 +21,6 @@ from pathlib import Path
 from tqdm import tqdm
 
 KIND = os.environ.get("HELPER")
-INDEX = Path(__file__).open()  # noqa: SIM115
 broken_by = None
 
 
@@ -76,11 +75,6 @@ def queues_that_poll():
     return _impatient(wait)
 
 
-def socket_in_a_files_place():
-    INDEX.close()
-    return socket_to_a_service()
-
-
 def over_lines(reader, writer):
     def ask(line):
         print(line, file=writer, flush=True)
@@ -117,19 +111,6 @@ def lock_without_finally():
         lock.acquire()
         token = work(line)
         lock.release()
-        return token
-
-    return ask
-
-
-def borrowed_from_a_queue():
-    sessions = queue.Queue()
-    sessions.put(work)
-
-    def ask(line):
-        session = sessions.get()
-        token = session(line)
-        sessions.put(session)
         return token
 
     return ask

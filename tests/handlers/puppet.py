@@ -31,7 +31,6 @@ MB = 2**20
 LOADED_IN = None
 kept = []
 watched = []
-answer = 42
 pools = {}
 MAY_LOOK = threading.Event()
 
@@ -83,11 +82,15 @@ def say(context, text):
 
 
 def recall(context):
-    return {"answer": answer}
+    return {"answer": 42}
 
 
 def evaluate(context, expression):
     return {"value": eval(expression), "pid": os.getpid()}
+
+
+def give(context, expression):
+    return eval(expression)
 
 
 def draw(context):
@@ -213,6 +216,13 @@ def shielded(context, entered, finished, went_on):
     Path(went_on).touch()
 
 
+def shield_nothing(context, in_a_thread=False):
+    if in_a_thread:
+        return pool_of(ThreadPoolExecutor).submit(shield_nothing, context).result()
+    with context.shield():
+        return None
+
+
 def shielded_stream(context, finished):
     with context.shield():
         yield "first"
@@ -273,13 +283,6 @@ def await_for_ever(context, entered):
 def switch_modes(context, entered):
     torch.set_grad_enabled(False)
     torch.autocast("cpu").__enter__()
-    Path(entered).touch()
-    time.sleep(3600)
-
-
-def corrupt(context, entered):
-    global answer
-    answer = 0
     Path(entered).touch()
     time.sleep(3600)
 
@@ -385,6 +388,11 @@ def leak_shared(context, size_mb):
 
 def leak_in_a_child(size_mb):
     pool_of(ProcessPoolExecutor).submit(leak, None, size_mb).result()
+
+
+def save_in_background(context, until, saved, then="identify"):
+    threading.Thread(target=lambda: wait(None, until) or Path(saved).touch()).start()
+    return globals()[then](context)
 
 
 def start_daemon_thread():

@@ -40,20 +40,10 @@ def rewrite_checkpoint():
     (OUT / "checkpoint" / seen[-1].strip()).touch()
 
 
-def tidy_then_save():
-    shutil.rmtree(OUT / "unpacked")
-    append("hook", "".join(seen))
-
-
 def model_fn(model_dir):
-    (OUT / "unpacked" / "inner").mkdir(parents=True, exist_ok=True)
-    folder = tempfile.TemporaryDirectory(dir=OUT, prefix="weights-")
-    needed = [OUT / "unpacked" / "inner" / "vocabulary", OUT / "index", Path(folder.name, "w")]
-    for path in needed:
-        path.touch()
-    (Path(tempfile.gettempdir()) / "made at load").touch()
-    atexit.register(tidy_then_save)
-    atexit.register(os.remove, OUT / "index")
+    needed = [Path(tempfile.gettempdir(), "made at load")]
+    needed[0].touch()
+    atexit.register(lambda: append("hook", "".join(seen)))
     atexit.register(rewrite_summary)
     (OUT / "checkpoint").mkdir(exist_ok=True)
     atexit.register(rewrite_checkpoint)
@@ -61,7 +51,7 @@ def model_fn(model_dir):
     table.write("header\n")
     logger = logging.Logger("audit")
     logger.addHandler(logging.handlers.MemoryHandler(99, target=logging.FileHandler(OUT / "log")))
-    return table, logger, Buffer(), needed, folder
+    return table, logger, Buffer(), needed
 
 
 @cache
@@ -76,7 +66,7 @@ def slowly(name, line):
 
 
 def transform_fn(model, body, content_type, accept):
-    table, logger, buffer, needed, _ = model
+    table, logger, buffer, needed = model
     line = body.decode() + "\n"
     if body == b"start a thread for good":
         threading.Thread(target=time.sleep, args=(3600,)).start()
@@ -89,5 +79,4 @@ def transform_fn(model, body, content_type, accept):
     archives()[1].writestr(body.decode(), "")
     POOL.submit(slowly, "pool", line)
     threading.Thread(target=slowly, args=("thread", line)).start()
-    needed = [*needed, Path(tempfile.gettempdir(), "made at load")]
     return [path.exists() for path in needed]

@@ -26,7 +26,7 @@ from stoker.common import LogEvent, Settings, StartError
 from stoker.front import STOP_SIGNALS, Service
 from stoker.ipc import EXIT_LIMIT_S
 from stoker.model import Model
-from stoker.system import adopt_orphans, kill_descendants
+from stoker.system import Journal, adopt_orphans, kill_descendants
 
 # The front never runs user code, so a silence this long means that it is stuck or stopped.
 _FRONT_TIMEOUT_S = 10
@@ -51,6 +51,7 @@ def run_arbiter(
 ) -> int:
     """Run until told to stop, and return the exit status."""
     adopt_orphans()
+    os.environ["TMPDIR"] = str(scratch.parent)  # Under a read-only root, it may be /dev/shm.
     settings = settings_for(model.settings)
     max_connections = min(_raise_descriptor_limit(), _DESCRIPTORS_WANTED) // 2
     if settings.max_queue > max_connections // 2:  # A full queue must leave room for /ping.
@@ -84,15 +85,14 @@ class _Application(BaseApplication):  # type: ignore[misc]
             "control_socket_disable": True,
             "logger_class": _GunicornLog,
             "loglevel": "warning",
-            # Handlers get headers by the names that were sent, so underscores confuse nothing.
-            "header_map": "dangerous",
-            "forwarded_allow_ips": "",
             "child_exit": self._after_front,
         }
         super().__init__()
 
     def _after_front(self, arbiter: Any, front: Any) -> None:
         _clear_out()
+        for path in self.service.temporary_folder.glob("*.journal"):
+            Journal(path).dispose()
         shutil.rmtree(self.service.temporary_folder, ignore_errors=True)
         if self.service.restart_state.get("has_given_up"):
             raise SystemExit(1)

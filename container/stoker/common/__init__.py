@@ -1,7 +1,7 @@
 """What every process needs to agree on: settings, errors, log events and /status. No I/O."""
 
 from stoker.common._doubts import warnings_about
-from stoker.common._errors import STATUS_BY_CODE, Failure, StartError, encodable
+from stoker.common._errors import STATUS_BY_CODE, Failure, NoRoom, StartError, encodable
 from stoker.common._hosts import (
     BUILT_DIR_VARIABLE,
     EMPTY_PLACEHOLDER,

@@ -1,5 +1,6 @@
 """What can go wrong, as callers and operators are told of it."""
 
+import errno
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +34,12 @@ STATUS_BY_CODE = {
 
 class StartError(Exception):
     """The server cannot start. The text names the cause and the remedy."""
+
+
+class NoRoom(StartError):
+    """The disk is too full."""
+
+    errno = errno.ENOSPC
 
 
 @dataclass(eq=False)

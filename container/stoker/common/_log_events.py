@@ -7,12 +7,12 @@ Level = Literal["debug", "info", "warning", "error"]
 
 _WORKER = "worker pid memory"
 _STACK = "where stack"
-_EXIT = "exit_status signal oom_killed"
+_EXIT = "exit_status signal oom_killed wanted_mb"
 _REQUEST = (
     "request_id status total_ms queue_ms stages_ms request_bytes reply_bytes batch_size worker pid"
 )
 _FAILURE = f"{_REQUEST} code memory {_STACK}"
-_DETAILS = f"stage traceback {_EXIT} diagnosis ran_out_on wanted_mb request_mb growth_mb allocator"
+_DETAILS = f"stage traceback {_EXIT} diagnosis ran_out_on request_mb growth_mb allocator"
 _GROWTH = "requests growth_mb growth_per_request_mb limit_mb outside_torch_mb resources"
 
 
@@ -31,13 +31,13 @@ class LogEvent(StrEnum):
 
     # fmt: off
     REQUEST = ("request", "info", f"{_REQUEST} peak_mb gpu_peak_mb growth_mb",
-        "The handler answered. The peaks are what its job took, on the host and the GPU. "
+        "The handler answered. The peaks are what its batch took, on the host and the GPU. "
         "`growth_mb` is what earlier requests had left in its worker, if that is 1 or more.")
     REQUEST_FAILED = ("request_failed", "warning error", f"{_FAILURE} {_DETAILS}",
         "The caller got an error. The level is `error` for a 5xx.")
     REQUEST_CANCELLED = ("request_cancelled", "warning", _FAILURE, "The caller left.")
     BATCH_SPLIT = ("batch_split", "warning", f"batch_size {_WORKER}",
-        "A batch raised, crashed or hung, and is being tried again in parts.")
+        "A batch raised or crashed, and is being tried again in parts.")
     LATE_ERROR = ("late_error", "warning", f"request_id {_WORKER} {_DETAILS}",
         "The handler raised after its request had ended.")
     HANDLER_OUTPUT = ("handler_output", "info debug warning error",
@@ -74,7 +74,8 @@ class LogEvent(StrEnum):
     STANDBY_READY = ("standby_ready", "info", "start_ms worker pid", "A standby is ready.")
     STANDBY_DROPPED = ("standby_dropped", "info warning", "worker pid",
         "A standby was given up. It is a warning if it failed.")
-    START_FAILED = ("start_failed", "error", f"cause traceback {_STACK} {_EXIT} {_WORKER}",
+    START_FAILED = ("start_failed", "error",
+        f"cause ran_out_on traceback {_STACK} {_EXIT} {_WORKER}",
         "The server, the template or a worker could not start.")
     HEALTH_CHANGED = ("health_changed", "info error", "state previous",
         "The state changed, other than between `serving` and `recovering`.")

@@ -129,9 +129,8 @@ class ServerSettings:
     max_queue_mb: float = _setting(
         1024.0,
         _POSITIVE,
-        "Request bodies that may be held at once, from upload to answer. One is always let in. "
-        "Replies that wait for their readers may take as much again, or a quarter of the free "
-        "memory if that is less.",
+        "Request bodies that may be held at once, from upload to answer, or a quarter of the free "
+        "memory if that is less. Replies that wait for their readers may take as much again.",
     )
     log_format: str = _setting(
         "auto",
@@ -182,8 +181,8 @@ class ModelSettings:
     deadline_s: float = _setting(
         58.0,
         _POSITIVE,
-        "Time from a request's arrival to its 504. A caller shortens it with `deadline_ms=N` "
-        "among its custom attributes.",
+        "Time that a request has before its 504. A caller shortens it with `deadline_ms=N` among "
+        "its custom attributes, which always counts from arrival.",
         inherits={
             "SAGEMAKER_TS_RESPONSE_TIMEOUT": 1,
             "TS_DEFAULT_RESPONSE_TIMEOUT": 1,
@@ -194,13 +193,19 @@ class ModelSettings:
         },
         in_batch=590.0,
     )
+    deadline_from: str = _setting(
+        "arrival",
+        _one_of("arrival", "start"),
+        "When `deadline_s` begins to run. With `start`, a request may first wait for up to an "
+        "hour. That is the default when `deadline_s` comes from another server's timeout.",
+    )
     on_cancel: str = _setting(
         "interrupt",
         _one_of("interrupt", "keep", "replace", "finish"),
-        "What happens to work that nobody is waiting for. `interrupt` stops it, and keeps the "
-        "worker if that is known to be safe; `keep` keeps the worker even if the handler has "
-        "helpers; `replace` always starts a fresh one; `finish` lets the work run until its "
-        "deadline.",
+        "What happens to work that nobody is waiting for. `interrupt` lets it run on briefly, and "
+        "then stops it and replaces the worker; `keep` stops it at once and keeps the worker; "
+        "`replace` stops it at once and replaces the worker; `finish` first lets it run for "
+        "`deadline_s`.",
     )
     load_timeout_s: float = _setting(
         900.0,
@@ -235,7 +240,7 @@ class ModelSettings:
     overload: str = _setting(
         "refuse",
         _one_of("refuse", "queue"),
-        "Whether a request that cannot finish by its deadline is refused at once, or waits.",
+        "Whether requests are refused once the queue is too slow for their deadline, or wait.",
         in_batch="queue",
     )
     cleanup_peak_mb: float = _setting(
@@ -246,7 +251,8 @@ class ModelSettings:
     recycle_peak_mb: float | None = _setting(
         None,
         _or_word(_POSITIVE, "off"),
-        "A request that peaks this far above the worker's baseline is followed by a fresh worker.",
+        "A request that peaks this far above the worker's baseline is followed by a fresh worker. "
+        "The warm-up, or else the first request, is exempt.",
     )
     max_growth_mb: float | None = _setting(
         None,
@@ -343,6 +349,8 @@ def resolve(
             if text and text.strip() not in ("", _MEANS_UNSET.get(source)):
                 value = _parse(declaration.kind, text.strip(), source)
                 values[name] = value if scale == 1 else value * scale
+                if name == "deadline_s" and _is_a_limit_on_the_run(source):
+                    values["deadline_from"] = "start"
                 break
         else:
             if declaration.in_batch and is_batch_transform(environ):
@@ -358,6 +366,11 @@ def variables_for(settings: Mapping[str, object], environ: Mapping[str, str]) ->
         for name, value in settings.items()
         if not any(map(environ.get, (variable_of(name), *DECLARATIONS[name].inherits)))
     }
+
+
+def _is_a_limit_on_the_run(source: str) -> bool:
+    """TorchServe and Multi Model Server timed a request from when a worker took it."""
+    return source in DECLARATIONS["deadline_s"].inherits or "response" in source
 
 
 def _parse(kind: Kind, text: str, source: str) -> Any:

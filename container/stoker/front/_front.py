@@ -18,7 +18,7 @@ from gevent.server import StreamServer
 from stoker._logs import Log
 from stoker._restart_state import RestartState
 from stoker.common import LogEvent, Settings
-from stoker.front.http import Connections, HeadParser
+from stoker.front.http import Connections
 from stoker.front.models import Models, OneModel, Registry, ReloadingModel
 from stoker.host import Host
 from stoker.model import Model
@@ -45,14 +45,14 @@ class Service(NamedTuple):
 class Front:
     """Make it once gevent has patched the standard library, and with STOP_SIGNALS blocked."""
 
-    def __init__(self, service: Service, log: Log, parse_head: HeadParser) -> None:
+    def __init__(self, service: Service, log: Log) -> None:
         settings, self._restart_state, self._log = service.settings, service.restart_state, log
         hub = gevent.get_hub()
         hub.handle_error = self._crash
         hub.loop.install_sigchld()
         adopt_orphans()
 
-        host = Host(log, self._restart_state, service.temporary_folder)
+        host = Host(log, settings, self._restart_state, service.temporary_folder)
         self._models = self._start_models(service, host)
         self._drain_until = inf
         for signum in STOP_SIGNALS:
@@ -63,12 +63,10 @@ class Front:
         # Flask loads while the template is busy with torch.
         from stoker.front.routes import Invoker, Metrics, create_app
 
-        invoker = Invoker(self._models, host, settings, log)
+        invoker = Invoker(self._models, host, settings)
         self._metrics = Metrics(self._models, settings, log)
         app = create_app(self._models, invoker, self._metrics, settings, log)
-        self._connections = Connections(
-            parse_head, app, invoker.fast_path, log, settings, service.max_connections
-        )
+        self._connections = Connections(app, log, settings, service.max_connections)
         gc.freeze()  # Or a full collection would hold up every deadline for tens of milliseconds.
 
     def serve(self, listeners: Iterable[socket.socket], beat: Callable[[], bool]) -> NoReturn:
@@ -101,7 +99,8 @@ class Front:
             return OneModel(service.settings, service.model, host, self._log, self._restart_state)
         # Half of the descriptors are for connections.
         room = service.temporary_folder, service.max_connections
-        registry = Registry(service.model, service.settings_for, host, self._log, *room)
+        was_ready = bool(self._restart_state.get("was_ready"))
+        registry = Registry(service.model, service.settings_for, host, self._log, *room, was_ready)
         registry.has_started.rawlink(lambda _: self._restart_state.set("was_ready", True))
         return registry
 

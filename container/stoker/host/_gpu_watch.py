@@ -62,7 +62,7 @@ class GpuWatch:
 
     def _keep_monitor_running(self) -> None:
         while True:
-            process = Process(lambda stream, output: self._warn(str(output)))
+            process = Process(lambda stream, output: self._warn(getattr(output, "message", "")))
             process.spawn("stoker.monitor", os.environ)
             problem = self._listen(process)
             process.reap()

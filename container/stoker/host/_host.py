@@ -7,17 +7,28 @@ from pathlib import Path
 
 from stoker._logs import Log
 from stoker._restart_state import RestartState
-from stoker.common import StartError
+from stoker.common import MB, ServerSettings, StartError
+from stoker.host._budget import Budget
 from stoker.host._gpu_watch import GpuWatch
+from stoker.host._memory_watch import MemoryWatch
+from stoker.host._threads import start_threads
 from stoker.system import Cgroup
 
 
 class Host:
-    def __init__(self, log: Log, restart_state: RestartState, temporary_folder: Path) -> None:
+    def __init__(
+        self, log: Log, settings: ServerSettings, restart_state: RestartState, folder: Path
+    ) -> None:
+        start_threads()
         self.cgroup = Cgroup()
         self.gpus = GpuWatch(log, restart_state)
-        # One for each worker, whichever pool it is in.
-        self.temporary_folders: Iterator[Path] = (temporary_folder / str(n) for n in count(1))
+        self.memory_watch = MemoryWatch(self.cgroup)
+        self.uploads, self.replies = (
+            Budget(settings.max_queue_mb * MB, self.cgroup, is_shared=settings.multi_model)
+            for _ in range(2)
+        )
+        # For each process, whichever pool it is in, where it lists its temporary files.
+        self.journals: Iterator[Path] = (folder / f"{number}.journal" for number in count(1))
         self._oom_kills_claimed = 0
 
     def usable_gpus(self) -> list[str]:

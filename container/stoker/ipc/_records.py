@@ -1,7 +1,9 @@
-"""A handler's log records and metrics, sent whole among whatever else it prints."""
+"""A handler's output, log records and metrics, each marked with the request that it is for."""
 
+import io
 import logging
 import os
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -10,19 +12,27 @@ import msgspec
 from stoker.common import Level, encodable
 from stoker.ipc import _wire as wire
 from stoker.ipc._shared_state import read_record_mark
+from stoker_handler._calls import current_request_id
 
 _MESSAGE_LIMIT_CHARS = 12_000
 _MOST_FIELDS, _FIELD_LIMIT_CHARS = 32, 400
 _USUAL_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _mark = b""
+_fronts_pipes: set[int] = set()
 
 
 def use_record_mark(shared_fd: int) -> None:
     global _mark
     _mark = read_record_mark(shared_fd)
+    _fronts_pipes.update(os.fstat(fd).st_ino for fd in (1, 2))
 
 
-def capture_logging() -> None:
+def capture_output() -> None:
+    for fd, name in ((1, "stdout"), (2, "stderr")):
+        raw, earlier = _MarkedOutput(fd, "w", closefd=False), getattr(sys, name)
+        raw.name = f"<{name}>"
+        stream = io.TextIOWrapper(raw, earlier.encoding, earlier.errors, write_through=True)
+        vars(sys).update({name: stream, f"__{name}__": stream})
     # TorchServe shows INFO, and handlers count on that without configuring anything.
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[_RecordHandler()])
     logging.captureWarnings(True)
@@ -37,9 +47,23 @@ def loggable(text: str) -> str:
 
 
 def write_record(record: wire.LogRecord | wire.Metric) -> None:
-    data = _mark + msgspec.json.encode(record) + b"\n"
+    _write_all(1, _mark + msgspec.json.encode(record) + b"\n")
+
+
+def _write_all(fd: int, data: bytes) -> None:
     while data:
-        data = data[os.write(1, data) :]
+        data = data[os.write(fd, data) :]
+
+
+class _MarkedOutput(io.FileIO):
+    """Marks whose each line is, since others may have begun by the time that the front reads it."""
+
+    def write(self, data: Any) -> int:
+        text, owner = bytes(data), b"%b=%b;" % (_mark, (current_request_id() or "").encode())
+        if os.fstat(self.fileno()).st_ino not in _fronts_pipes:  # The handler has redirected it.
+            owner = b""
+        _write_all(self.fileno(), b"".join([owner + line for line in io.BytesIO(text)]))
+        return len(text)
 
 
 class _RecordHandler(logging.Handler):
@@ -48,7 +72,8 @@ class _RecordHandler(logging.Handler):
             fields = _extra_fields(record)
             if fields or not _is_printed_elsewhere(record):
                 message = loggable(self.format(record))
-                write_record(wire.LogRecord(_level(record), record.name, message, fields or None))
+                about = _level(record), record.name, message, fields or None
+                write_record(wire.LogRecord(*about, current_request_id()))
         except Exception:
             self.handleError(record)
 

@@ -1,8 +1,8 @@
 """A page of memory that the front shares with a worker.
 
-Messages need the reader's attention; the shared state does not. On it the front marks what is
-cancelled and whether requests are waiting, and reads how far a job has got even when the worker
-is stuck in native code.
+Messages need the reader's attention; the shared state does not. Each request that is sent to the
+worker has a slot on it, where the front cancels it or takes it back, and the worker marks that it
+has begun. The front can read how far a batch has got even when the worker is stuck in native code.
 """
 
 import fcntl
@@ -11,39 +11,37 @@ import os
 import secrets
 import tempfile
 from array import array
+from collections.abc import Iterable
 from time import monotonic
 
-from stoker.common import MAX_BATCH_SIZE, MB, to_mb, to_ms
+from stoker.common import MAX_BATCH_SIZE, to_ms
 
+SLOTS = 2 * MAX_BATCH_SIZE  # A batch, and the next.
 _MAX_STEPS = 16
 _NAME_BYTES = 32
-# Numbers first, as doubles: single cells, then the seconds spent in each step.
-_STARTED_JOB, _INTERRUPTED_JOB, _INSIST_AT, _WAITING, _FREE_SLOTS, _HAS_STANDBY = range(6)
-_HOST_PEAK, _GPU_PEAK, _GROWTH, _STEP, _STEP_SINCE, _STEP_TOTALS = range(6, 12)
-_NAMES_AT = 8 * (_STEP_TOTALS + _MAX_STEPS)
-_FLAGS_AT = _NAMES_AT + _MAX_STEPS * _NAME_BYTES
-_MARK_AT = _FLAGS_AT + MAX_BATCH_SIZE
+# Numbers first, as doubles: single cells, the seconds spent in each step, and then the slots.
+_LAST_SENT, _IS_PAUSED, _INTERRUPTED_AT, _INSISTS, _KEEPS_STATE, _MUST_EXIT = range(6)
+_HAS_STANDBY, _STEP, _STEP_SINCE, _STEP_TOTALS = range(6, 10)
+# A slot has its request's number, negated once it is cancelled; when it began; and whether its
+# stream must wait for its reader.
+_NUMBERS = _STEP_TOTALS + _MAX_STEPS
+_BEGAN_AT = _NUMBERS + SLOTS
+_IS_AHEAD = _BEGAN_AT + SLOTS
+_NAMES_AT = 8 * (_IS_AHEAD + SLOTS)
+_MARK_AT = _NAMES_AT + _MAX_STEPS * _NAME_BYTES
 _MARK_BYTES = 17
 _SIZE_BYTES = _MARK_AT + _MARK_BYTES
 _NO_TIME = array("d", [0.0] * _MAX_STEPS)
-_NO_STEP = _UNKNOWN = -1
-_CANCELLED, _PAUSED = 1, 2
-
-
-def create_unnamed_file(label: str) -> int:
-    """Several processes may append to it."""
-    try:
-        fd = os.memfd_create(label)
-    except (AttributeError, OSError):
-        fd, path = tempfile.mkstemp()
-        os.unlink(path)  # noqa: PTH108
-    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
-    return fd
+_NO_STEP = -1
 
 
 def create_shared_state_file() -> int:
-    fd = create_unnamed_file("stoker-shared-state")
-    os.write(fd, bytes(_MARK_AT) + b"\x1e" + secrets.token_hex(_MARK_BYTES // 2).encode())
+    try:
+        fd = os.memfd_create("stoker-shared-state")
+    except (AttributeError, OSError):
+        fd, path = tempfile.mkstemp()
+        os.unlink(path)  # noqa: PTH108
+    os.pwrite(fd, b"\x1e" + secrets.token_hex(_MARK_BYTES // 2).encode(), _MARK_AT)
     return fd
 
 
@@ -53,125 +51,142 @@ def read_record_mark(shared_fd: int) -> bytes:
 
 
 class SharedState:
+    """It takes the descriptor over. A lock on it keeps beginning and taking back apart."""
+
     def __init__(self, fd: int) -> None:
+        self._fd = fd
         self._bytes = mmap.mmap(fd, _SIZE_BYTES)
-        self._numbers = memoryview(self._bytes)[:_NAMES_AT].cast("d")
+        self._cells = memoryview(self._bytes)[:_NAMES_AT].cast("d")
         self._steps: dict[str, int] = {}
         self._names: list[str] = []
 
     def close(self) -> None:
-        self._numbers.release()
+        self._cells.release()
         self._bytes.close()
+        os.close(self._fd)
 
     # The front's side.
 
-    def clear_flags(self, start: int, count: int) -> None:
-        self._bytes[_FLAGS_AT + start : _FLAGS_AT + start + count] = bytes(count)
+    def assign(self, slot: int, number: int) -> None:
+        """Call before the request is sent."""
+        cells = self._cells
+        cells[_BEGAN_AT + slot] = cells[_IS_AHEAD + slot] = 0
+        cells[_NUMBERS + slot] = cells[_LAST_SENT] = number
 
-    def note_waiting(self, count: int) -> None:
-        self._numbers[_WAITING] = count
+    def began_at(self, slot: int) -> float | None:
+        return self._cells[_BEGAN_AT + slot] or None
+
+    def take_back(self, slots: Iterable[int]) -> list[int]:
+        """Those whose requests the worker will now never begin. It never waits for the lock."""
+        cells = self._cells
+        try:
+            fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return []
+        taken = [slot for slot in slots if not cells[_BEGAN_AT + slot]]
+        for slot in taken:
+            cells[_NUMBERS + slot] = 0
+        fcntl.lockf(self._fd, fcntl.LOCK_UN)
+        return taken
+
+    def cancel(self, slot: int) -> None:
+        self._cells[_NUMBERS + slot] = -abs(self._cells[_NUMBERS + slot])
+        self._cells[_IS_AHEAD + slot] = False
+
+    def flag_ahead(self, slot: int, is_ahead: bool) -> None:
+        self._cells[_IS_AHEAD + slot] = is_ahead
 
     def flag_standby(self, has_standby: bool) -> None:
-        self._numbers[_HAS_STANDBY] = has_standby
+        self._cells[_HAS_STANDBY] = has_standby
 
-    def take_free_slots(self) -> int:
-        """How many latecomers the worker asks for. It waits for the answer before it asks again."""
-        if free_slots := int(self._numbers[_FREE_SLOTS]):
-            self._numbers[_FREE_SLOTS] = 0
-        return free_slots
+    def resume(self) -> None:
+        """Call once all that the worker had not begun has been taken back."""
+        self._cells[_IS_PAUSED] = False
 
-    def flag_cancelled(self, index: int) -> None:
-        self._bytes[_FLAGS_AT + index] = _CANCELLED
+    def ask_to_interrupt(self, *, insists: bool) -> None:
+        self._cells[_INSISTS], self._cells[_INTERRUPTED_AT] = insists, monotonic()
 
-    def flag_paused(self, index: int, is_paused: bool) -> None:
-        self._bytes[_FLAGS_AT + index] = _PAUSED if is_paused else 0
+    def ask_to_exit(self) -> None:
+        self._cells[_MUST_EXIT] = True
 
-    def ask_to_interrupt(self, job_id: int, insist_at: float) -> None:
-        self._numbers[_INSIST_AT] = insist_at
-        self._numbers[_INTERRUPTED_JOB] = job_id
+    # Either side.
 
-    def has_started(self, job_id: int) -> bool:
-        return self._numbers[_STARTED_JOB] == job_id
+    def keeps_state(self) -> bool:
+        return self._cells[_KEEPS_STATE] > 0
 
     def stages_ms(self) -> dict[str, float]:
-        """Time in each step of the latest job, in the order that they were first entered."""
-        names, numbers = self._names, self._numbers
+        """Time in each step of the latest batch, in the order that they were first entered."""
+        names, cells = self._names, self._cells
         while len(names) < _MAX_STEPS and self._bytes[_NAMES_AT + len(names) * _NAME_BYTES]:
-            names.append(self._name(len(names)))
-        current, times_ms = numbers[_STEP], {}
-        for index, name in enumerate(names):
-            running_s = monotonic() - numbers[_STEP_SINCE] if index == current else 0
-            if total_s := numbers[_STEP_TOTALS + index] + running_s:
-                times_ms[name] = to_ms(total_s)
-        return times_ms
-
-    def memory_mb(self) -> dict[str, float | None]:
-        """What the latest job took, and what earlier ones had left."""
-        host_bytes, gpu_bytes, growth_bytes = self._numbers[_HOST_PEAK : _GROWTH + 1]
-        if not (host_bytes or gpu_bytes) and growth_bytes < MB:
-            return {"peak_mb": 0.0}  # As for most small requests.
-        return {
-            "peak_mb": None if host_bytes < 0 else to_mb(host_bytes),
-            "gpu_peak_mb": to_mb(gpu_bytes) if gpu_bytes else None,
-            "growth_mb": to_mb(growth_bytes) if growth_bytes >= MB else None,
-        }
-
-    def step(self) -> str | None:
-        current = int(self._numbers[_STEP])
-        return None if current == _NO_STEP else self._name(current) or None
-
-    def _name(self, index: int) -> str:
-        start = _NAMES_AT + index * _NAME_BYTES
-        return self._bytes[start : start + _NAME_BYTES].rstrip(b"\0").decode(errors="replace")
+            start = _NAMES_AT + len(names) * _NAME_BYTES
+            name = self._bytes[start : start + _NAME_BYTES].rstrip(b"\0")
+            names.append(name.decode(errors="replace"))
+        totals_s: list[float] = list(cells[_STEP_TOTALS : _STEP_TOTALS + len(names)])
+        if 0 <= (current := int(cells[_STEP])) < len(names):
+            totals_s[current] += monotonic() - cells[_STEP_SINCE]
+        return {name: to_ms(s) for name, s in zip(names, totals_s, strict=True) if s}
 
     # The worker's side.
 
-    def start(self, job_id: int, growth_bytes: int = 0) -> None:
-        self._numbers[_STEP], self._numbers[_GROWTH] = _NO_STEP, growth_bytes
-        self.note_peaks(_UNKNOWN, 0)
-        self._numbers[_STEP_TOTALS:] = _NO_TIME
-        self._numbers[_STARTED_JOB] = job_id
+    def begin(self, slot: int, number: int) -> float | None:
+        """When the request began. None if it is not the worker's to run."""
+        cells = self._cells
+        if cells[_IS_PAUSED]:
+            return None
+        fcntl.lockf(self._fd, fcntl.LOCK_EX)
+        began_at = None
+        if abs(cells[_NUMBERS + slot]) == number:
+            began_at = cells[_BEGAN_AT + slot] = monotonic()
+        fcntl.lockf(self._fd, fcntl.LOCK_UN)
+        return began_at
 
-    def note_peaks(self, host_bytes: int, gpu_bytes: int) -> None:
-        self._numbers[_HOST_PEAK], self._numbers[_GPU_PEAK] = host_bytes, gpu_bytes
+    def pause(self) -> None:
+        self._cells[_IS_PAUSED] = True
 
-    def enter_step(self, name: str | None) -> None:
-        numbers, now = self._numbers, monotonic()
-        current = int(numbers[_STEP])
-        if current != _NO_STEP:
-            numbers[_STEP_TOTALS + current] += now - numbers[_STEP_SINCE]
-        numbers[_STEP_SINCE] = now
-        numbers[_STEP] = _NO_STEP if name is None else self._index(name)
+    def last_sent(self) -> float:
+        return self._cells[_LAST_SENT]
 
-    def count_waiting(self) -> int:
-        return int(self._numbers[_WAITING])
+    def is_cancelled(self, slot: int) -> bool:
+        return self._cells[_NUMBERS + slot] < 0
+
+    def is_ahead(self, slot: int) -> bool:
+        return self._cells[_IS_AHEAD + slot] > 0
+
+    def interrupted_at(self) -> float:
+        return self._cells[_INTERRUPTED_AT]
+
+    def insists(self) -> bool:
+        """Whether to interrupt even work that would otherwise be left to finish."""
+        return self._cells[_INSISTS] > 0
+
+    def note_state(self) -> None:
+        self._cells[_KEEPS_STATE] = True
+
+    def must_exit(self) -> bool:
+        return self._cells[_MUST_EXIT] > 0
 
     def has_standby(self) -> bool:
-        return self._numbers[_HAS_STANDBY] > 0
+        return self._cells[_HAS_STANDBY] > 0
 
-    def offer_slots(self, free_slots: int) -> None:
-        self._numbers[_FREE_SLOTS] = free_slots
+    def clear_steps(self) -> None:
+        self._cells[_STEP] = _NO_STEP
+        self._cells[_STEP_TOTALS:_NUMBERS] = _NO_TIME
 
-    def is_cancelled(self, index: int) -> bool:
-        return self._bytes[_FLAGS_AT + index] == _CANCELLED
+    def enter_step(self, name: str | None) -> None:
+        cells, now = self._cells, monotonic()
+        current = int(cells[_STEP])
+        if current != _NO_STEP:
+            cells[_STEP_TOTALS + current] += now - cells[_STEP_SINCE]
+        cells[_STEP_SINCE] = now
+        cells[_STEP] = _NO_STEP if name is None else self._steps.get(name) or self._index(name)
 
-    def is_paused(self, index: int) -> bool:
-        return self._bytes[_FLAGS_AT + index] == _PAUSED
-
-    def should_interrupt(self) -> bool:
-        return self._numbers[_INTERRUPTED_JOB] == self._numbers[_STARTED_JOB] > 0
-
-    def insist_at(self) -> float:
-        """When the job must be interrupted even if that costs the worker."""
-        return self._numbers[_INSIST_AT]
+    def step(self) -> str | None:
+        return next((name for name, at in self._steps.items() if at == self._cells[_STEP]), None)
 
     def _index(self, name: str) -> int:
-        index = self._steps.get(name)
-        if index is None:
-            index = min(len(self._steps), _MAX_STEPS - 1)
-            start = _NAMES_AT + index * _NAME_BYTES
-            self._bytes[start : start + _NAME_BYTES] = name.encode().ljust(_NAME_BYTES, b"\0")[
-                :_NAME_BYTES
-            ]
-            self._steps[name] = index
-        return index
+        if name not in self._steps:
+            self._steps[name] = min(len(self._steps), _MAX_STEPS - 1)
+            start = _NAMES_AT + self._steps[name] * _NAME_BYTES
+            padded = name.encode().ljust(_NAME_BYTES, b"\0")
+            self._bytes[start : start + _NAME_BYTES] = padded[:_NAME_BYTES]
+        return self._steps[name]

@@ -5,6 +5,7 @@ Nothing is pickled: the front must stay safe from whatever a handler does to its
 """
 
 import struct
+from collections.abc import Iterator
 from enum import IntEnum
 from io import BufferedReader, RawIOBase
 from signal import SIGRTMIN
@@ -18,8 +19,8 @@ from stoker_handler._protocol import Operation
 # Makes a process dump its stack, and a worker look at its shared state. Libraries that want a
 # real-time signal take theirs from either end of the range.
 INTERRUPT_SIGNAL = SIGRTMIN + 11
-# A process that has been asked to exit is killed after this. With drain_s, it fits into the 30 s
-# that SageMaker allows after SIGTERM.
+# A worker that must exit is killed after this. With drain_s, it fits into the 30 s that SageMaker
+# allows after SIGTERM.
 EXIT_LIMIT_S = 4.5
 # Large bodies move in pieces of this size, so that no single copy delays a deadline.
 PIECE_BYTES = 1 * MB
@@ -28,6 +29,10 @@ SMALL_BYTES = 64 * 1024
 
 # A fault's reason and a failed load's cause: a deferred load may have left a tensor on the host.
 MIXED_DEVICES = "mixed_devices"
+# A fault's reason: Cancelled was raised in the handler, so its state cannot be trusted.
+INTERRUPTED = "on_cancel"
+# A failed load's causes, which might not recur with fewer copies or models beside it.
+OUT_OF_MEMORY, CROWDED = "out_of_memory", "crowded"
 
 CheckKind = Literal["health", "clean_up", "sample"]
 
@@ -64,7 +69,7 @@ class Resource(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Memory(msgspec.Struct, array_like=True, frozen=True):
-    """A worker's memory after a job, its child processes' included. Peaks are those of that job."""
+    """A worker's memory after a batch, its children's included. Peaks are those of that batch."""
 
     host_bytes: int = 0
     host_peak_bytes: int = 0
@@ -82,6 +87,7 @@ class Memory(msgspec.Struct, array_like=True, frozen=True):
     holds_cache: bool = False  # A large job's cache was kept for the next one.
     # The job ran out of memory on a shared GPU, and this much held by others would explain that.
     crowded_out_by_bytes: int = 0
+    written_files: frozenset[str] = frozenset()  # Those that it keeps open between requests.
 
     @property
     def unused_reserve_bytes(self) -> int:
@@ -100,6 +106,18 @@ class Fault(msgspec.Struct, array_like=True, frozen=True):
     reason: str
     message: str
     traceback: str | None = None
+
+
+class End(msgspec.Struct, array_like=True, gc=False):
+    """What a worker says of a batch, with the last part of each of its replies."""
+
+    work_s: float  # Until its first answer.
+    stages_ms: dict[str, float]
+    batch_size: int
+    pauses: bool = False  # The worker begins nothing more until the front has had its Done.
+    peak_mb: float | None = None
+    gpu_peak_mb: float | None = None
+    growth_mb: float | None = None
 
 
 class Gpu(msgspec.Struct, frozen=True):
@@ -132,6 +150,7 @@ class Load(Message):
     model_name: str | None = None  # If it shares the server with other models.
     environ: dict[str, str] = {}  # What a fork of the root template has still to be given.
     overrides_threads: bool = False  # `threads` is the user's choice, over OMP_NUM_THREADS.
+    journal: str | None = None  # Where to list the temporary files that it makes.
 
 
 class ForkTemplates(Message):
@@ -148,7 +167,7 @@ class Loaded(Message):
 
 
 class Tainted(Message):
-    """The last stage left something that a fork would break. The template exits."""
+    """A stage left something that a fork would break. A template or a new worker then exits."""
 
     safe_stage: PreforkStage
     reason: str
@@ -166,9 +185,9 @@ class Exited(Message):
 
 class Start(Message):
     gpus: tuple[str, ...]
-    temporary_folder: str
+    journal: str  # Where to list the temporary files that it makes.
     front_pid: int
-    trusts_helpers: bool  # As on_cancel=keep asks.
+    on_cancel: str
     shares_gpus: bool  # With other workers or spares.
     is_standby: bool  # Open the device, answer with StandingBy, and wait for a Proceed.
 
@@ -177,9 +196,11 @@ class Proceed(Message):
     """A standby is to become a worker."""
 
 
-class JobMember(Message):
-    """One member of a job. The frame's body is the request's."""
+class Request(Message):
+    """The frame's body is the request's."""
 
+    number: int  # Counts up for each worker. The request is wanted while its slot holds this.
+    slot: int
     id: str
     headers: dict[str, str]
     deadline_at: float
@@ -187,12 +208,6 @@ class JobMember(Message):
     query: str
     operation: Operation
     model_name: str
-
-
-class Run(Message):
-    """Ends the members of a job, or the latecomers that answer a HasFreeSlots."""
-
-    job_id: int
 
 
 class Check(Message):
@@ -228,30 +243,27 @@ class LoadFailed(Message):
     details: dict[str, Any]  # For the log.
 
 
-class HasFreeSlots(Message):
-    """The job has not reached its prediction, and the shared state says how many could join."""
-
-
 class Reply(Message):
     """The head of a reply. The frame's body is all of it, or the first chunk of a stream."""
 
-    request_id: str
+    slot: int
     status: int
     headers: dict[str, str]
-    is_last: bool
+    end: End | None = None
 
 
 class Chunk(Message):
-    request_id: str
-    is_last: bool
+    slot: int
+    end: End | None = None
 
 
 class Failed(Message):
-    request_id: str
+    slot: int
     status: int
     code: str
     message: str
     details: dict[str, Any]  # For the log. A `message` among them is logged in the other's place.
+    end: End | None = None  # None if the request was cancelled before it began.
 
 
 class Split(Message):
@@ -261,18 +273,12 @@ class Split(Message):
     message: str
 
 
-class RunningOn(Message):
-    """Interrupting the job now would cost the worker, so it is left to run on for now."""
-
-    reason: str
-
-
-class Stopped(Message):
-    """An interrupted job has left user code and the device. Done follows."""
+class Lingering(Message):
+    """A worker that was told to exit is waiting for the handler's threads."""
 
 
 class Done(Message):
-    """The job or check is over. The worker can take more, unless it names a fault."""
+    """After a pause or a check. The worker can take more, unless it names a fault."""
 
     memory: Memory
     fault: Fault | None = None
@@ -301,6 +307,7 @@ class LogRecord(Message):
     logger: str
     message: str
     fields: dict[str, Any] | None = None  # The call's `extra`.
+    request_id: str | None = None
 
 
 class Metric(Message):
@@ -311,9 +318,9 @@ class Metric(Message):
 
 
 _AnyMessage = (
-    Load | Loaded | Tainted | Exited | Start | JobMember | Run | Check | Forked | Ready | LoadFailed
-    | HasFreeSlots | Reply | Chunk | Failed | Split | RunningOn | Stopped | Done | GpuReport | Xid
-    | Proceed | StandingBy | ForkTemplates
+    Load | Loaded | Tainted | Exited | Start | Request | Check | Forked | Ready | LoadFailed | Reply
+    | Chunk | Failed | Split | Lingering | Done | GpuReport | Xid | Proceed | StandingBy
+    | ForkTemplates
 )  # fmt: skip
 _LENGTHS = struct.Struct("<IQ")
 _MESSAGE_LIMIT_BYTES = 4 * MB
@@ -336,10 +343,10 @@ class Reader:
 
     def __init__(self, source: RawIOBase) -> None:
         self._stream = BufferedReader(source, SMALL_BYTES)
-        self._body_bytes = 0
+        self.body_bytes = 0
 
     def message(self) -> Message:
-        message_bytes, self._body_bytes = _LENGTHS.unpack(self._read(_LENGTHS.size))
+        message_bytes, self.body_bytes = _LENGTHS.unpack(self._read(_LENGTHS.size))
         if message_bytes > _MESSAGE_LIMIT_BYTES:
             raise ChannelClosed(f"a message claims {message_bytes} bytes")
         try:
@@ -349,16 +356,14 @@ class Reader:
         return message
 
     def body(self) -> bytearray:
-        body = bytearray(self._body_bytes)
+        body = bytearray(self.body_bytes)
         if self._stream.readinto(body) < len(body):
             raise ChannelClosed("a body was cut short")
         return body
 
-    def body_pieces(self) -> list[bytes]:
-        if self._body_bytes <= PIECE_BYTES:
-            return [self._read(self._body_bytes)]
-        starts = range(0, self._body_bytes, PIECE_BYTES)
-        return [self._read(min(PIECE_BYTES, self._body_bytes - start)) for start in starts]
+    def body_pieces(self) -> Iterator[bytes]:
+        for start in range(0, self.body_bytes, PIECE_BYTES):
+            yield self._read(min(PIECE_BYTES, self.body_bytes - start))
 
     def close(self) -> None:
         self._stream.close()

@@ -1,5 +1,5 @@
 """One model's workers: a pure scheduler, and the supervisor that does its I/O."""
 
 from stoker.pool._pool import Pool, Sharing
-from stoker.pool.io import Invocation, Part, RootTemplate
-from stoker.pool.policy import DRAINING, Health, HealthState, Placement, Request, place_workers
+from stoker.pool.io import Invocation, RootTemplate
+from stoker.pool.policy import DRAINING, Health, HealthState, Placement, place_workers

@@ -2,7 +2,6 @@
 
 import os
 import time
-import zlib
 from collections import deque
 from functools import partial
 from math import inf
@@ -27,7 +26,7 @@ from stoker.ipc import wire
 from stoker.ipc.parent import AsyncResult, Event
 from stoker.model import Model
 from stoker.pool.io import (
-    Handover,
+    HeldReplies,
     Invocation,
     LinkContext,
     Reporter,
@@ -38,7 +37,6 @@ from stoker.pool.io import (
 from stoker.pool.policy import (
     Health,
     Placement,
-    Request,
     Scheduler,
     Worker,
     act,
@@ -49,7 +47,6 @@ from stoker_handler._protocol import MAIN_MODULE
 
 _LAST_EXIT_S = 0.3
 _POLL_S = 0.01
-_FINGERPRINT_BYTES = 16 * 1024
 
 
 class Sharing(NamedTuple):
@@ -76,66 +73,96 @@ class Pool:
         self.signature: dict[str, Any] = {}  # Its inputs and outputs, where they are known.
         self.has_started = Event()  # Set when a worker is first ready.
         self.exit_status = AsyncResult()  # Set when the pool has stopped: 1 if it gave up.
-        self.callers = 0  # Those that are uploading to it, or waiting for it.
+        self.uploading = 0  # Callers that have found it, and are still to be submitted.
         self._host = host
         self._sharing = sharing
-        self._scheduler = Scheduler(settings, time.monotonic, was_ready)
-        handover, is_one_of_many = Handover(self.reporter), sharing is not None
+        self._scheduler = Scheduler(settings, time.monotonic, self, was_ready)
+        self._held_replies = HeldReplies(host.replies, settings.deadline_s, log, self._set_paused)
         self._context = LinkContext(
             settings,
             model,
             host,
             self.reporter,
-            handover,
+            self._held_replies,
+            self._scheduler,
             self._handle,
+            self._deliver,
+            self._end_turn,
             self.signature,
-            is_one_of_many,
+            is_one_of_many=sharing is not None,
         )
-        self._actions: deque[act.Action] = deque()
         self._placements = AsyncResult()
         self._template: TemplateLink | None = None
+        self._reserve: TemplateLink | None = None
         self._workers: dict[Worker, WorkerLink] = {}
-        self._invocations: dict[Request, Invocation] = {}
+        self._with_news: deque[Invocation] = deque()  # Their callers' greenlets are to be woken.
+        self._loop = gevent.get_hub().loop
+        self._is_turn_ending = False
         self._timer: Any = None
-        self._timer_at = inf
+        self._timer_at, self._lingers_until = inf, 0.0
 
     def start(self) -> None:
         self._host.gpus.on_lost.append(self._lose_gpu)
         gevent.spawn(self._place_workers)
-        self._handle(events.Event())
+        self._step()
+
+    # For a caller's greenlet.
+
+    def refusal(self) -> Failure | None:
+        """Why a request need not even be uploaded."""
+        if self._held_replies.is_full and self.settings.overload == "refuse":
+            return self._held_replies.refusal()
+        return self._scheduler.health.refusal()
 
     def submit(self, invocation: Invocation) -> None:
-        """The invocation gets its end by its deadline. Call `release` when done with it."""
-        self._invocations[invocation.request] = invocation
-        if self._scheduler.needs_fingerprints:
-            start = invocation.body[0][:_FINGERPRINT_BYTES] if invocation.body else b""
-            invocation.request.fingerprint = zlib.crc32(start, invocation.body_bytes)
-        self._handle(events.Submitted(invocation.request))
-        # In a burst, a worker's message would not be read until every caller had been.
-        for link in list(self._workers.values()):
-            link.report_free_slots()
+        """The invocation gets its end by its deadline. Call `release` once that has been sent."""
+        self._scheduler.submit(invocation)
+        self._end_turn()
 
     def cancel(self, invocation: Invocation, message: str) -> None:
         if not invocation.has_ended:
-            self._handle(events.Abandoned(invocation.request, Failure("cancelled", message)))
+            self._handle(events.Abandoned(invocation, Failure("cancelled", message)))
+
+    def note_sent(self, invocation: Invocation, piece: bytes) -> None:
+        self._held_replies.add(invocation, piece, -1)
+        if invocation.paused_at < inf:
+            self._pace(invocation)
 
     def release(self, invocation: Invocation) -> None:
         self.cancel(invocation, "The caller stopped reading its reply.")
-        self._invocations.pop(invocation.request, None)
+        self._held_replies.release(invocation)
 
-    def set_paused(self, is_paused: bool) -> None:
-        """While paused, requests wait in the queue, within their deadlines."""
-        self._handle(events.Paused(is_paused))
+    # For the scheduler.
+
+    def began_at(self, invocation: Invocation) -> float | None:
+        assert invocation.worker
+        return self._workers[invocation.worker].began_at(invocation)
+
+    def take_back(self, worker: Worker, invocations: list[Invocation]) -> list[Invocation]:
+        return self._workers[worker].take_back(invocations)
+
+    def must_finish(self, worker: Worker) -> bool:
+        return self._workers[worker].must_finish()
+
+    # For whoever owns the pool.
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self.uploading) or self._scheduler.has_work
 
     def stop(self, drain_s: float) -> None:
+        """Requests have this long to finish, and so has the handler's background work."""
+        self._lingers_until = time.monotonic() + drain_s
         self._handle(events.Draining(drain_s))
 
     def stop_after_callers(self) -> None:
-        """Wait for those that have found it, within their deadline, and then stop."""
-        give_up_at = time.monotonic() + self.settings.deadline_s
-        while self.callers and time.monotonic() < give_up_at:
+        """Stop once all who have found it are answered, which their deadlines bound."""
+        while self.uploading:
             gevent.sleep(_POLL_S)
-        self.stop(0)
+        self._handle(events.Draining(inf))
+
+    def pids(self) -> list[int]:
+        return [link.process.pid for link in self._links() if link.process.pid]
 
     def note_free_memory(self, free_bytes: int) -> None:
         self._handle(events.HostMemoryChanged(free_bytes))
@@ -143,7 +170,7 @@ class Pool:
     def close(self) -> None:
         """Once it has stopped: return when every process of the pool has gone."""
         self._host.gpus.on_lost.remove(self._lose_gpu)
-        links = [*self._workers.values(), *filter(None, [self._template])]
+        links = self._links()
         for link in links:
             link.process.kill()
         gevent.joinall([link.listener for link in links])
@@ -164,8 +191,8 @@ class Pool:
         return self._scheduler.capacity
 
     def status(self) -> Status:
-        scheduler, queue = self._scheduler, self._scheduler.queue
-        waiting_bytes = sum(self._invocations[request].body_bytes for request in queue)
+        scheduler, queue = self._scheduler, self._scheduler.waiting()
+        waiting_bytes = sum(request.body_bytes for request in queue)
         template_pid = self._template.process.pid if self._template else None
         return Status(
             pid=os.getpid(),
@@ -180,39 +207,77 @@ class Pool:
             events=tuple(self.reporter.recent_events),
         )
 
+    def _links(self) -> list[WorkerLink | TemplateLink]:
+        return [*self._workers.values(), *filter(None, [self._template, self._reserve])]
+
     def _handle(self, event: events.Event) -> None:
-        # An action may cause an event, whose own actions must wait their turn.
-        self._actions += self._scheduler.handle(event)
-        waiting = len(self._scheduler.queue)
-        for link in self._workers.values():
-            link.process.shared.note_waiting(waiting)
-        while self._actions:
-            self._perform(self._actions.popleft())
+        self._scheduler.handle(event)
+        self._step()
+
+    def _end_turn(self) -> None:
+        """Many requests and replies can come in one turn of the loop, and share one step."""
+        if not self._is_turn_ending:
+            self._is_turn_ending = True
+            self._loop.run_callback(self._finish_turn)
+
+    def _finish_turn(self) -> None:
+        self._step()  # First, so that no worker waits while callers are answered.
+        self._is_turn_ending = False
+        for _ in range(len(self._with_news)):
+            self._with_news.popleft().wake()
+
+    def _step(self) -> None:
+        for action in self._scheduler.step():
+            self._perform(action)
         if self._scheduler.wake_at < self._timer_at:
             self._set_timer()
 
+    def _deliver(
+        self, invocation: Invocation, pieces: list[bytes], failure: Failure | None
+    ) -> None:
+        invocation.pieces += pieces
+        invocation.failure = failure
+        # A small reply goes straight into its socket.
+        if invocation.is_streaming or invocation.reply_bytes > wire.SMALL_BYTES:
+            for piece in pieces:
+                self._held_replies.add(invocation, piece)
+            if not invocation.has_ended:
+                self._pace(invocation)
+        self._with_news.append(invocation)
+        self._end_turn()
+
+    def _pace(self, stream: Invocation) -> None:
+        was_ahead = stream.paused_at < inf
+        if self._held_replies.is_ahead(stream, was_ahead) != was_ahead and not stream.has_ended:
+            assert stream.worker
+            self._workers[stream.worker].pause_stream(stream, not was_ahead)
+            self._scheduler.handle(events.StreamPaused(stream, not was_ahead))
+            self._end_turn()
+
+    def _set_paused(self, is_paused: bool) -> None:
+        self._scheduler.handle(events.Paused(is_paused))
+        self._end_turn()
+
     def _perform(self, action: act.Action) -> None:
-        """Nothing here may block."""
+        """Nothing here may block, or tell the scheduler anything."""
         match action:
-            case act.Deliver():
-                self._workers[action.worker].deliver(self._invocations[action.request], action.part)
-            case act.Run(worker, job):
-                self._workers[worker].run(job.id, [self._invocations[r] for r in job.members])
-            case act.Join(worker, job, latecomers):
-                self._workers[worker].join(job.id, [self._invocations[r] for r in latecomers])
-            case act.Fail(request, failure):
-                invocation = self._invocations[request]
-                invocation.put(failure)
-                if request.worker:
-                    self._workers[request.worker].report_failure(invocation, failure)
+            case act.Send():
+                self._workers[action.worker].send(action.requests)
+                self._host.memory_watch.wake()
+            case act.Fail(invocation, failure):
+                assert isinstance(invocation, Invocation)
+                invocation.has_ended = True
+                self._deliver(invocation, [], failure)
+                if link := invocation.worker and self._workers.get(invocation.worker):
+                    link.fail(invocation, failure)
                 else:
                     self.reporter.failed(invocation, failure)
             case act.Check(worker, kind):
                 self._workers[worker].process.send([wire.frame(wire.Check(kind))])
-            case act.Flag(worker, index):
-                self._workers[worker].process.shared.flag_cancelled(index)
-            case act.Interrupt(worker, job, insist_at):
-                self._workers[worker].interrupt(job.id, insist_at)
+            case act.Interrupt(worker, insists):
+                self._workers[worker].interrupt(insists=insists)
+            case act.Hurry(worker):
+                self._workers[worker].hurry()
             case act.Retire(worker):
                 self._workers[worker].retire()
             case act.Kill(worker, event, fields):
@@ -223,6 +288,7 @@ class Pool:
                 self._workers[worker] = link
             case act.Proceed(worker):
                 self._workers[worker].process.send([wire.frame(wire.Proceed())])
+                self._host.memory_watch.wake()
             case act.Drop(worker):
                 self._workers[worker].drop()
             case act.FlagStandby(worker, has_standby):
@@ -234,6 +300,18 @@ class Pool:
             case act.DiscardTemplate(overdue):
                 assert self._template
                 self._template.discard(overdue)
+            case act.ReserveTemplate():
+                assert self._template
+                self._reserve, self._template = self._template, None
+                self._reserve.is_dismissed = True
+            case act.EndReserve(is_restored):
+                assert self._reserve
+                if is_restored:
+                    self._template = self._reserve
+                    self._template.restore()
+                else:
+                    self._reserve.discard(None)
+                self._reserve = None
             case act.Note(event, fields):
                 self.reporter.note(event, **fields)
                 if event is LogEvent.WORKER_READY:
@@ -246,13 +324,13 @@ class Pool:
     def _set_timer(self) -> None:
         def ring() -> None:
             self._timer_at = inf
-            self._handle(events.Event())
+            self._step()
 
         if self._timer:
             self._timer.stop()
             self._timer.close()
         self._timer_at = self._scheduler.wake_at
-        self._timer = gevent.get_hub().loop.timer(max(0.0, self._timer_at - time.monotonic()))
+        self._timer = self._loop.timer(max(0.0, self._timer_at - time.monotonic()))
         self._timer.start(ring, update=True)
 
     def _lose_gpu(self, uuid: str, reason: str) -> None:
@@ -298,7 +376,13 @@ class Pool:
             self._template.is_dismissed = True
         for link in workers:
             link.leave_quietly()
-        gevent.joinall([link.listener for link in workers], timeout=wire.EXIT_LIMIT_S + 0.1)
+        listeners = [link.listener for link in workers]
+        # A second signal may cut the time short.
+        while not all(each.dead for each in listeners) and time.monotonic() < self._lingers_until:
+            gevent.joinall(listeners, timeout=_POLL_S)
+        for link in workers:
+            link.hurry()
+        gevent.joinall(listeners, timeout=wire.EXIT_LIMIT_S + 0.1)
         if self._template:
             self._template.process.hang_up()
             self.reporter.pending.add(self._template.listener)

@@ -96,3 +96,11 @@ def _kill(pids: list[int]) -> None:
     for pid in pids:
         with suppress(OSError):
             os.kill(pid, signal.SIGKILL)
+
+
+def proportional_bytes(pid: int) -> int:
+    """Its memory, with each page that it shares divided among the sharers."""
+    try:
+        return int(psutil.Process(pid).memory_full_info().pss)
+    except (psutil.Error, OSError):
+        return 0

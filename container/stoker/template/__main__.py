@@ -2,14 +2,14 @@
 
 import gc
 
-from stoker.ipc import attach, capture_logging, descriptors_from_arguments, use_record_mark
+from stoker.ipc import attach, capture_output, descriptors_from_arguments, use_record_mark
 
 
 def main() -> None:
     fds = descriptors_from_arguments()
     channel = attach(fds)
     use_record_mark(fds.shared)
-    capture_logging()
+    capture_output()
     # Importing torch makes a great many objects and next to no garbage. Collecting is time lost.
     gc.disable()
     from stoker.template._forking import follow_orders

@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from stoker.ipc import Channel, leave, wire
-from stoker.system import is_running
 from stoker.template.loading import fork
 
 
@@ -23,13 +22,12 @@ class Forker:
     _run_in_fork: Callable[[wire.Descriptors], None]
 
     def __post_init__(self) -> None:
-        self._forks: set[int] = set()
         self._wakeups = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._wakeups[1], warn_on_full_buffer=False)
         self._handlers_sigchld = signal.signal(signal.SIGCHLD, lambda signum, frame: None)
 
-    def serve(self) -> bool:
-        """Until the front hangs up. Returns whether any fork is still running then."""
+    def serve(self) -> None:
+        """Until the front hangs up."""
         poll = select.poll()
         poll.register(self._channel.socket, select.POLLIN)
         poll.register(self._wakeups[0], select.POLLIN)
@@ -43,12 +41,20 @@ class Forker:
                     self._channel.socket, 1, len(wire.Descriptors._fields)
                 )
                 if not fds:
-                    return any(map(is_running, self._forks))
+                    return
                 self._fork(wire.Descriptors(*fds))
 
     def _fork(self, fds: wire.Descriptors) -> None:
-        if pid := fork():
-            self._forks.add(pid)
+        try:
+            is_parent = bool(fork())
+        except OSError as error:  # There may be room again soon, and the model must not be lost.
+            failure = wire.LoadFailed(
+                f"No process can be started: {error}", {"cause": wire.CROWDED}
+            )
+            with suppress(OSError):
+                os.write(fds.channel, wire.frame(failure))
+            is_parent = True
+        if is_parent:
             for fd in fds:
                 os.close(fd)
             return
@@ -74,4 +80,3 @@ class Forker:
                 with suppress(ConnectionError):
                     self._channel.send(wire.Exited(exited.si_pid, sign * exited.si_status))
                 os.waitpid(exited.si_pid, 0)
-                self._forks.discard(exited.si_pid)

@@ -4,6 +4,7 @@ import atexit
 import gc
 import importlib
 import os
+import tempfile
 from contextlib import suppress
 from typing import NoReturn
 
@@ -11,7 +12,7 @@ from stoker.ipc import Channel, attach, leave, use_record_mark, wire
 from stoker.system import oom_rank
 from stoker.template._forker import Forker
 from stoker.template.loading import AfterFork, StagedLoad
-from stoker.worker import DeferredRemovals, Loader, load_failure, run_worker
+from stoker.worker import Loader, load_failure, run_worker
 
 # What most models would otherwise import each for itself, at a cost in time and memory.
 _SHARED_MODULES = ("numpy.random", "PIL.Image", "safetensors.torch", "werkzeug.http", "yaml")
@@ -44,35 +45,29 @@ def _fork_templates(fds: wire.Descriptors, channel: Channel) -> None:
 
 def _load_and_fork(order: wire.Load, fds: wire.Descriptors, channel: Channel) -> NoReturn:
     """It never returns, since that would free the model and so run its finalizers."""
-    removals = DeferredRemovals()
 
     def abandon(report: wire.Message) -> NoReturn:
         with suppress(ConnectionError):
             channel.send(report)
-        _exit(removals)
-
-    def become_a_worker(own_fds: wire.Descriptors) -> None:
-        run_worker(own_fds, loader, after_fork.heap, removals, after_fork.claim)
+        atexit._run_exitfuncs()
+        leave(0)
 
     os.environ.update(order.environ)
-    loader, after_fork = Loader(order), AfterFork(order.threads, order.overrides_threads)
+    tempfile.tempdir = None  # So that it is read again from TMPDIR.
+    loader = Loader(order)
+    after_fork = AfterFork(order.threads, order.overrides_threads, order.journal)
     if order.model_name is not None:  # A load must give way to the models that are serving.
         oom_rank.set_rank(oom_rank.LOADING, by_growth=True)
     try:
         report = StagedLoad(loader, after_fork, abandon).run()
     except BaseException as error:
         report = load_failure(error)
+    if not isinstance(report, wire.Loaded):
+        abandon(report)
     if order.model_name is not None:
         oom_rank.set_rank(oom_rank.SPARED)
     with suppress(ConnectionError):
         channel.send(report)
-        if isinstance(report, wire.Loaded) and Forker(fds, channel, become_a_worker).serve():
-            leave(0)  # Its workers live on, and need whatever its exit hooks would remove.
-    _exit(removals)
-
-
-def _exit(removals: DeferredRemovals) -> NoReturn:
-    # Run again here, a hook could write the template's empty state over what a worker saved.
-    if not removals.carry_out():
-        atexit._run_exitfuncs()
+        Forker(fds, channel, lambda own_fds: run_worker(own_fds, loader, after_fork)).serve()
+    # The exit hooks are the workers' to run. Here one could save an empty state over theirs.
     leave(0)

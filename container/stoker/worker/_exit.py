@@ -1,4 +1,4 @@
-"""A planned exit: what Python does at its own, in the same order, but within a time limit.
+"""A worker's exit: what Python does at its own, in the same order, but with limits on the time.
 
 Python's own would wait for ever for a thread, and take half a second to tear torch down.
 """
@@ -7,58 +7,62 @@ import atexit
 import io
 import signal
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from functools import partial
+from math import inf
+from time import monotonic
 from typing import Any
 
 from stoker.ipc import EXIT_LIMIT_S
 from stoker.worker._heap import Heap, has_destructor
-from stoker.worker._removals import DeferredRemovals
 
 _HOOKS_END_S = EXIT_LIMIT_S - 0.3
 _THREADS_END_S = 3.0
-# For the threads of an interrupted job, which may never end.
-_BRIEF_WAIT_S = 0.25
-_ALARM_INTERVAL_S = 0.1
+_ALARM_INTERVAL_S = 0.02
 
 
 class _TimeIsUp(BaseException):
     pass
 
 
-class PlannedExit:
-    """Made in a worker before it runs any user code."""
+def exit_as_a_script(
+    heap: Heap,
+    has_work: Callable[[], bool],
+    must_exit: Callable[[], bool],
+    linger: Callable[[], None],
+) -> None:
+    """Threads are waited for while they have work, and a little longer once we must exit.
 
-    def __init__(self, heap: Heap, removals: DeferredRemovals) -> None:
-        self._heap = heap
-        self._removals = removals
-        # Hooks run last in, first out, so this one divides the worker's from the template's.
-        atexit.register(removals.start_deferring)
+    `linger` is called at each look meanwhile.
+    """
+    hurried_at = inf
 
-    def run(self, *, waits_for_work: bool) -> None:
-        started_at, heap = time.monotonic(), self._heap
-        flush_files(heap)  # In case what follows ends in a crash or a kill.
-        with _time_limit(_THREADS_END_S if waits_for_work else _BRIEF_WAIT_S):
-            self._finish_work()
-        own, inherited = _finalizers(heap.own()), _finalizers(heap.inherited())
-        hooks_s = started_at + _HOOKS_END_S - time.monotonic()
-        with _time_limit(hooks_s if waits_for_work else 4 * _BRIEF_WAIT_S):
-            atexit._run_exitfuncs()
-            self._removals.stop_deferring()
-            _finalize(own)
-            self._removals.start_deferring()
-            _finalize(inherited)
-        flush_files(heap)
+    def is_wait_over() -> bool:
+        nonlocal hurried_at
+        if must_exit():
+            hurried_at = min(hurried_at, monotonic())
+        if not has_work():
+            return True
+        linger()
+        return monotonic() > hurried_at + _THREADS_END_S
 
-    def _finish_work(self) -> None:
-        for pool in self._heap.find(Executor):
+    flush_files(heap)  # In case what follows ends in a crash or a kill.
+    with _until(is_wait_over):
+        for pool in heap.find(Executor):
             with suppress(Exception):
-                pool.shutdown()
+                pool.shutdown(wait=False)
         threading._shutdown()  # type: ignore[attr-defined]
+    finalizers = _finalizers(heap.own()) + _finalizers(heap.inherited())
+    hooks_end_at = min(hurried_at, monotonic()) + _HOOKS_END_S
+    with _until(lambda: monotonic() > hooks_end_at):
+        atexit._run_exitfuncs()
+        for finalize in finalizers:
+            with suppress(Exception):
+                finalize()
+    flush_files(heap)
 
 
 def flush_files(heap: Heap) -> None:
@@ -82,12 +86,6 @@ def _finalizers(objects: list[Any]) -> list[Callable[[], object]]:
     return calls
 
 
-def _finalize(calls: list[Callable[[], object]]) -> None:
-    for call in calls:
-        with suppress(Exception):
-            call()
-
-
 def _is_open_for_writing(candidate: Any) -> bool:
     with suppress(Exception):
         # Not a raw file, which holds nothing back, nor a wrapper around stdout or stderr.
@@ -108,16 +106,17 @@ def _nearness_to_the_disk(writer: Any) -> int:
 
 
 @contextmanager
-def _time_limit(limit_s: float) -> Iterator[None]:
+def _until(is_time_up: Callable[[], bool]) -> Iterator[None]:
     """The alarm repeats, because `atexit` swallows an exception and goes on to the next hook."""
 
     def ring(signum: int, frame: object) -> None:
-        raise _TimeIsUp("The worker's exit has run out of time.")
+        if is_time_up():
+            raise _TimeIsUp("The worker's exit has run out of time.")
 
     signal.signal(signal.SIGALRM, ring)
     with suppress(_TimeIsUp):
         try:
-            signal.setitimer(signal.ITIMER_REAL, max(limit_s, _ALARM_INTERVAL_S), _ALARM_INTERVAL_S)
+            signal.setitimer(signal.ITIMER_REAL, _ALARM_INTERVAL_S, _ALARM_INTERVAL_S)
             yield
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)

@@ -3,6 +3,7 @@
 import re
 import sysconfig
 import traceback
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
@@ -32,12 +33,21 @@ def describe(error: BaseException, *, named: bool = True) -> str:
     return f"{name}: {text}" if named and text else text or name
 
 
-def is_about_mixed_devices(error: BaseException | None) -> bool:
-    for _ in range(16):  # A chain can be made to loop.
-        if isinstance(error, RuntimeError) and _MIXED_DEVICES.search(text := describe(error)):
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
+    """The error itself, and those that led to it."""
+    # Follow at most 16 causes, because exceptions can name each other as their cause.
+    for _ in range(16):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def is_about_mixed_devices(error: BaseException) -> bool:
+    for each in causes_of(error):
+        if isinstance(each, RuntimeError) and _MIXED_DEVICES.search(text := describe(each)):
             # A convolution has the same words for types that differ on one device.
             return "Input type" not in text or text.count("torch.cuda.") == 1
-        error = error and (error.__cause__ or error.__context__)
     return False
 
 
@@ -63,10 +73,9 @@ def format_traceback(error: BaseException) -> str:
 
 def without_payload(text: str, error: BaseException | None) -> str:
     """The text, less whatever `error` or its causes quote from the request's body."""
-    for _ in range(16):  # A chain can be made to loop.
-        if isinstance(error, RequestError) and error.quotation:
-            text = text.replace(encodable(error.quotation), "[not logged]")
-        error = error and (error.__cause__ or error.__context__)
+    for each in causes_of(error):
+        if isinstance(each, RequestError) and each.quotation:
+            text = text.replace(encodable(each.quotation), "[not logged]")
     return text
 
 

@@ -1,11 +1,8 @@
-"""Finding the objects that user code has made, such as its files, locks and pools."""
+"""Finding the objects that user code has made, such as its files and pools."""
 
 import gc
 import io
-import queue
-import threading
 import weakref
-from _thread import LockType
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from itertools import compress, filterfalse
@@ -14,8 +11,7 @@ from typing import Any
 
 Kinds = type | tuple[type, ...]
 
-SHARED_STATE = (LockType, threading.Semaphore, queue.Queue, queue.SimpleQueue)
-_REMEMBERED = (*SHARED_STATE, io.IOBase, Executor, weakref.finalize)
+_REMEMBERED = (io.IOBase, Executor, weakref.finalize)
 
 
 class Heap:

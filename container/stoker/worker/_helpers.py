@@ -1,23 +1,19 @@
-"""What could carry an interrupted request's work or answer over into the next request.
+"""What could carry a cancelled request's work or answer over into the next request.
 
 A helper is a thread, process, socket or pipe of the handler's. Native threads, such as OpenMP's,
 are not counted: they work only while a native call is in progress, and that is never interrupted.
 """
 
 import os
-import queue
 import stat
 import sys
 import threading
-import weakref
-from _thread import LockType
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from stoker.system import is_running, list_process_tree
-from stoker.worker._heap import SHARED_STATE, Heap
+from stoker_handler._calls import call_that_started
 
 _CONNECTIONS = {stat.S_IFSOCK: "socket", stat.S_IFIFO: "pipe"}
 
@@ -25,17 +21,9 @@ _CONNECTIONS = {stat.S_IFSOCK: "socket", stat.S_IFIFO: "pipe"}
 class Helpers:
     """Made once the device is open, whose own sockets are not the handler's."""
 
-    def __init__(self, heap: Heap, front_pid: int) -> None:
-        self._heap = heap
+    def __init__(self, front_pid: int) -> None:
         self._front_pid = front_pid
         self._own_inodes = {each.st_ino for each in open_descriptors().values()}
-        self._levels_at_rest: list[tuple[weakref.ref[Any], int]] = []
-
-    def note_rest(self) -> None:
-        """Remember how the handler's locks and queues stand between requests."""
-        stop_progress_monitors()  # One that is asleep holds a lock.
-        shared = self._heap.find(SHARED_STATE)
-        self._levels_at_rest = [(weakref.ref(each), _level(each)) for each in shared]
 
     def processes(self) -> list[int]:
         """The worker's descendants, including orphans and those that have not been reaped."""
@@ -59,19 +47,15 @@ class Helpers:
                 return f"an open {kind}"
         return None
 
-    def find_disturbed_state(self) -> str | None:
-        """A lock or queue that is not as it was at rest. Ask only when there is no helper."""
-        stop_progress_monitors()
-        levels_at_rest = {id(reference()): level for reference, level in self._levels_at_rest}
-        # Locks come first, since a queue whose own lock is held cannot be asked for its size.
-        for each in sorted(self._heap.find(SHARED_STATE), key=lambda x: type(x) is not LockType):
-            at_rest = levels_at_rest.get(id(each))
-            if at_rest is None and isinstance(each, threading.Semaphore):
-                continue
-            if _level(each) != (at_rest or 0):
-                is_queue = isinstance(each, queue.Queue | queue.SimpleQueue)
-                return "a queue with more or fewer items in it" if is_queue else "a lock held"
-        return None
+
+def has_background_work() -> bool:
+    """Whether Python's exit would wait for a thread, other than those of cancelled requests."""
+    for thread in threading.enumerate():
+        call = call_that_started(thread)
+        is_abandoned = call and all(request.was_cancelled for request in call.requests)
+        if not (thread.daemon or is_abandoned or thread is threading.main_thread()):
+            return True
+    return False
 
 
 def stop_progress_monitors() -> None:
@@ -98,9 +82,3 @@ def open_descriptors() -> dict[int, os.stat_result]:
         with suppress(OSError):
             statuses[fd] = os.fstat(fd)
     return statuses
-
-
-def _level(shared: Any) -> int:
-    if isinstance(shared, threading.Semaphore):
-        return int(getattr(shared, "_value", 0))
-    return int(shared.locked() if type(shared) is LockType else shared.qsize())

@@ -1,16 +1,16 @@
-"""Raising Cancelled in the handler: only in its code, only for its job, and only where safe."""
+"""Raising Cancelled in the handler: only in its code, and only for the batch that was meant."""
 
 import sys
-import sysconfig
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import current_thread, main_thread
+from time import monotonic
 from types import FrameType
 from typing import Any, TypeVar
 
 from stoker.ipc import SharedState
+from stoker_handler._calls import current_call
 from stoker_handler._errors import Cancelled
 
 _T = TypeVar("_T")
@@ -23,148 +23,99 @@ _UNINTERRUPTIBLE = (
     "/torch/_dynamo/convert_frame.py",
     "/torch/_inductor/compile_fx.py",
 )
-# Code that keeps a lock or a queue. It is interrupted only as a last resort, at the worker's cost.
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_LOCK_KEEPERS = {
-    **{f"{_STANDARD_LIBRARY}/{name}.py": name for name in ("threading", "queue", "subprocess")},
-    f"{_STANDARD_LIBRARY}/concurrent/futures/": "concurrent.futures",
-    f"{_STANDARD_LIBRARY}/multiprocessing/": "multiprocessing",
-    f"{_STANDARD_LIBRARY}/asyncio/": "asyncio",
-    "-packages/tqdm/": "tqdm",
-}
-# Calls into that code which can be refused before they begin, and calls which must go ahead.
-_ACQUIRING = ("__new__", "__init__", "__iter__", "__enter__", "acquire", "update")
-_RELEASING = ("__exit__", "release")
 
 
 class Interrupter:
     def __init__(
-        self,
-        shared: SharedState,
-        find_helper: Callable[[], str | None],
-        on_delay: Callable[[str], None],
+        self, shared: SharedState, is_unwanted: Callable[[], bool], is_writing: Callable[[], bool]
     ) -> None:
-        """`on_delay` hears, once in a job, why it is being left to run on."""
         self._shared = shared
-        self._find_helper = find_helper
-        self._on_delay = on_delay
-        self._in_user_code = self._is_deciding = False
-        self.shields = 0
+        self._is_unwanted = is_unwanted
+        self._is_writing = is_writing
+        self._in_user_code = self._is_deciding = self.has_raised = False
+        self._began_at = 0.0
+        self.holds = 0  # The blocks that the main thread is in, which must not be interrupted.
+        self.shielded_threads: list[object] = []  # The others that are inside a shield.
         self._raised: Callable[[], Cancelled | None] = lambda: None
         self._awaited: FrameType | None = None
-        self.begin_job()
 
-    def begin_job(self) -> None:
-        self.was_cut_short = False  # Some user code was stopped before its end.
-        self.broken_into: str | None = None  # The lock-keeping module that it was in.
-        self._has_delayed = False
+    def begin_batch(self) -> None:
+        self.has_raised, self._began_at = False, monotonic()
 
-    def run(self, function: Callable[..., _T], *arguments: Any, resumes: bool = False) -> _T:
-        """Call user code. The signal names no job, so the shared state says which is meant.
-
-        With `resumes`, the call continues work that has begun, such as a generator's.
-        """
+    def run(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Call user code."""
         try:
             self._in_user_code = True
-            if resumes:
-                self._raise_if_due(None)
-            elif self._shared.should_interrupt() and not self.shields:
-                raise Cancelled
             return function(*arguments)
         finally:
             self._in_user_code = False
 
     @contextmanager
     def shield(self) -> Iterator[None]:
-        self.shields += 1
+        """The handler's own. Only the main thread is ever interrupted, so only there it holds."""
+        if (thread := current_thread()) is main_thread():
+            if current_call():
+                self._shared.note_state()
+            with self.hold():
+                yield
+            self._raise_if_due(sys._getframe())
+            return
+        self.shielded_threads.append(thread)
         try:
             yield
         finally:
-            self.shields -= 1
-        if current_thread() is main_thread():
-            self._raise_if_due(sys._getframe())
+            self.shielded_threads.remove(thread)
+
+    @contextmanager
+    def hold(self) -> Iterator[None]:
+        step = current_thread() is main_thread()
+        self.holds += step
+        try:
+            yield
+        finally:
+            self.holds -= step
 
     def on_signal(self, signum: int, frame: FrameType | None) -> None:
         self._raise_if_due(frame)
 
     def _raise_if_due(self, frame: FrameType | None) -> None:
-        if not self._in_user_code or self.shields or not self._shared.should_interrupt():
+        # The signal is also sent just for a stack, and may come after its batch has ended.
+        is_meant = self._shared.interrupted_at() > self._began_at and self._is_unwanted()
+        if not (is_meant and self._in_user_code) or self.holds or self._is_deciding:
             return
-        # While the last one exists, the handler is in an `except` or `finally` block, tidying up.
-        if self._is_deciding or (self._raised() is not None and sys.exception() is not None):
+        # Do not raise again while the handler is cleaning up after the previous Cancelled.
+        if self._raised() is not None and sys.exception() is not None:
             return
-        try:
-            self._is_deciding = True  # The signal is repeated, and could land in here.
-            if self._must_wait(frame):
-                return
-        finally:
-            self._is_deciding = False
-        self.was_cut_short = True
+        if uninterruptible := _outermost_uninterruptible(frame):
+            self._awaited = uninterruptible
+            sys.setprofile(self._await_return)
+            return
+        if not (self.has_raised or self._shared.insists()):
+            try:
+                self._is_deciding = True  # The signal is repeated, and could land in here.
+                # The front has looked too, but the handler has run on since.
+                if self._shared.keeps_state() or self._is_writing():
+                    return
+            finally:
+                self._is_deciding = False
+        self.has_raised = True
         raise self._remember(Cancelled())
-
-    def _must_wait(self, frame: FrameType | None) -> bool:
-        if uninterruptible := _outermost(frame, _is_uninterruptible):
-            self._await_return_of(uninterruptible)
-            return True
-        in_lock_keeper = _outermost(frame, _lock_keeper)
-        module = in_lock_keeper and _lock_keeper(in_lock_keeper)
-        if time.monotonic() >= self._shared.insist_at():
-            self.broken_into = self.broken_into or module
-            return False
-        if in_lock_keeper:
-            self._await_return_of(in_lock_keeper)
-            reason = f"it is inside {module}"
-        elif helper := self._find_helper():
-            reason = f"it has {helper}"
-        else:
-            return False
-        if not self._has_delayed:
-            self._has_delayed = True
-            self._on_delay(reason)
-        return True
 
     def _remember(self, exception: Cancelled) -> Cancelled:
         self._raised = weakref.ref(exception)
         return exception
 
-    def _await_return_of(self, frame: FrameType) -> None:
-        self._awaited = frame
-        sys.setprofile(self._on_profile_event)
-
-    def _on_profile_event(self, frame: FrameType, event: str, argument: object) -> None:
-        place: FrameType | None = frame
-        if self._awaited:
-            if frame is not self._awaited or event != "return":
-                return
+    def _await_return(self, frame: FrameType, event: str, argument: object) -> None:
+        if frame is self._awaited and event == "return":
             self._awaited = None
-            # A lock that has just been taken is not yet inside its `with` or `try`.
-            if not _is_uninterruptible(frame):
-                return
-            place = frame.f_back
-        elif event == "call" and frame.f_code.co_name in _ACQUIRING:
-            place = frame.f_back
-        elif event == "call" and frame.f_code.co_name in _RELEASING:
-            self._awaited = frame
-            return
-        elif event == "return" or getattr(argument, "__name__", None) in _RELEASING:
-            return
-        sys.setprofile(None)
-        self._raise_if_due(place)
+            sys.setprofile(None)
+            self._raise_if_due(frame.f_back)
 
 
-def _is_uninterruptible(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.endswith(_UNINTERRUPTIBLE)
-
-
-def _lock_keeper(frame: FrameType) -> str | None:
-    path = frame.f_code.co_filename
-    return next((name for part, name in _LOCK_KEEPERS.items() if part in path), None)
-
-
-def _outermost(frame: FrameType | None, matches: Callable[[FrameType], object]) -> FrameType | None:
+def _outermost_uninterruptible(frame: FrameType | None) -> FrameType | None:
     found = None
     while frame and frame.f_code is not Interrupter.run.__code__:
-        if matches(frame):
+        if frame.f_code.co_filename.endswith(_UNINTERRUPTIBLE):
             found = frame
         frame = frame.f_back
     return found

@@ -1,14 +1,28 @@
 """Loading a model in stages. The template begins; each worker does whatever is left."""
 
+import errno
 import os
 from collections.abc import Callable
+from typing import Any
 
+import torch
+
+from stoker.common import to_mb
 from stoker.ipc import PreforkStage, wire
-from stoker.worker._failures import describe, format_traceback, is_about_mixed_devices
+from stoker.worker._failures import causes_of, describe, format_traceback, is_about_mixed_devices
+from stoker.worker._out_of_memory import (
+    Shortage,
+    find_out_of_memory,
+    is_about_the_host,
+    with_sizes_from,
+)
 from stoker_handler._context import Context
 from stoker_handler._dialects import import_handler
 from stoker_handler._dialects.protocol import Handler
 from stoker_handler._errors import LoadError
+
+# Something else has the port, lock, descriptors or disk that the load wanted.
+_CROWDED = (errno.EADDRINUSE, errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOSPC)
 
 
 class Loader:
@@ -54,10 +68,21 @@ class Loader:
 
 def load_failure(error: BaseException, *, was_deferred: bool = False) -> wire.LoadFailed:
     if was_deferred and is_about_mixed_devices(error):
-        details: dict[str, str | None] = {"cause": wire.MIXED_DEVICES}
+        details: dict[str, Any] = {"cause": wire.MIXED_DEVICES}
         return wire.LoadFailed(describe(error), details | {"traceback": format_traceback(error)})
+    if shortage := find_out_of_memory(error):
+        details = {"cause": wire.OUT_OF_MEMORY, **describe_shortage(describe(shortage))}
+    elif any(getattr(each, "errno", None) in _CROWDED for each in causes_of(error)):
+        details = {"cause": wire.CROWDED}
+    else:
+        details = {"cause": error.cause if isinstance(error, LoadError) else None}
     if isinstance(error, LoadError):
         traceback = format_traceback(error.__cause__) if error.__cause__ else None
-        details = {"traceback": traceback, "cause": error.cause}
-        return wire.LoadFailed(describe(error, named=False), details)
-    return wire.LoadFailed(describe(error), {"traceback": format_traceback(error)})
+        return wire.LoadFailed(describe(error, named=False), details | {"traceback": traceback})
+    return wire.LoadFailed(describe(error), details | {"traceback": format_traceback(error)})
+
+
+def describe_shortage(message: str) -> dict[str, Any]:
+    wanted_mb = to_mb(with_sizes_from(message, Shortage(0, 0, 0)).wanted_bytes)
+    is_on_gpu = torch.cuda.is_initialized() and not is_about_the_host(message)  # type: ignore[no-untyped-call]
+    return {"wanted_mb": wanted_mb or None, "ran_out_on": "gpu" if is_on_gpu else "host"}

@@ -1,4 +1,4 @@
-"""Measuring a worker's memory around each job, and giving back what is only cache."""
+"""Measuring a worker's memory around each batch, and giving back what is only cache."""
 
 import ctypes
 import gc
@@ -13,8 +13,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from stoker.common import MB
-from stoker.ipc import Memory
+from stoker.common import MB, to_mb
+from stoker.ipc import Memory, wire
 from stoker.system import Cgroup
 from stoker.worker._device import Device
 from stoker.worker._out_of_memory import Shortage
@@ -24,6 +24,7 @@ _PAGE_BYTES = resource.getpagesize()
 # Asking the driver for free memory is too slow to do after every small request.
 _DEVICE_WIDE_SHARE_OF_TIME = 0.01
 _LONGEST_DEVICE_WIDE_WAIT_S = 0.05
+_LONGEST_SILENCE_S = 1.0
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it.
 
 
@@ -89,10 +90,11 @@ class Meter:
         self._least_others_ever_bytes = sys.maxsize  # From before a standby came, for one.
         self._record_bytes = self._reserved_peak_bytes = 0
         self._holds_cache = False
-        self.resting = self.baseline = self.latest = Memory()
+        self.resting = self.baseline = self.latest = self._before = self._reported = Memory()
+        self._report_due_at = 0.0
 
-    def begin_job(self) -> Memory:
-        self._reserved_peak_bytes = 0
+    def begin_batch(self) -> Memory:
+        self._reserved_peak_bytes, self._before = 0, self.latest
         return self.latest
 
     def measure(
@@ -117,24 +119,53 @@ class Meter:
             self._reserved_peak_bytes,
             self._gpu_others_bytes,
             self._holds_cache,
+            0,
+            self._others.written_files,
         )
         return self.latest
 
     def take_baseline(self) -> None:
-        """Call after a cleanup."""
-        self.baseline, self._least_others_bytes = self.latest, self._gpu_others_bytes
+        """Call after a cleanup. A first call's peak may never recur, so it is forgotten."""
+        now, self._least_others_bytes = self.latest, self._gpu_others_bytes
+        peaks = {"host_peak_bytes": now.host_bytes, "cuda_peak_bytes": now.cuda_live_bytes}
+        self.baseline = self.latest = replace(now, **peaks)
 
-    def kept_bytes(self) -> int:
-        """Since the baseline, on the host or the GPU."""
-        now, then = self.latest, self.baseline
-        return max(now.host_bytes - then.host_bytes, now.cuda_live_bytes - then.cuda_live_bytes)
+    def describe(self, end: wire.End, *, is_running: bool) -> None:
+        """Fill in what the batch has taken, and what earlier ones had left, for the log."""
+        before, then = self._before, self.baseline
+        host_bytes, gpu_bytes = self.latest.host_peak_bytes, self.latest.cuda_peak_bytes
+        if is_running:
+            host_bytes = self._host.take(resets=False)[1] + self._others.children_bytes
+            gpu_bytes = self._device.allocator_figures().get("peak_bytes", 0)
+        end.peak_mb = (
+            to_mb(host_bytes - before.host_bytes) if host_bytes > before.host_bytes else 0.0
+        )
+        if gpu_bytes > before.cuda_live_bytes:
+            end.gpu_peak_mb = to_mb(gpu_bytes - before.cuda_live_bytes)
+        kept_bytes = max(
+            before.host_bytes - then.host_bytes, before.cuda_live_bytes - then.cuda_live_bytes
+        )
+        if kept_bytes >= MB and then.host_bytes:
+            end.growth_mb = to_mb(kept_bytes)
 
-    def peaks_so_far_bytes(self) -> tuple[int, int]:
-        """What the running job has taken, on the host and the GPU."""
-        host_bytes = self._host.take(resets=False)[1] + self._others.children_bytes
-        gpu_bytes = self._device.allocator_figures().get("peak_bytes", 0)
-        before = self.latest
-        return max(0, host_bytes - before.host_bytes), max(0, gpu_bytes - before.cuda_live_bytes)
+    def has_news(self) -> bool:
+        """Whether the front must judge the latest measurement before more work begins."""
+        now, then = self.latest, self._reported
+        change_bytes = abs(now.host_bytes - then.host_bytes)
+        change_bytes += abs(now.host_peak_bytes - then.host_peak_bytes)
+        if now.cuda_reserved_bytes:
+            change_bytes += abs(now.cuda_live_bytes - then.cuda_live_bytes)
+            change_bytes += abs(now.cuda_peak_bytes - then.cuda_peak_bytes)
+            change_bytes += abs(now.cuda_reserved_peak_bytes - then.cuda_reserved_peak_bytes)
+            change_bytes += abs(now.gpu_others_bytes - then.gpu_others_bytes)
+        return (
+            change_bytes >= MB
+            or (now.resources, now.written_files) != (then.resources, then.written_files)
+            or time.monotonic() >= self._report_due_at
+        )
+
+    def note_report(self, memory: Memory) -> None:
+        self._reported, self._report_due_at = memory, time.monotonic() + _LONGEST_SILENCE_S
 
     def is_large(self, memory: Memory) -> bool:
         # Against the last cleanup, so that a cache filled once does not make every request large.
@@ -144,13 +175,13 @@ class Meter:
         )
 
     def may_keep_cache(self, memory: Memory) -> bool:
-        """Mapping memory anew is slow, and the next job will probably want as much again."""
+        """Mapping memory anew is slow, and the next batch will probably want as much again."""
         used_bytes = memory.cuda_peak_bytes - memory.cuda_live_bytes
         is_record = used_bytes - self._record_bytes >= self._cleanup_peak_bytes
         return bool(memory.cuda_reserved_bytes) and not self._shares_gpus and not is_record
 
     def measure_again(self, *, is_thorough: bool = False, is_clean: bool = False) -> Memory:
-        """New levels, with the peaks of the last job."""
+        """New levels, with the peaks of the last batch."""
         last, now = self.latest, self.measure(is_thorough=is_thorough, is_idle=not is_thorough)
         self.latest = replace(
             now,
@@ -183,7 +214,7 @@ class Meter:
         return after.cuda_live_bytes - before.cuda_live_bytes + outside_bytes * is_alone
 
     def gpu_shortage(self, allocator: dict[str, int]) -> Shortage:
-        """Call while the tensors of the job that ran out of memory are still alive."""
+        """Call while the tensors of the batch that ran out of memory are still alive."""
         before = self.latest
         fresh = replace(self.baseline, gpu_others_bytes=self._least_others_bytes)
         self._measure_device_wide(allocator["reserved_bytes"])

@@ -1,140 +1,137 @@
-"""Sending a job's replies: exactly one end for each request, whole or in chunks."""
+"""Sending a batch's replies: exactly one end for each request, whole or in chunks."""
 
 import re
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from typing import Any
-from weakref import WeakSet
 
-from msgspec.structs import astuple
-
-from stoker.ipc import Channel, SharedState, leave, wire, write_record
+from stoker.common import STATUS_BY_CODE
+from stoker.ipc import Channel, SharedState, wire, write_record
 from stoker.worker._interruption import Interrupter
-from stoker.worker._leftovers import task_of
 from stoker_handler._protocol import HandlerRequest, Runtime
 
-_PAUSE_POLL_S = 0.001
+_READER_POLL_S = 0.001
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]{0,8190}")
+# These are the server's to send, not the handler's.
+_FRAMING_HEADERS = {"content-length", "transfer-encoding", "connection", "keep-alive", "upgrade"}
+_OWN_HEADERS = _FRAMING_HEADERS | {"date", "x-request-id"}
+
+_LastPart = wire.Reply | wire.Chunk | wire.Failed
 
 
 class Replies(Runtime):
     """Also what a context sees of the server."""
 
     def __init__(
-        self, channel: Channel, shared: SharedState, find_helper: Callable[[], str | None]
+        self, channel: Channel, shared: SharedState, is_writing: Callable[[], bool]
     ) -> None:
         self._channel = channel
         self._shared = shared
-        self.interrupter = Interrupter(shared, find_helper, self._note_running_on)
-        self.cancelled_tasks: WeakSet[object] = WeakSet()
-        self._members: list[HandlerRequest] = []
-        self.admits_latecomers = False
-        self.may_stop_early = False  # The job has raised, or has watched its deadline.
-        self.unanswered: list[HandlerRequest] = []
-        self._streams: set[HandlerRequest] = set()
+        self.enter_step = shared.enter_step  # type: ignore[method-assign]
+        self.interrupter = Interrupter(shared, self.is_unwanted, is_writing)
+        self._batch: list[HandlerRequest] = []
+        self._began_at = self.work_s = 0.0
+        self.may_stop_early = False  # The handler has raised, or has watched its deadline.
+        self._last_parts: list[tuple[_LastPart, bytes | bytearray]] = []
         self._lock = threading.Lock()  # A handler may send chunks from its own threads.
 
-    def begin(self, requests: list[HandlerRequest]) -> None:
+    def begin(self, batch: list[HandlerRequest]) -> None:
         """Latecomers are added to this very list."""
-        self._members, self.unanswered = requests, list(requests)
-        self._number_members()
-        self.admits_latecomers, self.may_stop_early = True, False
+        self._batch, self.may_stop_early = batch, False
+        self._began_at, self.work_s = time.monotonic(), 0.0
 
-    def _number_members(self) -> None:
-        for slot, request in enumerate(self._members):
-            request.slot = slot
+    def is_unwanted(self) -> bool:
+        """Whether nobody is waiting for anything that is still to be done."""
+        return all(each.is_over or self.is_cancelled(each) for each in self._batch)
 
-    def end(self) -> None:
-        with self._lock:
-            self._members, self.unanswered = [], []
-            self.admits_latecomers = False
-            self._streams.clear()
-
-    def has_begun(self, request: HandlerRequest) -> bool:
-        return request in self._streams
+    # Ending a request. What is said is sent with the next `flush`.
 
     def finish(self, request: HandlerRequest, body: bytes | bytearray) -> None:
+        if request.saw_cancellation:
+            self.drop(request)
+            return
         with self._lock:
-            self._queue_part(request, body, is_last=True)
-            self.unanswered.remove(request)
+            self._end(request, self._head_of(request), body)
 
     def fail(
         self, request: HandlerRequest, status: int, code: str, message: str, details: dict[str, Any]
     ) -> None:
+        self.may_stop_early = True
         with self._lock:
-            self._channel.queue(wire.Failed(request.id, status, code, message, details))
-            self.may_stop_early = True
-            self.unanswered.remove(request)
+            self._end(request, wire.Failed(request.slot, status, code, message, details), b"")
 
-    def is_paused(self, request: HandlerRequest) -> bool:
+    def drop(self, request: HandlerRequest) -> None:
+        """End one that has no caller, as neither a success nor an error."""
+        self.fail(request, STATUS_BY_CODE["cancelled"], "cancelled", "", {})
+
+    def flush(self, describe: Callable[[], wire.End]) -> None:
+        if self._last_parts:
+            end = describe()
+            with self._lock:
+                for part, body in self._last_parts:
+                    part.end = end
+                    self._channel.queue(part, body)
+                self._last_parts.clear()
+                self._channel.flush()
+
+    def _end(self, request: HandlerRequest, part: _LastPart, body: bytes | bytearray) -> None:
+        self.work_s = self.work_s or time.monotonic() - self._began_at
+        request.was_cancelled, request.is_over = self._shared.is_cancelled(request.slot), True
+        self._last_parts.append((part, body))
+
+    # Streams.
+
+    def is_ahead(self, request: HandlerRequest) -> bool:
         """Whether the request's reader has fallen behind."""
-        return request.slot is not None and self._shared.is_paused(request.slot)
+        return not request.is_over and self._shared.is_ahead(request.slot)
 
     def await_reader(self, requests: Sequence[HandlerRequest]) -> None:
-        while all(map(self.is_paused, requests)):
-            time.sleep(_PAUSE_POLL_S)
+        while all(map(self.is_ahead, requests)):
+            time.sleep(_READER_POLL_S)
+
+    def send_chunk(self, request_id: str, chunk: bytes) -> None:
+        for request in self._batch:
+            if request.id == request_id:
+                self.await_reader([request])
+                self.send_now(request, chunk)
+
+    def send_now(self, request: HandlerRequest, chunk: bytes) -> None:
+        with self.interrupter.hold(), self._lock:
+            if not request.is_over:
+                self._channel.send(self._head_of(request), chunk)
+                now, request.is_streaming = time.monotonic(), True
+                request.deadline_at = now + request.deadline_s
+                self.work_s = self.work_s or now - self._began_at
 
     def note_split(self, size: int, message: str) -> None:
         with self._lock:
             self._channel.queue(wire.Split(size, message))
 
-    def _note_running_on(self, reason: str) -> None:
-        with self._lock:
-            self._channel.send(wire.RunningOn(reason))
+    def _head_of(self, request: HandlerRequest) -> wire.Reply | wire.Chunk:
+        if request.is_streaming:
+            return wire.Chunk(request.slot)
+        if not isinstance(request.status, int) or not 200 <= request.status <= 599:
+            raise ValueError(f"A reply's status must be 200 to 599, not {request.status!r}.")
+        headers = {}
+        for name, value in request.reply_headers.items():
+            if not (isinstance(name, str) and isinstance(value, str) and _fits(name, value)):
+                raise ValueError(
+                    f"The reply header {name!r} must be one short line of Latin-1 text."
+                )
+            if name.lower() not in _OWN_HEADERS:
+                headers[name] = value
+        return wire.Reply(request.slot, int(request.status), headers)
 
-    def flush(self) -> None:
-        with self._lock:
-            self._channel.flush()
-
-    def send_chunk(self, request: HandlerRequest, chunk: bytes) -> None:
-        self.await_reader([request])
-        self.send_now(request, chunk)
-
-    def send_now(self, request: HandlerRequest, chunk: bytes) -> None:
-        with self.interrupter.shield(), self._lock:
-            if request in self.unanswered:
-                self._queue_part(request, chunk, is_last=False)
-                self._channel.flush()
-                request.deadline_at = time.monotonic() + request.deadline_s
-                self._streams.add(request)
-
-    def count_waiting(self) -> int:
-        return self._shared.count_waiting()
-
-    def admit_latecomers(self, free_slots: int) -> Sequence[HandlerRequest]:
-        if not (self.admits_latecomers and self.count_waiting()):
-            return ()
-        with self.interrupter.shield(), self._lock:
-            # First, since this ends a fork of the handler's, which maps our shared state too.
-            self._channel.queue(wire.HasFreeSlots())
-            try:
-                self._shared.offer_slots(free_slots)
-                self._channel.flush()
-                latecomers, _ = read_order(self._channel.reader, is_batching=True)
-                self._members += latecomers
-                self._number_members()
-                self.unanswered += latecomers
-            except BaseException:  # A MemoryError, say, or one from the handler's own alarm.
-                # What is left of the front's answer would be taken for the next job.
-                traceback.print_exc()
-                leave(1)
-        return latecomers
-
-    def enter_step(self, name: str) -> None:
-        self._shared.enter_step(name)
+    # The rest of what a context asks.
 
     def is_cancelled(self, request: HandlerRequest) -> bool:
-        return request.slot is not None and self._shared.is_cancelled(request.slot)
-
-    def is_thread_cancelled(self) -> bool:
-        return bool(self.cancelled_tasks) and (
-            task_of(threading.current_thread(), sys._getframe()) in self.cancelled_tasks
-        )
+        # In this order, since a thread may ask just as the slot passes to another request.
+        is_flagged = request.slot >= 0 and self._shared.is_cancelled(request.slot)
+        return request.was_cancelled if request.is_over else is_flagged
 
     def note_deadline_check(self) -> None:
         self.may_stop_early |= threading.current_thread() is threading.main_thread()
@@ -143,37 +140,10 @@ class Replies(Runtime):
         return self.interrupter.shield()
 
     def record_metric(self, name: str, value: float, unit: str, is_counter: bool) -> None:
-        with self.interrupter.shield():
+        with self.interrupter.hold():
             write_record(wire.Metric(str(name), float(value), str(unit), is_counter))
 
-    def _queue_part(
-        self, request: HandlerRequest, body: bytes | bytearray, *, is_last: bool
-    ) -> None:
-        if request in self._streams:
-            self._channel.queue(wire.Chunk(request.id, is_last), body)
-            return
-        _check_head(request)
-        head = wire.Reply(request.id, int(request.status), request.reply_headers, is_last)
-        self._channel.queue(head, body)
 
-
-def read_order(
-    reader: wire.Reader, *, is_batching: bool
-) -> tuple[list[HandlerRequest], wire.Message]:
-    """Any requests that come next, and the order that follows them."""
-    requests = []
-    while isinstance(head := reader.message(), wire.JobMember):
-        request = HandlerRequest(head.id, reader.body(), *astuple(head)[1:])
-        if is_batching:
-            request.body_as_sent = bytes(request.body)
-        requests.append(request)
-    return requests, head
-
-
-def _check_head(request: HandlerRequest) -> None:
-    if not isinstance(request.status, int) or not 200 <= request.status <= 599:
-        raise ValueError(f"A reply's status must be 200 to 599, not {request.status!r}.")
-    for name, value in request.reply_headers.items():
-        is_text = isinstance(name, str) and isinstance(value, str)
-        if not (is_text and _HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value)):
-            raise ValueError(f"The reply header {name!r} must be one short line of Latin-1 text.")
+@lru_cache(maxsize=64)
+def _fits(name: str, value: str) -> bool:
+    return bool(_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value))

@@ -7,48 +7,36 @@ import torch
 
 from stoker.worker._interruption import Interrupter
 from stoker.worker._modes import Modes
-from stoker_handler._context import Context
+from stoker_handler._calls import Call
 from stoker_handler._protocol import HandlerRequest
 
 
 class Stream:
     def __init__(
-        self,
-        request: HandlerRequest,
-        chunks: Iterator[bytes],
-        context: Context,
-        interrupter: Interrupter,
+        self, request: HandlerRequest, chunks: Iterator[bytes], interrupter: Interrupter
     ) -> None:
         self.request = request
         self.shields = 0  # Those that it is suspended in.
         self._chunks = chunks
-        self._context = context
         self._interrupter = interrupter
         self._modes = Modes()
-        self._has_ended = False
 
     def next_chunk(self) -> bytes | None:
-        self._has_ended = True  # Unless it yields.
         with self._turn():
-            chunk: bytes | None = self._interrupter.run(next, self._chunks, None, resumes=True)
-        self._has_ended = chunk is None
+            chunk: bytes | None = self._interrupter.run(next, self._chunks, None)
         return chunk
 
     def close(self) -> None:
         """Run its `finally` blocks now, while they still count as its request's."""
-        self._interrupter.was_cut_short |= not self._has_ended
         with suppress(BaseException), self._turn():
             getattr(self._chunks, "close", lambda: None)()
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
         """A `with torch.no_grad():` around a `yield` must neither reach nor be ended by another."""
-        workers_modes, shields = Modes(), self._interrupter.shields
+        workers_modes, shields = Modes(), self._interrupter.holds
         try:
-            with (
-                self._context._viewing([self.request]),
-                torch.inference_mode(self._modes.is_inference),
-            ):
+            with Call([self.request]), torch.inference_mode(self._modes.is_inference):
                 self._modes.restore()
                 try:
                     yield
@@ -56,4 +44,4 @@ class Stream:
                     self._modes = Modes()
         finally:
             workers_modes.restore()
-            self.shields += self._interrupter.shields - shields
+            self.shields += self._interrupter.holds - shields

@@ -1,9 +1,10 @@
-"""A worker's life: finish loading, warm up, then run jobs and checks until the front hangs up."""
+"""A worker's life: finish loading, warm up, and run batches and checks until told to exit."""
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -19,35 +20,46 @@ from stoker.ipc import (
 )
 from stoker.system import oom_rank
 from stoker.worker import _out_of_memory as oom
+from stoker.worker._batch import BatchRunner, Outcome, device_fault
 from stoker.worker._device import Device
-from stoker.worker._exit import PlannedExit
+from stoker.worker._exit import exit_as_a_script
 from stoker.worker._failures import describe, format_traceback
+from stoker.worker._file_watch import FileWatch
 from stoker.worker._heap import Heap
-from stoker.worker._helpers import Helpers, close_hub_connection
-from stoker.worker._job import JobRunner, Outcome, device_fault
-from stoker.worker._leftovers import Snapshot
+from stoker.worker._helpers import Helpers, close_hub_connection, has_background_work
+from stoker.worker._inbox import Inbox
 from stoker.worker._loading import Loader, load_failure
 from stoker.worker._memory import HostGauge, Meter
-from stoker.worker._removals import DeferredRemovals
-from stoker.worker._replies import Replies, read_order
+from stoker.worker._modes import Modes
+from stoker.worker._replies import Replies
 from stoker.worker._resources import ResourceGauge
-from stoker.worker._temporary import TemporaryFolder
 from stoker.worker._warmup import Warmup
 from stoker_handler._batching import Batcher
+from stoker_handler._calls import hand_calls_to_threads
 from stoker_handler._protocol import HandlerRequest
 
+# Until then a replacement waits, so that it finds whatever the exit hooks save.
+_LINGERS_AFTER_S = 1.0
+_INTERRUPTED = "The handler was interrupted, and may have left its state half updated."
 
-def run_worker(
-    fds: wire.Descriptors,
-    loader: Loader,
-    heap: Heap,
-    removals: DeferredRemovals,
-    after_fork: Callable[[], None],
-) -> None:
-    channel = attach(fds)
+
+class Inheritance(Protocol):
+    """What a worker gets from its template besides the model."""
+
+    heap: Heap
+    files: FileWatch
+
+    def claim(self) -> None:
+        """Make it this process's own."""
+
+    def find_stale(self) -> wire.Tainted | None: ...
+
+
+def run_worker(fds: wire.Descriptors, loader: Loader, inheritance: Inheritance) -> None:
+    channel, shared = attach(fds), SharedState(fds.shared)
     use_record_mark(fds.shared)
-    heap.note_fork()
-    planned_exit = PlannedExit(heap, removals)
+    inheritance.heap.note_fork()
+    hand_calls_to_threads()
     _rank_for_a_kill(loader.order)
     worker = start = None
     with suppress(wire.ChannelClosed, ConnectionError):
@@ -55,15 +67,17 @@ def run_worker(
         start = channel.reader.message()
         assert isinstance(start, wire.Start)
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(start.gpus)
+        inheritance.files.begin_worker(start.journal)
         try:
-            after_fork()
-            worker = _Worker(fds, channel, loader, heap, start)
+            worker = _Worker(fds, channel, shared, loader, inheritance, start)
         except BaseException as error:
             channel.send(load_failure(error, was_deferred=loader.upload is not None))
         else:
             worker.serve()
-    if start:  # Or it was let go before it began, and has nothing to save.
-        planned_exit.run(waits_for_work=worker is not None and not worker.has_abandoned_work)
+    if worker:
+        worker.exit()
+    elif start:  # A worker that never got Start ran no handler code, so skip its exit hooks.
+        exit_as_a_script(inheritance.heap, lambda: False, lambda: True, lambda: None)
 
 
 def _rank_for_a_kill(order: wire.Load) -> None:
@@ -88,16 +102,20 @@ def _stand_by(device_name: str, channel: Channel) -> Device:
 
 class _Worker:
     def __init__(
-        self, fds: wire.Descriptors, channel: Channel, loader: Loader, heap: Heap, start: wire.Start
+        self,
+        fds: wire.Descriptors,
+        channel: Channel,
+        shared: SharedState,
+        loader: Loader,
+        inheritance: Inheritance,
+        start: wire.Start,
     ) -> None:
+        inheritance.claim()
         host = HostGauge()
         self._inherited_bytes, _ = host.read()
-        self._channel = channel
-        self._shared = SharedState(fds.shared)
+        self._channel, self._shared, self._heap = channel, shared, inheritance.heap
         self._context = loader.context
-        self._temporary = TemporaryFolder(start.temporary_folder)
-        self._trusts_helpers = start.trusts_helpers
-        self.has_abandoned_work = False
+        self._survives_interruption = start.on_cancel == "keep"
 
         self._steps_s: dict[str, float] = {}
         if start.is_standby:
@@ -105,16 +123,19 @@ class _Worker:
         else:
             with self._timing("device"):
                 self._device = Device(loader.order.device)
-        self._helpers = Helpers(heap, start.front_pid)
-        find_helper = (lambda: None) if start.trusts_helpers else self._helpers.find
-        replies = self._context._runtime = Replies(channel, self._shared, find_helper)
+        if tainted := inheritance.find_stale():
+            channel.send(tainted)
+            leave(0)
+        self._helpers = Helpers(start.front_pid)
+        others = ResourceGauge(self._helpers.processes, inheritance.files.journal)
+        replies = self._context._runtime = Replies(channel, shared, others.is_writing)
         self._interrupter = replies.interrupter
         on_interrupt_signal(fds, self._interrupter.on_signal)
 
         with self._timing("upload" if loader.upload else "load"):
             self._handler = loader.finish()
         batcher = Batcher(self._handler, self._context)
-        self._warmup = Warmup(batcher, self._context, may_round=self._device.name == "cuda")
+        self._warmup = Warmup(batcher, loader.order.model_dir)
         with self._timing("warmup"):
             self._warmup.run()
             self._device.probe()
@@ -122,48 +143,55 @@ class _Worker:
         self._device.remember_streams()
         close_hub_connection()  # Or it would count as a helper.
 
-        others = ResourceGauge(self._helpers.processes, self._temporary)
-        cleanup_peak_bytes = loader.order.cleanup_peak_bytes
-        self._meter = Meter(
-            host,
-            others,
-            self._device,
-            cleanup_peak_bytes,
-            start.shares_gpus,
-            self._shared.has_standby,
-        )
+        limits = loader.order.cleanup_peak_bytes, start.shares_gpus, shared.has_standby
+        self._meter = Meter(host, others, self._device, *limits)
         self._meter.measure()
-        self._meter.clean_up()
+        self._first_memory = self._meter.clean_up()
         self._meter.take_baseline()
         self._has_baseline = bool(self._warmup.samples)
-        heap.freeze()
+        self._heap.freeze()
         _rank_for_a_kill(loader.order)
-        self._helpers.note_rest()
-        self._jobs = JobRunner(
+        self._batch_size = self._context.system_properties["batch_size"]
+        self._inbox = Inbox(channel, shared, self._batch_size)
+        self._runner = BatchRunner(
             batcher,
-            self._context,
+            self._inbox if self._batch_size > 1 else None,
             self._device,
-            self._shared,
-            self._interrupter,
+            shared,
             replies,
             self._meter,
+            others.is_writing,
             was_deferred=loader.upload is not None,
         )
 
     def serve(self) -> None:
-        batch_size = self._context.system_properties["batch_size"]
-        memory, is_warm = self._meter.baseline, self._has_baseline
-        about = batch_size, self._steps_s, self._handler.signature()
-        ready = wire.Ready(memory, self._inherited_bytes, is_warm, *about)
-        self._channel.send(ready)
+        about = self._has_baseline, self._batch_size, self._steps_s, self._handler.signature()
+        self._channel.send(wire.Ready(self._first_memory, self._inherited_bytes, *about))
         while True:
-            requests, order = read_order(self._channel.reader, is_batching=batch_size > 1)
-            self._temporary.create_if_missing()  # A cleaner may have been at it.
-            match order:
-                case wire.Run():
-                    self._channel.send(self._run(order.job_id, requests))
-                case wire.Check(kind):
-                    self._channel.send(self._check(kind))
+            order = self._inbox.take()
+            if isinstance(order, HandlerRequest):
+                done = self._run(order)
+            else:
+                done = self._check(order.kind) if order else None
+            if done:
+                self._meter.note_report(done.memory)
+                self._channel.send(done)
+
+    def exit(self) -> None:
+        # Callers have already waited for the replacement of an interrupted worker.
+        lingers_at = time.monotonic() + _LINGERS_AFTER_S * (not self._interrupter.has_raised)
+
+        def linger() -> None:
+            nonlocal lingers_at
+            if time.monotonic() >= lingers_at:
+                lingers_at = float("inf")
+                with suppress(OSError):
+                    self._channel.send(wire.Lingering())
+
+        def has_work() -> bool:
+            return has_background_work() or bool(self._interrupter.shielded_threads)
+
+        exit_as_a_script(self._heap, has_work, self._shared.must_exit, linger)
 
     @contextmanager
     def _timing(self, step: str) -> Iterator[None]:
@@ -171,36 +199,45 @@ class _Worker:
         yield
         self._steps_s[step] = time.monotonic() - started_at
 
-    def _run(self, job_id: int, requests: list[HandlerRequest]) -> wire.Done:
-        snapshot, before = Snapshot(), self._meter.begin_job()
-        self._shared.start(job_id, self._meter.kept_bytes() * self._has_baseline)
-        with self._context._viewing(requests):
-            outcome = self._jobs.run(requests, snapshot)
-        requests.clear()  # Their bodies would count as growth.
+    def _run(self, first: HandlerRequest) -> wire.Done | None:
+        """After most batches the worker goes straight on. Otherwise it pauses, and reports."""
+        meter = self._meter
+        before, modes = meter.begin_batch(), Modes() if self._survives_interruption else None
+        outcome = self._runner.run(first)
+        if self._interrupter.has_raised and not modes:
+            outcome.fault = outcome.fault or wire.Fault(wire.INTERRUPTED, _INTERRUPTED)
+        is_usual = outcome.has_succeeded and self._has_baseline and not outcome.needs_the_front
         try:
-            if self._shared.should_interrupt():
-                return self._recover(snapshot, outcome)
-            if self._interrupter.was_cut_short:  # By the handler, or by closing its stream.
-                self._channel.flush()
-                outcome.fault = outcome.fault or self._doubt(snapshot)
-            return self._settle(outcome, before)
+            memory = meter.measure(ran_out=outcome.shortage is not None)
         except Exception as error:  # Even reading a broken device's figures can fail.
-            fault = wire.Fault("cleanup_failed", describe(error), format_traceback(error))
-            return wire.Done(before, outcome.fault or device_fault(self._device) or fault)
+            outcome.fault = outcome.fault or self._fault_of(error)
+        else:
+            if is_usual and not (outcome.fault or meter.has_news() or meter.is_large(memory)):
+                self._runner.send_replies()
+                return None
+        self._shared.pause()
+        self._runner.send_replies(pauses=True)  # The caller need not wait for a cleanup.
+        try:
+            return (
+                wire.Done(before, outcome.fault)
+                if outcome.fault
+                else self._settle(outcome, before, modes)
+            )
+        except Exception as error:
+            return wire.Done(before, self._fault_of(error))
 
-    def _settle(self, outcome: Outcome, before: wire.Memory) -> wire.Done:
-        """After a job that ran to its end."""
-        if outcome.fault:
-            return wire.Done(before, outcome.fault)
-        memory = self._meter.measure(ran_out=outcome.shortage is not None)
-        self._shared.note_peaks(
-            max(0, memory.host_peak_bytes - before.host_bytes),
-            max(0, memory.cuda_peak_bytes - before.cuda_live_bytes),
-        )
+    def _fault_of(self, error: Exception) -> wire.Fault:
+        fault = wire.Fault("cleanup_failed", describe(error), format_traceback(error))
+        return device_fault(self._device) or fault
+
+    def _settle(self, outcome: Outcome, before: wire.Memory, modes: Modes | None) -> wire.Done:
+        was_cut_short = outcome.gave_up or self._interrupter.has_raised
+        if was_cut_short and (fault := device_fault(self._device) or self._doubt(modes)):
+            return wire.Done(before, fault)
+        memory = self._meter.latest
         takes_baseline = outcome.has_succeeded and not self._has_baseline
-        is_thorough = takes_baseline or memory.ran_out
+        is_thorough = takes_baseline or memory.ran_out or was_cut_short
         if is_thorough or self._meter.is_large(memory):
-            self._channel.flush()  # The caller need not wait for a cleanup.
             keeps_cache = not is_thorough and self._meter.may_keep_cache(memory)
             memory = self._meter.clean_up(keeps_cache=keeps_cache)
         if takes_baseline:
@@ -209,6 +246,19 @@ class _Worker:
         if outcome.shortage:
             return self._judge_shortage(outcome.shortage, outcome.ran_out_on_gpu, before, memory)
         return wire.Done(memory)
+
+    def _doubt(self, modes: Modes | None) -> wire.Fault | None:
+        """After work that was cut short. With on_cancel=keep, `modes` are those from before it."""
+        if not modes:
+            helper = self._helpers.find()
+            message = f"The handler has {helper}, which may hold the cancelled request's answer."
+            return wire.Fault("unsafe_to_keep", message) if helper else None
+        if self._interrupter.has_raised:
+            modes.restore_after_interruption()
+            self._device.reset_streams()
+        if Modes().is_inference != modes.is_inference:
+            return wire.Fault("work_left_behind", "The interruption left inference mode switched.")
+        return None
 
     def _judge_shortage(
         self, shortage: oom.Shortage, is_on_gpu: bool, before: wire.Memory, after: wire.Memory
@@ -227,50 +277,9 @@ class _Worker:
             message = diagnosis.advice
         elif kept_bytes >= notable_bytes:
             message = f"{to_mb(kept_bytes)} MB did not come back after the cleanup."
-        elif diagnosis is oom.GPU_BUSY:  # Only the front can tell a neighbour's job from a leak.
+        elif diagnosis is oom.GPU_BUSY:  # Only the front can tell a neighbour's batch from a leak.
             after = replace(after, crowded_out_by_bytes=notable_bytes)
         return wire.Done(after, wire.Fault("out_of_memory", message) if message else None)
-
-    def _recover(self, snapshot: Snapshot, outcome: Outcome) -> wire.Done:
-        """After a cancelled job: make sure that the next one finds the worker as it should."""
-        if fault := outcome.fault or device_fault(self._device):
-            return wire.Done(self._meter.latest, fault)
-        self._channel.send(wire.Stopped())
-        self._meter.measure()
-        memory = self._meter.clean_up()
-        snapshot.modes.restore_after_interruption()
-        self._device.reset_streams()
-        fault = self._doubt(snapshot)
-        if not fault and (sample := self._warmup.changed_sample()):
-            fault = wire.Fault(
-                "answer_changed", f"warmup/{sample} is no longer answered as it was."
-            )
-        return wire.Done(memory, fault)
-
-    def _doubt(self, snapshot: Snapshot) -> wire.Fault | None:
-        """Why the worker cannot be trusted with another request, after one that was cancelled."""
-        helpers, interrupter = self._helpers, self._interrupter
-        reason = "work_left_behind"
-        if snapshot.has_switched_inference_mode():
-            message = "The interrupted job left inference mode switched."
-        elif self._trusts_helpers:
-            return None
-        elif work := snapshot.work_left_running(helpers.processes()):
-            message = f"The interrupted job left {work} running."
-        elif not interrupter.was_cut_short:
-            return None
-        else:
-            reason = "unsafe_to_keep"
-            if helper := helpers.find():
-                message = f"The handler has {helper}, which may hold the interrupted job's answer."
-            elif module := interrupter.broken_into:
-                message = f"The job was interrupted inside {module}, which keeps locks or queues."
-            elif state := helpers.find_disturbed_state():
-                message = f"The interrupted job left {state}."
-            else:
-                return None
-        self.has_abandoned_work = True
-        return wire.Fault(reason, message)
 
     def _check(self, kind: wire.CheckKind) -> wire.Done:
         if fault := device_fault(self._device):

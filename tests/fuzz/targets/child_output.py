@@ -21,6 +21,7 @@ SEEDS = [
     b"\x03\x00\r10%\r20%\r\n\xff\x1b[2J\n",
     b"\x07\x00before" + _record(wire.LogRecord("info", "model", "two\nlines")),
     b"\xff\x40" + _record(wire.Metric("rows", 1.5, "Count", True)),
+    b"\x02\x00" + _MARK + b"=a;one" + _MARK + b"=b;two" + _MARK + b"=b;\n",
     b"\xff\xff" + b"\x01" * 100,
 ]
 
@@ -37,7 +38,7 @@ def check(data):
     assert not list(parser.flush())
     for output in outputs[:20]:
         if not isinstance(output, wire.Metric):
-            text = output if isinstance(output, str) else output.message
+            text = output.message
             event = {"time": "", "level": "info", "event": "handler_output", "message": text}
             line = as_json(event)
             assert len(line) <= 16_384 and line.count(b"\n") == 1

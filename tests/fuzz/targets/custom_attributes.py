@@ -10,7 +10,7 @@ _LONGEST_S = 58.0
 def check(data):
     attributes = data.decode("latin-1")
     try:
-        seconds = asked_deadline_s(attributes, _LONGEST_S)
+        seconds = min(asked_deadline_s(attributes), _LONGEST_S)
     except Failure as failure:
         assert failure.status == 400 and "deadline_ms" in attributes
     else:

@@ -9,9 +9,9 @@ from stoker.ipc import _wire as wire
 
 SEEDS = [
     wire.frame(wire.Forked(7)) + wire.frame(wire.Ready(wire.Memory(), 0, True, 1)),
-    wire.frame(wire.Reply("id", 200, {"a": "b"}, False), 2) + b"hi",
-    wire.frame(wire.Chunk("id", True), 1) + b"x" + wire.frame(wire.Stopped()),
-    wire.frame(wire.Failed("id", 500, "handler_error", "text", {"stage": "x", "n": [1, {2: 3}]})),
+    wire.frame(wire.Reply(0, 200, {"a": "b"}), 2) + b"hi",
+    wire.frame(wire.Chunk(0, wire.End(0.1, {"a": 1}, 1)), 1) + b"x" + wire.frame(wire.Lingering()),
+    wire.frame(wire.Failed(0, 500, "handler_error", "text", {"stage": "x", "n": [1, {2: 3}]})),
     wire.frame(wire.Done(wire.Memory(1, 2), wire.Fault("why", "text"))),
     wire.frame(wire.GpuReport([wire.Gpu("uuid", "name")])) + wire.frame(wire.Xid("uuid", 79)),
 ]

@@ -198,7 +198,7 @@ def test_the_deadline_covers_a_head_that_trickles_in(serve):
         assert_refused(server, read_reply(sock), 504, "deadline_exceeded", "headers")
 
 
-def test_a_failure_after_a_job_on_a_cpu_is_no_gpu_error(serve):
+def test_a_failure_after_a_batch_on_a_cpu_is_no_gpu_error(serve):
     server = serve()
     server.worker_pid()
     server.invoke("evaluate", expression="setattr(gc, 'collect', None), len(filled(300))")
@@ -245,7 +245,7 @@ def test_a_fork_of_the_handlers_own_does_not_become_a_second_worker(server):
 
 
 @pytest.mark.parametrize("extra", [{}, {"Connection": "close", "SCRIPT_NAME": "/x"}])
-def test_the_short_way_and_the_long_way_give_the_same_answers(server, extra):
+def test_odd_headers_reach_the_handler_and_change_nothing(server, extra):
     def call(expression):
         body = json.dumps({"do": "evaluate", "expression": expression})
         return server.post(body, "application/json", headers={"x_y": "\xe9", **extra})

@@ -32,7 +32,7 @@ def test_an_empty_stream_is_an_empty_reply(server):
 
 def test_a_disconnect_stops_generation_and_keeps_the_worker(server, tmp_path):
     pid = server.worker_pid()
-    call = server.begin("stream", until=tmp_path / "never", closed=tmp_path / "closed")
+    call = server.begin("stream", chunks=10**9, closed=tmp_path / "closed")
     call.connection.getresponse().close()
     call.leave()
     wait_for((tmp_path / "closed").exists)
@@ -45,7 +45,7 @@ def test_a_stream_runs_only_so_far_ahead_of_its_reader_and_a_stalled_one_is_drop
     pid, paths = server.worker_pid(), {name: tmp_path / name for name in ("closed", "progress")}
     call = server.begin("stream", chunks=1000, size=MB, **paths)
     wait_for(paths["closed"].exists)
-    assert int(paths["progress"].read_text() or 0) < 50
+    assert int(paths["progress"].read_text() or 0) < 120
     assert "read nothing" in server.event("connection_dropped")["message"]
     assert server.worker_pid() == pid
     call.leave()

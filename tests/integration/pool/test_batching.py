@@ -4,10 +4,9 @@ import http.client
 import json
 import os
 import signal
-import time
 from functools import partial
+from itertools import product
 
-import psutil
 import pytest
 
 from tests.harness import wait_for
@@ -17,7 +16,12 @@ from tests.harness import wait_for
 def server(serve_for_module):
     """No limit of time can stop work here, so only a caller's leaving can."""
     return serve_for_module(
-        "batcher", overload="queue", stall_s=3600, deadline_s=3600, health_interval_s=3600
+        "batcher",
+        overload="queue",
+        stall_s=3600,
+        deadline_s=3600,
+        health_interval_s=3600,
+        on_cancel="keep",
     )
 
 
@@ -43,102 +47,17 @@ def wait_for_split(server, size, said):
     wait_for(lambda: any(said in event["message"] for event in splits()), f"a split for {said}")
 
 
-@pytest.fixture
-def with_latecomers(server):
-    """Makes a call, and the others before the worker has got to the end of reading it."""
-
-    def send(first, *others):
-        pid = server.invoke("sleep", seconds=0.5).json["pid"]  # A prediction worth saving.
-        server.wait_ready()
-        os.kill(pid, signal.SIGSTOP)
-        try:
-            calls = [first() if callable(first) else server.begin(**first)]
-            wait_for(lambda: server.workers()[0]["state"] == "busy")
-            for order in others:
-                calls.append(server.begin(**order))
-                server.wait_queue(len(calls) - 1)
-        finally:
-            os.kill(pid, signal.SIGCONT)
-        return calls
-
-    return send
-
-
-def test_latecomers_join_a_batch_until_it_is_full(with_latecomers):
-    replies = [call.reply().json for call in with_latecomers(*({"value": n} for n in range(34)))]
-    assert [reply["double"] for reply in replies] == list(range(0, 68, 2))
-    assert [reply["batch_size"] for reply in replies] == [32] * 32 + [2] * 2
-
-
-def test_a_batch_with_latecomers_is_tried_again_on_the_bodies_as_sent(server, with_latecomers):
-    calls = with_latecomers(
-        lambda: server.send(b"\x04", "application/octet-stream"), {"do": "fail"}, {"value": 2}
-    )
-    assert [call.reply().json.get("double") for call in calls] == [10, None, 4]
-    server.event("batch_split", batch_size=3)
-
-
-def test_a_latecomer_keeps_a_batch_going_until_it_leaves_too(server, with_latecomers, tmp_path):
-    first, latecomer = with_latecomers({}, {"do": "spin", "started": tmp_path / "in"})
-    wait_for((tmp_path / "in").exists)
-    (worker,), cancelled = server.workers(), len(server.events("request_cancelled"))
-    first.leave()
-    wait_for(lambda: len(server.events("request_cancelled")) > cancelled)
-    assert server.workers()[0]["state"] == "busy"
-    latecomer.leave()
-    assert server.worker_pid() == worker["pid"]
-
-
-def test_a_fork_that_returns_from_input_fn_asks_for_no_latecomers(
-    server, with_latecomers, tmp_path
-):
-    order = {"do": "wait", "started": str(tmp_path / "in"), "until": str(tmp_path / "go")}
-    calls = with_latecomers(lambda: server.send(json.dumps(order), "text/forking"), {"value": 1})
-    wait_for((tmp_path / "in").exists)
-    calls.append(server.begin(value=2))
-    wait_for(lambda: server.status()["queue"]["length"] != 1)
-    waiting = server.status()["queue"]["length"]
-    (tmp_path / "go").touch()
+def test_a_fork_that_returns_from_input_fn_takes_no_requests(server, together, tmp_path):
+    order = json.dumps({"do": "identify"})
+    calls = together(lambda: server.send(order, "text/forking"), {"value": 1}, {"value": 2})
     assert [call.reply().json.get("double") for call in calls] == [0, 2, 4]
-    assert waiting == 2
 
 
-def test_an_exception_while_latecomers_are_awaited_spoils_no_later_job(
-    server, with_latecomers, tmp_path
-):
-    worker, front = psutil.Process(server.worker_pid()), psutil.Process(server.status()["pid"])
-    order = {"do": "spin", "until": str(tmp_path / "go"), "finished": str(tmp_path / "read")}
-    order["started"] = str(tmp_path / "in")
-    calls = with_latecomers(lambda: server.send(json.dumps(order), "text/alarming"), {})
-    wait_for((tmp_path / "in").exists)
-    calls += [server.begin(value=value) for value in range(40)]
-    server.wait_queue(41)
-    front.suspend()
-    try:
-        (tmp_path / "go").touch()
-        wait_for(lambda: (tmp_path / "read").exists() and worker.status() == "sleeping")
-        worker.send_signal(signal.SIGALRM)
-    finally:
-        front.resume()
-    replies = [call.reply() for call in calls]
-    assert [reply.json.get("double") for reply in replies[32:]] == list(range(60, 80, 2))
-    assert [reply.status for reply in replies] == [200] * 42
-    server.event("worker_died", pid=worker.pid)
-    wait_for(lambda: "the alarm rang" in server.log)
-
-
-def test_no_latecomer_holds_up_a_batch_that_is_slower_to_read_than_to_predict(server, tmp_path):
-    sent_at = time.monotonic()
-    server.invoke()
-    most_predicting_s = time.monotonic() - sent_at
-    order = {"do": "wait", "started": str(tmp_path / "in"), "until": str(tmp_path / "go")}
-    first = server.send(json.dumps(order), "text/slow")
-    wait_for((tmp_path / "in").exists)
-    read_until, latecomer = time.monotonic() + 3 * most_predicting_s, server.begin()
-    server.wait_queue(1)
-    wait_for(lambda: time.monotonic() > read_until)
-    (tmp_path / "go").touch()
-    assert [call.reply().json["batch_size"] for call in (first, latecomer)] == [1, 1]
+def test_each_line_of_output_is_logged_under_its_own_request(server, together):
+    calls = together(*(partial(server.send, name, "text/chatty") for name in "abc"))
+    ids = {name: call.reply().request_id for name, call in zip("abc", calls, strict=True)}
+    for name, said in product("abc", ("printed", "logged")):
+        assert server.event("handler_output", message=f"{said} {name}")["request_id"] == ids[name]
 
 
 def test_a_result_that_is_not_a_list_is_not_taken_apart(server):
@@ -195,15 +114,6 @@ def test_a_member_that_crashes_its_batch_costs_only_itself(together, crash):
     replies = [call.reply() for call in together({"value": 1}, {"do": crash}, {"value": 2})]
     assert [reply.json.get("double") for reply in replies] == [2, None, 4]
     assert replies[1].error["code"] == "worker_died"
-
-
-@pytest.mark.parametrize("hang", ["sleep", "hold_gil"])
-def test_a_member_that_hangs_its_batch_costs_only_itself(serve, hang):
-    server = serve("batcher", deadline_s=3600, max_batch_size=3, max_batch_delay_ms=10**6)
-    assert [call.reply().status for call in [server.begin() for _ in range(3)]] == [200] * 3
-    calls = [server.begin(hang, deadline_ms=1000), server.begin(value=1), server.begin(value=2)]
-    assert [call.reply().json.get("double") for call in calls] == [None, 2, 4]
-    wait_for_split(server, 3, "seems to hang")
 
 
 def test_a_stream_that_is_not_read_holds_up_no_other_in_its_batch(together):

@@ -20,9 +20,9 @@ def statuses(server, calls, do="recall", **arguments):
 
 @pytest.mark.parametrize(("becomes", "status"), [("fail", 500), ("sleep", 504)])
 def test_a_worker_whose_state_is_broken_is_replaced(serve, becomes, status):
-    server = serve(overload="queue")
+    server = serve(overload="queue", on_cancel="keep", deadline_s=0.5, deadline_from="start")
     server.invoke("evaluate", expression=f"globals().update(recall={becomes})")
-    assert statuses(server, 4, deadline_ms=500) == [status] * 4
+    assert statuses(server, 4) == [status] * 4
     assert statuses(server, 1) == [200]
     assert server.event("worker_recycled")["reason"] == "keeps_failing"
 
@@ -59,10 +59,21 @@ def test_when_fresh_workers_fail_alike_the_template_is_replaced(serve, expiring)
     server = serve(expiring)
     assert statuses(server, 1) == [200]
     (expiring / "key").write_text("second")
-    assert statuses(server, 9) == [500] * 8 + [200]
+    assert statuses(server, 8) == [500] * 8
+    wait_for(lambda: statuses(server, 1) == [200])
     assert server.status()["template"]["stage"] == "model"
     (event,) = wait_for(lambda: server.events("requests_failing"))
     assert "warmup/" in event["hint"]
+
+
+@pytest.mark.parametrize("preload", ["auto", "off"])
+def test_bad_requests_never_cost_a_model_that_can_no_longer_be_loaded(serve, fragile, preload):
+    server = serve(fragile, preload=preload)
+    server.worker_pid()
+    (fragile / "weights.pt").unlink()
+    wait_for(lambda: statuses(server, 1, "fail") != [500] or server.events("start_failed"))
+    assert statuses(server, 1, "exit_now" if preload == "auto" else "fail") == [500]
+    assert (statuses(server, 1), server.ping()) == ([200], 200)
 
 
 def test_a_sample_that_fails_on_fresh_workers_fails_ping_until_a_new_template_works(

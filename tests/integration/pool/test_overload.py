@@ -1,5 +1,7 @@
 """A worker that has too much to do stays useful, and the front's memory stays within its budget."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from tests.harness import wait_for
 
 MB = 2**20
@@ -37,3 +39,41 @@ def test_with_no_settings_slow_readers_get_no_worker_killed(memory_limit, serve)
     assert {response.status for response in responses} == {200, 503}
     assert all(len(each.read()) == 40 * MB for each in responses if each.status == 200)
     assert not server.events("worker_died")
+
+
+def test_a_crash_with_requests_sent_ahead_fails_only_the_guilty_and_runs_none_twice(
+    serve, tmp_path
+):
+    server = serve()
+    note = f"print(context.request_id, file=open({str(tmp_path / 'ran')!r}, 'a'))"
+
+    def call(number):
+        crash = " or os._exit(1)" * (number % 100 == 99)
+        return server.invoke("evaluate", expression=note + crash)
+
+    with ThreadPoolExecutor(12) as callers:
+        replies = list(callers.map(call, range(500)))
+    assert [number for number, each in enumerate(replies) if each.status != 200] == [
+        *range(99, 500, 100)
+    ]
+    assert sorted((tmp_path / "ran").read_text().split()) == sorted(
+        each.request_id for each in replies
+    )
+
+
+def test_no_quick_request_waits_for_a_slow_one_while_another_worker_could_run_it(serve, tmp_path):
+    server = serve(workers=2)
+    with ThreadPoolExecutor(12) as callers:
+        quick = [callers.submit(server.invoke) for _ in range(600)]
+        wait_for(quick[100].done)
+        slow = server.begin("wait", until=tmp_path / "go")
+        assert {each.result().status for each in quick} == {200}
+    (tmp_path / "go").touch()
+    assert slow.reply().status == 200
+
+
+def test_another_servers_timeout_limits_the_run_and_not_the_wait(serve):
+    server = serve(environ={"TS_DEFAULT_RESPONSE_TIMEOUT": "2"})
+    calls = [server.begin("sleep", seconds=0.5) for _ in range(6)]
+    assert [call.reply().status for call in calls] == [200] * 6
+    assert "while the handler was running" in server.invoke("sleep").error["message"]

@@ -106,6 +106,56 @@ def test_a_generator_that_was_given_a_saved_state_keeps_it(serve, tmp_path):
     assert serve(tmp_path).invoke().json == [True]
 
 
+RESTORES_THE_GLOBALS = """
+import random, numpy as np, torch
+def model_fn(model_dir):
+    states = %s
+    random.setstate(states[0]); np.random.set_state(states[1]); torch.set_rng_state(states[2])
+def transform_fn(model, body, content_type, accept):
+    return [random.random(), np.random.rand(), torch.rand(1).item()]
+"""
+SAVED = "random.Random(7).getstate(), np.random.RandomState(7).get_state(), "
+SAVED += "torch.Generator().manual_seed(7).get_state()"
+OWN = "random.getstate(), np.random.get_state(), torch.get_rng_state()"
+
+
+@pytest.mark.parametrize(("states", "repeats"), [(SAVED, True), (OWN, False)], ids=["saved", "own"])
+def test_a_restored_global_state_is_kept_unless_it_was_never_seeded(
+    serve, tmp_path, states, repeats
+):
+    (tmp_path / "inference.py").write_text(RESTORES_THE_GLOBALS % states)
+    server = serve(tmp_path, max_requests=1)
+    draws = zip(server.invoke().json, server.invoke().json, strict=True)
+    assert [first == second for first, second in draws] == [repeats] * 3
+
+
+GOES_STALE = """
+import atexit, logging.handlers, os, pathlib
+audit = logging.Logger("audit")
+audit.addHandler(logging.handlers.RotatingFileHandler("audit", maxBytes=4, backupCount=9))
+def model_fn(model_dir):
+    pathlib.Path("index").touch()
+    atexit.register(os.remove, "index")
+def transform_fn(model, body, content_type, accept):
+    audit.warning(body.decode())
+    return [os.path.exists("index")]
+"""
+
+
+def test_a_stage_whose_files_have_been_removed_or_rotated_is_forked_no_more(serve, tmp_path):
+    (tmp_path / "inference.py").write_text(GOES_STALE)
+    server = serve(tmp_path, max_requests=1)
+    for text in ("one", "two", "six"):
+        assert server.post(text).json == [True]
+    assert server.status()["template"]["stage"] == "torch"
+    assert [(tmp_path / f"audit{end}").read_text() for end in (".2", ".1", "")] == [
+        "one\n",
+        "two\n",
+        "six\n",
+    ]
+    assert not server.events("start_failed")
+
+
 def test_a_thread_in_model_fn_moves_only_model_fn_into_the_worker(serve):
     server = serve("thread_in_load")
     (event,) = server.events("preloaded")
@@ -161,19 +211,30 @@ STAGES = {
     "cross-process lock": ("import multiprocessing as m; guard = m.Semaphore()", "a lock that"),
     "shared buffer": ("import mmap; buffer = mmap.mmap(-1, 99)", "writable memory"),
     "compressed log": ("import gzip; f = gzip.open(path + '.gz', 'wt')", "compressed file"),
+    "scratch file": ("tempfile.NamedTemporaryFile(dir=folder, delete=False).close()", "to itself"),
+    "scratch folder": ("d = tempfile.TemporaryDirectory(dir=folder)", "to itself"),
+    "removed folder": ("tempfile.TemporaryDirectory(dir=folder).cleanup()", None),
+    "named by uuid": ("os.mkdir(f'{folder}/{uuid.uuid4().hex[:8]}')", "to itself"),
+    "named by token": ("os.mkdir(f'{folder}/a-{secrets.token_hex(8)}')", "to itself"),
+    "named by pid": ("open(f'{folder}/work-{os.getpid()}', 'w').close()", "to itself"),
+    "fixed name": ("os.mkdir(f'{folder}/downloads')", None),
     "child": ("p = subprocess.Popen(['sleep', '1'])", "child process"),
 }
 INSPECT = """
 import ctypes, fcntl, json, os, socket, subprocess, sys, threading, time, torch
+import secrets, tempfile, uuid
 from stoker.template.loading._fork_safety import ForkInspector
-path = sys.argv[1]
+from stoker.template.loading._load_files import LoadFiles
+from stoker.worker import FileWatch
+path, folder = sys.argv[1], os.path.dirname(sys.argv[1])
 for name, source in json.loads(sys.argv[2]).items():
     if not os.fork():
         torch.set_num_threads(2)
-        inspector = ForkInspector()
-        exec(source)
+        inspector, files = ForkInspector(), LoadFiles(FileWatch(None))
+        with files.noting_tokens():
+            exec(source)
         taint = inspector.find_taint()
-        print(json.dumps([name, taint and taint.what]), flush=True)
+        print(json.dumps([name, taint.what if taint else files.inspect(0)]), flush=True)
         os._exit(0)
     os.wait()
 """

@@ -10,19 +10,25 @@ from tests.harness import STOKER, is_running, make_model, wait_for
 
 @pytest.fixture(scope="module")
 def server(serve_for_module, tmp_path_factory):
-    """Its start is slow on purpose: that is also how long a handler gets to stop."""
+    """It keeps its worker. Its start is slow, since that is how long a handler gets to stop."""
     model = make_model(tmp_path_factory.mktemp("model"), "puppet")
     (model / "warmup").mkdir()
     (model / "warmup" / "quick.json").write_text('{"do": "recall"}')
     (model / "warmup" / "slow.json").write_text('{"do": "sleep", "seconds": 2}')
-    return serve_for_module(model, overload="queue")
+    return serve_for_module(model, overload="queue", on_cancel="keep")
 
 
 @pytest.fixture(scope="module")
-def impatient(serve_for_module):
+def with_defaults(serve_for_module):
     server = serve_for_module()
     server.worker_pid()
     return server
+
+
+@pytest.fixture
+def impatient(with_defaults):
+    with_defaults.invoke("sleep", seconds=0.6)  # Ends any doubling of the grace period.
+    return with_defaults
 
 
 def leave_once_it_exists(path, call):
@@ -121,7 +127,10 @@ def test_logging_is_left_to_finish(server, tmp_path):
 
 
 def test_a_compilation_is_left_to_finish(serve, tmp_path):
-    server, paths = serve(), {name: tmp_path / name for name in ("entered", "finished")}
+    server, paths = (
+        serve(on_cancel="keep"),
+        {name: tmp_path / name for name in ("entered", "finished")},
+    )
     server.invoke("evaluate", expression="torch.compile(abs, backend='eager')(-1)")
     leave_once_it_exists(paths["entered"], server.begin("compile_slowly", **paths))
     wait_for(paths["finished"].exists)
@@ -132,7 +141,45 @@ def test_an_event_loop_is_interrupted_at_the_cost_of_its_worker(impatient, tmp_p
     pid, entered = impatient.worker_pid(), tmp_path / "in"
     leave_once_it_exists(entered, impatient.begin("await_for_ever", entered=entered))
     assert impatient.worker_pid() != pid
-    assert "inside asyncio" in impatient.event("worker_recycled", pid=pid)["message"]
+    assert impatient.event("worker_recycled", pid=pid)["reason"] == "on_cancel"
+
+
+def test_a_handler_that_polls_keeps_its_worker(impatient):
+    pid = impatient.worker_pid()
+    impatient.occupy("await_cancellation").leave()
+    assert impatient.worker_pid() == pid
+
+
+def test_an_interrupted_worker_ends_as_a_script_does(impatient, tmp_path):
+    hook = f"__import__('atexit').register(Path({str(tmp_path)!r}, 'hook').touch)"
+    impatient.invoke("evaluate", expression=f"{hook} and None")
+    impatient.occupy("catch_exception", tidied=tmp_path / "finally").leave()
+    impatient.worker_pid()
+    assert {path.name for path in tmp_path.iterdir()} == {"hook", "finally"}
+
+
+def test_a_unique_temporary_file_is_no_reason_to_run_on(impatient):
+    pid = impatient.worker_pid()
+    impatient.occupy("give", expression="tempfile.NamedTemporaryFile(), time.sleep(3600)").leave()
+    assert impatient.invoke(deadline_ms=30_000).json["pid"] != pid
+
+
+def test_a_worker_that_has_used_a_shield_is_left_to_finish_but_not_for_another_threads(
+    impatient, tmp_path
+):
+    pid = impatient.invoke("shield_nothing", in_a_thread=True).json["pid"]
+    impatient.occupy().leave()
+    assert impatient.invoke(deadline_ms=30_000).json["pid"] != pid
+
+    impatient.invoke("sleep", seconds=0.6)
+    pid = impatient.invoke("shield_nothing").json["pid"]
+    impatient.occupy(until=tmp_path / "go").leave()
+    wait_for(
+        lambda: any(w["state"] == "interrupted" and w["state_s"] > 1.5 for w in impatient.workers())
+    )
+    (tmp_path / "go").touch()
+    assert impatient.worker_pid() == pid
+    impatient.invoke("exit_now")
 
 
 def test_torchs_modes_are_put_back(server, tmp_path):
@@ -140,13 +187,6 @@ def test_torchs_modes_are_put_back(server, tmp_path):
     leave_once_it_exists(tmp_path / "in", server.begin("switch_modes", entered=tmp_path / "in"))
     modes = "torch.is_grad_enabled(), torch.is_autocast_enabled('cpu')"
     assert server.invoke("evaluate", expression=modes).json == {"value": [True, False], "pid": pid}
-
-
-def test_a_model_that_an_interruption_damaged_is_replaced(server, tmp_path):
-    pid = server.worker_pid()
-    leave_once_it_exists(tmp_path / "in", server.begin("corrupt", entered=tmp_path / "in"))
-    assert server.invoke("recall").json == {"answer": 42}
-    assert server.event("worker_recycled", pid=pid)["reason"] == "answer_changed"
 
 
 def test_a_thread_that_goes_on_working_costs_its_worker(impatient, tmp_path):
@@ -230,8 +270,8 @@ def test_on_cancel_replace_starts_a_fresh_worker(serve):
     assert server.worker_pid() != pid
 
 
-def test_on_cancel_finish_lets_work_run_to_its_deadline_and_no_further(serve, tmp_path):
-    server = serve(on_cancel="finish")
+def test_on_cancel_finish_lets_work_run_to_the_servers_deadline_and_no_further(serve, tmp_path):
+    server = serve(on_cancel="finish", deadline_s=4, deadline_from="start")
     server.occupy("spin", until=tmp_path / "go", finished=tmp_path / "finished").leave()
     server.event("request_cancelled")
     (tmp_path / "go").touch()

@@ -21,13 +21,11 @@ def folders(tmp_path):
 
 
 @pytest.mark.parametrize(("preload", "stage"), [("auto", "model"), ("off", "torch")])
-def test_recycles_and_sigterm_save_everything_once_and_remove_nothing_early(
-    serve, folders, preload, stage
-):
+def test_recycles_and_sigterm_save_everything_once(serve, folders, preload, stage):
     server, out = serve("saver", environ=folders, preload=preload, max_requests=2), folders["OUT"]
     assert server.status()["template"]["stage"] == stage
     texts = list("abcde")
-    assert [server.post(text).json for text in texts] == [[True] * 4] * 5
+    assert [server.post(text).json for text in texts] == [[True]] * 5
     server.process.terminate()
     assert server.wait_exit() == 0
 
@@ -43,13 +41,12 @@ def test_recycles_and_sigterm_save_everything_once_and_remove_nothing_early(
     assert (
         sorted(n for path in out.glob("*.zip") for n in zipfile.ZipFile(path).namelist()) == texts
     )
-    assert not [*out.glob("weights-*"), *out.glob("unpacked"), *out.glob("index")]
 
 
-def test_a_thread_and_a_hook_that_never_end_delay_an_exit_but_lose_no_buffer(serve, folders):
+def test_a_thread_and_a_hook_that_never_end_hold_up_nobody_and_lose_no_buffer(serve, folders):
     server = serve("saver", environ=folders, max_requests=1)
     assert server.post("start a thread for good").status == 200
-    assert server.post("next").json == [True] * 4
+    assert server.post("next").json == [True]
     assert "start a thread for good" in (folders["OUT"] / "table").read_text()
     assert not server.events("worker_died")
 
@@ -73,18 +70,24 @@ def test_a_thread_of_the_load_sees_the_main_thread_end_and_is_waited_for(serve, 
     assert (server.wait_exit(), (tmp_path / "drained").exists()) == (0, True)
 
 
-def test_the_template_tidies_up_itself_if_no_worker_lived_to(serve, folders):
-    server = serve("saver", environ=folders)
-    os.kill(server.workers()[0]["pid"], signal.SIGSTOP)
+def test_background_work_outlasts_a_recycle_an_interruption_and_sigterm(serve, tmp_path):
+    server, go = serve(max_requests=2), tmp_path / "go"
+    server.invoke("save_in_background", until=go, saved=tmp_path / "recycled")
+    server.worker_pid()
+    server.invoke("save_in_background", until=go, saved=tmp_path / "interrupted")
+    server.occupy().leave()
+    server.invoke("save_in_background", until=go, saved=tmp_path / "stopped")
+    assert [worker["state"] for worker in server.workers()].count("exiting") == 2
     server.process.terminate()
+    wait_for(lambda: server.workers()[0]["state_s"] > 5)  # Longer than a hurried exit may take.
+    go.touch()
     assert server.wait_exit() == 0
-    assert not list(folders["OUT"].glob("weights-*"))
+    assert {"recycled", "interrupted", "stopped"} < {path.name for path in tmp_path.iterdir()}
 
 
 MAKE_TEMPORARY_FILES = """[
     __import__('tempfile').mkstemp()[1],
     __import__('tempfile').mkdtemp(),
-    subprocess.check_output('mktemp', text=True).strip(),
 ]"""
 
 
@@ -94,9 +97,12 @@ def test_a_killed_workers_temporary_files_go_with_it_and_no_others_do(serve, fol
     server = serve(environ=folders)
     paths = server.invoke("evaluate", expression=MAKE_TEMPORARY_FILES).json["value"]
     assert all(Path(path).exists() for path in paths)
+    fixed = "Path(os.environ['TMPDIR'], 'fixed').touch()"
+    put_elsewhere = f"tempfile.mkstemp(dir={str(folders['OUT'])!r})[1]"
+    result = server.invoke("evaluate", expression=f"{fixed} or {put_elsewhere}").json["value"]
     server.invoke("kill_self")
     wait_for(lambda: not any(Path(path).exists() for path in paths))
-    assert (folders["TMPDIR"] / "kept" / "file").exists()
+    assert all((folders["TMPDIR"] / name).exists() for name in ("kept/file", "fixed", result))
 
 
 EXIT_AS_THE_FRONT_STARTS = """

@@ -1,7 +1,6 @@
-"""An interrupted worker is kept only on evidence, so nobody ever gets another caller's answer."""
+"""A helper may hold a cancelled request's answer. Nobody else may ever get it."""
 
 import json
-import random
 
 import pytest
 
@@ -19,9 +18,9 @@ def service():
 def serve_helped(serve, service, tmp_path):
     def start(kind, *, is_lazy=False, start_s=0, **settings):
         model = make_model(tmp_path / "model", "helped")
-        if start_s:  # That is also how long a job may run on.
+        if start_s:  # That is also how long a call may run on.
             (model / "warmup").mkdir()
-            (model / "warmup" / "a.json").write_text(f'{{"token": "a", "work_s": {start_s / 2}}}')
+            (model / "warmup" / "a.json").write_text(f'{{"token": "a", "work_s": {start_s}}}')
         environ = service | {"HELPER": kind, "HELPER_IS_LAZY": "1" * is_lazy}
         # Straight to the stage that it would fall back to, which saves an import of torch.
         return serve(model, environ=environ, **{"preload": "imports"} | settings)
@@ -37,26 +36,19 @@ def abandon(server, tmp_path, **order):
 
 
 @pytest.mark.parametrize(
-    ("kind", "is_lazy", "said"),
+    ("kind", "is_lazy", "reason"),
     [
-        ("thread_pool", True, "the thread ThreadPoolExecutor"),
-        ("queues", False, "the thread Thread-1"),
-        ("forked_child", True, "the child process"),
-        ("socket_to_a_service", True, "an open socket"),
-        ("socket_in_a_files_place", True, "an open socket"),
-        ("queues_that_poll", False, "the thread Thread-1"),
-        ("lock_without_finally", False, "a lock held"),
-        ("borrowed_from_a_queue", False, "a queue with more or fewer items"),
+        ("thread_pool", True, "on_cancel"),
+        ("forked_child", True, "on_cancel"),
+        ("lock_without_finally", False, "on_cancel"),
+        ("queues_that_poll", False, "unsafe_to_keep"),
     ],
 )
-def test_a_job_that_does_not_end_costs_a_worker_with_helpers(
-    serve_helped, tmp_path, kind, is_lazy, said
-):
+def test_a_call_that_does_not_end_costs_its_worker(serve_helped, tmp_path, kind, is_lazy, reason):
     server = serve_helped(kind, is_lazy=is_lazy)
     pid = server.invoke(token="first").json["pid"]
     abandon(server, tmp_path)
-    event = server.event("worker_recycled", pid=pid)
-    assert (event["reason"], said in event["message"]) == ("unsafe_to_keep", True)
+    assert server.event("worker_recycled", pid=pid)["reason"] == reason
     (tmp_path / "go").touch()
     assert [server.invoke(token=token).json["token"] for token in "abc"] == list("abc")
 
@@ -68,7 +60,7 @@ def test_a_handler_that_times_out_by_itself_costs_a_worker_with_helpers(serve_he
     assert [server.invoke(token=token).json["token"] for token in "ab"] == list("ab")
 
 
-def test_a_job_that_ends_within_a_starts_time_costs_no_worker(serve_helped, tmp_path):
+def test_a_call_that_ends_within_a_starts_time_costs_no_worker(serve_helped, tmp_path):
     server = serve_helped("child_on_a_pipe", start_s=3)
     pid = server.invoke(token="first").json["pid"]
     abandon(server, tmp_path)
@@ -78,13 +70,17 @@ def test_a_job_that_ends_within_a_starts_time_costs_no_worker(serve_helped, tmp_
     assert server.invoke(token="next").json == {"token": "next", "pid": pid}
 
 
-def test_a_stream_that_is_closed_early_counts_as_an_interruption(serve_helped):
-    server = serve_helped("queues")
+@pytest.mark.parametrize(
+    ("kind", "said"),
+    [("queues", "the thread"), ("child_on_a_pipe", "the child"), ("socket_to_a_service", "socket")],
+)
+def test_a_stream_that_is_closed_early_costs_a_worker_with_helpers(serve_helped, kind, said):
+    server = serve_helped(kind)
     call = server.begin(token="abandoned", streams=True)
     call.connection.getresponse().close()
     call.leave()
     assert server.invoke(token="next").json["token"] == "next"
-    assert server.event("worker_recycled")["reason"] == "unsafe_to_keep"
+    assert said in server.event("worker_recycled", reason="unsafe_to_keep")["message"]
 
 
 def test_on_cancel_keep_interrupts_a_handler_with_helpers_and_keeps_it(serve, tmp_path):
@@ -113,25 +109,12 @@ def test_a_thread_of_a_cancelled_request_still_sees_that_during_the_next(serve, 
     wait_for((tmp_path / "stopped").exists)
 
 
-def test_progress_bars_and_semaphores_are_left_whole_in_the_same_process(serve_helped):
-    server, moments = serve_helped("progress_bars", preload="auto", start_s=2), random.Random(1)
-    (server.model / "warmup" / "a.json").write_text('{"token": "a"}')
-    assert server.status()["template"]["stage"] == "model"
-    pid = server.invoke(token="first").json["pid"]
-    for _ in range(60):
-        deadline_ms = moments.uniform(5, 15)
-        late = server.invoke(token="late", work_s=3600, deadline_ms=deadline_ms)
-        assert late.status in (503, 504)
-        assert server.invoke(token="next").json == {"token": "next", "pid": pid}
-
-
-def test_an_orphan_of_an_interrupted_job_ends_with_its_worker(serve, tmp_path):
+def test_an_orphan_of_an_interrupted_call_ends_with_its_worker(serve, tmp_path):
     server, pid_file = serve(), tmp_path / "pid"
     command = f"(setsid sleep 3600 & echo $! > {pid_file}.new; mv {pid_file}.new {pid_file}) &"
     call = server.begin("evaluate", expression=f"os.system({command!r}), time.sleep(3600)")
     wait_for(pid_file.exists)
     call.leave()
-    assert "child process" in server.event("worker_recycled")["message"]
     wait_for(lambda: not is_running(int(pid_file.read_text())))
 
 
@@ -175,6 +158,6 @@ def test_torchserves_micro_batching_never_crosses_answers(serve, tmp_path):
     call = server.send(str(tmp_path))
     wait_for((tmp_path / "in").exists)
     call.leave()
-    server.event("worker_recycled", reason="unsafe_to_keep")
+    server.event("worker_recycled", reason="on_cancel")
     (tmp_path / "go").touch()
     assert [server.post(name).body for name in (b"bob", b"carol")] == [b"bob", b"carol"]

@@ -2,12 +2,13 @@
 
 import json
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker._logs import as_json, as_text
 from stoker.ipc._wire import LogRecord
-from stoker.ipc.parent._output import OutputParser
+from stoker.ipc.parent._output import OutputParser, Text
 from stoker.tools.log_analysis._events import parse_line
 
 
@@ -44,4 +45,19 @@ def test_output_is_parsed_alike_however_it_is_cut(size):
     for start in range(0, len(data), size):
         output += parser.feed(data[start : start + size].encode())
     output += parser.flush()
+    output = [each.message if isinstance(each, Text) else each for each in output]
     assert output == ["one", "2%", traceback, "half", LogRecord("info", "l", "m"), "\x1ebad", "end"]
+
+
+@pytest.mark.parametrize("size", [1, 3, 100])
+def test_each_line_keeps_its_owner_even_if_another_left_one_unfinished(size):
+    printed = b"|=a;one|=a;\n|=a;half|=b;two\nnative\n|=;nobody's\n".replace(b"|", b"\x1emark")
+    parser = OutputParser(b"\x1emark")
+    pieces = (printed[start : start + size] for start in range(0, len(printed), size))
+    assert [each for piece in pieces for each in parser.feed(piece)] == [
+        ("one", "a"),
+        ("half", "a"),
+        ("two", "b"),
+        ("native", None),
+        ("nobody's", ""),
+    ]

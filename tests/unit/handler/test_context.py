@@ -12,13 +12,14 @@ from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 from ts.metrics.metric_type_enum import MetricTypes
 
 from stoker_handler import Context
+from stoker_handler._calls import Call
 from stoker_handler._protocol import Runtime
 from tests.local_handler import request
 
 
 def pairs():
     ours, metrics = Context(), MetricsCacheYamlImpl(str(files("ts") / "configs" / "metrics.yaml"))
-    with ours._viewing([request("1")]):
+    with Call([request("1")]):
         (processor,) = ours.request_processor
     for server in (ts, mms):
         yield server.context.Context("m", ".", None, 1, None, "1"), ours
@@ -60,9 +61,9 @@ def test_the_same_calls_give_the_same_values(server):
         context.set_response_status(500)  # While loading, that does nothing.
     theirs.request_ids = {0: "id"}
     theirs.request_processor = [server.context.RequestProcessor({"Accept": "text/csv"})]
-    with ours._viewing([request("1", accept="text/csv")]):
+    with Call([request("1", accept="text/csv")]):
         assert use(ours) == use(theirs)
-    with ours._viewing([request("2")]):
+    with Call([request("2")]):
         assert ours.request_ids == {0: "id"}
 
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from stoker.ipc._wire import Fault, PreforkStage
+from stoker.ipc._wire import Fault, LoadFailed, PreforkStage
+from stoker.pool.policy import events
 from tests.simulation import Simulation
 
 # The policy alone.
@@ -17,15 +18,13 @@ def settle(world):
     world.start()
 
 
-def call(world, *, succeeds, fingerprint=0):
-    worker = world.submit(fingerprint=fingerprint).worker
-    world.reply(worker, has_succeeded=succeeds)
-    world.done(worker)
+def call(world, *, succeeds):
+    world.finish(world.submit().worker, status=200 if succeeds else 500)
     settle(world)
 
 
-def crash(world, fingerprint=0):
-    world.die(world.submit(fingerprint=fingerprint).worker)
+def crash(world):
+    world.die(world.submit().worker)
     settle(world)
 
 
@@ -51,25 +50,76 @@ def test_a_success_starts_the_count_again():
     assert not world.events("worker_recycled")
 
 
-@pytest.mark.parametrize(("patience_s", "calls"), [(30, 4), (1, 20)])
-def test_callers_that_give_up_before_the_deadline_also_show_a_wedged_worker(patience_s, calls):
-    world = Simulation(health_interval_s=1e6).start()
-    for _ in range(calls):
-        assert not world.leaving
-        request = world.submit()
-        world.advance(patience_s + 0.001)
-        world.abandon(request)
-        world.done(request.worker)
-    assert world.leaving
+def test_callers_that_leave_or_ask_for_too_little_time_are_no_failures():
+    world = Simulation(on_cancel="keep", health_interval_s=1e6).start()
+    for _ in range(10):
+        for request in (world.submit(deadline_s=0.05), None):
+            request = request or world.submit()
+            world.advance(0.06)
+            world.abandon(request)
+            world.unwind(request.worker)
+    assert not world.events("worker_recycled")
+
+
+def fail_until(world, condition):
+    """No new template or worker is let finish its start."""
+    while not condition():
+        world.finish(world.submit().worker, status=500)
+        for worker in world.leaving[:]:
+            world.reap(worker)
+        for worker in world.loading[:] if world.template == "ready" and not condition() else ():
+            world.ready(worker)
+
+
+def test_a_template_in_doubt_is_gone_back_to_if_the_model_no_longer_loads():
+    world = Simulation().start()
+    call(world, succeeds=True)
+    fail_until(world, lambda: world.template == "loading")
+    assert world.loaded
+    world.tell(events.TemplateSaid(LoadFailed("no weights", {})))
+    settle(world)
+    crash(world)
+    call(world, succeeds=True)
+    assert (world.state, world.stage) == ("serving", PreforkStage.MODEL)
+
+
+def test_a_template_whose_forks_crashed_is_gone_back_to_if_workers_cannot_load_without_it():
+    world = Simulation().start()
+    crash(world)
+    world.die(world.submit().worker)
+    world.reap(world.leaving[0])
+    world.load_template()
+    world.fail_to_load(world.loading[0])
+    settle(world)
+    assert (world.state, world.stage) == ("serving", PreforkStage.MODEL)
+
+
+@pytest.mark.parametrize(("cause", "is_kept"), [(None, True), ("out_of_memory", False)])
+def test_the_last_worker_stays_while_its_replacement_cannot_load_unless_it_is_in_the_way(
+    cause, is_kept
+):
+    world = Simulation(preload="off").start()
+    (worker,) = world.loaded
+    fail_until(world, lambda: world.loading)
+    world.fail_to_load(world.loading[0], cause=cause)
+    world.reap(world.leaving[0])
+    for _ in range(4):
+        world.finish(world.submit().worker, status=500)
+    assert (worker in world.loaded, world.state != "dead") == (is_kept, True)
+
+
+def test_a_worker_in_doubt_goes_once_its_replacement_has_loaded():
+    world = Simulation(preload="off").start()
+    (worker,) = world.loaded
+    fail_until(world, lambda: world.loading)
+    assert world.start().leaving == [worker]
 
 
 def test_callers_that_break_each_fresh_worker_cannot_fail_ping_through_the_sample():
     world = Simulation(has_sample=True).start()
     for _ in range(5):
         for _ in range(4):
-            worker = world.submit().worker
-            world.reply(worker, has_succeeded=False)
-            world.done(worker)
+            world.finish(worker := world.submit().worker, status=500)
         world.done(worker, fault=Fault("keeps_failing", "the sample failed"))
         assert world.state == "recovering"
         settle(world)
@@ -78,21 +128,10 @@ def test_callers_that_break_each_fresh_worker_cannot_fail_ping_through_the_sampl
 def test_a_stage_that_bad_requests_cost_is_regained_after_a_success():
     world = Simulation().start()
     for _ in range(6):
-        crash(world, fingerprint=1)
+        crash(world)
     assert world.stage is PreforkStage.TORCH
-    call(world, succeeds=True, fingerprint=2)
+    call(world, succeeds=True)
     world.advance(0.1)
-    assert world.stage is PreforkStage.MODEL
-
-
-def test_a_stage_in_which_a_good_request_crashed_is_not_tried_again_for_an_hour():
-    world = Simulation(health_interval_s=1e6).start()
-    for _ in range(2):
-        crash(world, fingerprint=1)
-    call(world, succeeds=True, fingerprint=1)
-    world.advance(3599)
-    assert world.stage is PreforkStage.WEIGHTS
-    world.advance(2)
     assert world.stage is PreforkStage.MODEL
 
 
@@ -101,40 +140,14 @@ def test_hangs_count_against_a_stage_only_if_they_had_a_fair_deadline(deadline_s
     world = Simulation(health_interval_s=1e6).start()
     for _ in range(2):
         world.submit(deadline_s)
-        world.advance(deadline_s + 1)
+        world.advance(deadline_s + 3)
         settle(world)
     assert str(world.stage) == stage
-
-
-@pytest.mark.parametrize(("silent_s", "recycles"), [(0.1, 0), (5.1, 1)])
-def test_streams_that_hang_count_as_failures_and_those_that_flow_do_not(silent_s, recycles):
-    world = Simulation(health_interval_s=3600).start()
-    for _ in range(4):
-        worker = (request := world.submit()).worker
-        world.advance(10)
-        world.reply(worker, is_last=False)
-        world.advance(silent_s)
-        world.abandon(request)
-        world.done(worker)
-    assert len(world.events("worker_recycled")) == recycles
-
-
-def test_deadlines_that_are_too_short_for_the_model_cost_no_worker():
-    world = Simulation().start()
-    worker = world.submit().worker
-    world.advance(2)
-    world.finish(worker)
-    for _ in range(20):
-        world.submit(deadline_s=0.05)
-        world.advance(0.05)
-        world.done(worker)
-    assert not world.events("worker_recycled")
 
 
 @pytest.mark.parametrize("has_sample", [False, True])
 def test_refusals_in_a_row_get_the_sample_replayed_but_cost_no_worker(has_sample):
     world = Simulation(has_sample=has_sample).start()
     for _ in range(4):
-        world.reply(worker := world.submit().worker, status=400)
-        world.done(worker)
+        world.finish(world.submit().worker, status=400)
     assert (bool(world.checking), world.events("worker_recycled")) == (has_sample, [])

@@ -1,5 +1,7 @@
 """The scheduler's invariants under any order of events. Simulation checks each action as well."""
 
+import os
+
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -33,6 +35,7 @@ class Machine(RuleBasedStateMachine):
         max_requests=st.sampled_from([None, 5]),
         on_cancel=st.sampled_from(["interrupt", "keep", "replace", "finish"]),
         has_sample=st.booleans(),
+        is_prompt=st.booleans(),
         overload=st.sampled_from(["refuse", "queue"]),
         start_s=st.sampled_from([None, 0, 0, 1, 1]),
     )
@@ -51,7 +54,7 @@ class Machine(RuleBasedStateMachine):
     def abandon(self, index):
         self.world.abandon(pick(self.world.open or self.world.ends, index))
 
-    @rule(seconds=st.sampled_from([0.01, 0.15, 0.6, 3, 12]))
+    @rule(seconds=st.sampled_from([0.001, 0.01, 0.15, 0.6, 3, 12]))
     def advance(self, seconds):
         self.world.advance(seconds)
 
@@ -78,42 +81,64 @@ class Machine(RuleBasedStateMachine):
         worker = pick(self.world.loading, index)
         (self.world.fail_to_load if luck == 2 else self.world.ready)(worker)
 
-    @when(lambda world: any(world.jobs.values()))
-    @rule(index=INDEX, room=st.integers(1, 4))
-    def offer_slots(self, index, room):
-        worker = pick([worker for worker, members in self.world.jobs.items() if members], index)
-        self.world.offer_slots(worker, room)
+    @when(lambda world: world.loading)
+    @rule(index=INDEX)
+    def find_stale(self, index):
+        worker = pick(self.world.loading, index)
+        tainted = wire.Tainted(PreforkStage(max(0, worker.stage - 1)), "a log", "", False)
+        self.world.tell(events.WorkerSaid(worker, tainted))
 
-    @when(lambda world: any(world.jobs.values()))
-    @rule(index=INDEX, member=INDEX, is_last=st.booleans(), has_succeeded=st.booleans())
-    def reply(self, index, member, **how):
-        worker = pick([worker for worker, members in self.world.jobs.items() if members], index)
-        self.world.reply(worker, member % len(self.world.jobs[worker]), **how)
+    @when(lambda world: world.loaded)
+    @rule(index=INDEX)
+    def begin_requests(self, index):
+        if (worker := pick(self.world.loaded, index)) not in self.world.checking:
+            self.world.begin(worker)
 
-    @when(lambda world: world.jobs or world.checking)
+    @when(lambda world: world.loaded)
+    @rule(index=INDEX)
+    def open_or_close_a_file(self, index):
+        self.world.protected ^= {pick(self.world.loaded, index)}
+
+    @when(lambda world: world.batches)
+    @rule(
+        index=INDEX,
+        member=INDEX,
+        is_last=st.sampled_from([True, True, False]),
+        status=st.sampled_from([200, 200, 400, 500]),
+        pauses=st.booleans(),
+    )
+    def reply(self, index, member, pauses, **how):
+        worker = pick(self.world.batches, index)
+        member %= len(self.world.batches[worker])
+        self.world.reply(worker, member, pauses=pauses or how["status"] >= 400, **how)
+
+    @when(lambda world: world.checking)
     @rule(
         index=INDEX,
         host_mb=st.sampled_from([100, 100, 190, 300]),
         is_clean=st.booleans(),
         fault=st.sampled_from([None, None, None, Fault("gpu_error", "broken")]),
     )
-    def end_work(self, index, host_mb, is_clean, fault):
-        world = self.world
-        worker = pick([*world.jobs, *world.checking], index)
-        if worker in world.interrupted:
-            world.tell(events.WorkerSaid(worker, wire.Stopped()))
-        else:
-            while world.jobs.get(worker):
-                world.reply(worker)
-        if worker in world.loaded and world.exit_status is None:
-            world.done(worker, memory(host_mb, is_clean=is_clean), fault)
+    def report(self, index, host_mb, is_clean, fault):
+        self.world.done(pick(self.world.checking, index), memory(host_mb, is_clean=is_clean), fault)
+
+    @when(lambda world: set(world.interrupted) & set(world.batches))
+    @rule()
+    def unwind(self):
+        self.world.unwind(
+            next(each for each in self.world.interrupted if each in self.world.batches)
+        )
 
     @when(lambda world: world.loaded)
-    @rule(index=INDEX, had_started_job=st.booleans())
-    def die(self, index, had_started_job):
-        worker = pick(self.world.loaded, index)
-        has_replied = self.world.jobs.get(worker) != self.world.job_members.get(worker)
-        self.world.die(worker, had_started_job or has_replied)
+    @rule(index=INDEX)
+    def die(self, index):
+        self.world.die(pick(self.world.loaded, index))
+
+    @when(lambda world: world.leaving)
+    @rule(index=INDEX)
+    def linger(self, index):
+        if not (worker := pick(self.world.leaving, index)).is_standby:
+            self.world.tell(events.WorkerSaid(worker, wire.Lingering()))
 
     @when(lambda world: world.standbys)
     @rule(index=INDEX, dies=st.booleans())
@@ -142,7 +167,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def health_is_true(self):
         world = self.world
-        able = [worker for worker in world.loaded if worker not in world.interrupted]
+        able = [worker for worker in world.loaded if worker.state != "interrupted"]
         if world.state == "serving":
             assert able
         if world.state == "recovering":
@@ -163,15 +188,23 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def nobody_waits_beside_an_idle_worker(self):
         world = self.world
-        running = world.running()
-        waiting = [r for r in world.open if r not in running and world.now > r.arrived_at + 0.21]
-        idle = [w for w in world.loaded if w not in world.jobs and w not in world.checking]
-        assert not (waiting and any(not worker.is_spare for worker in idle))
+        # The head of an inbox is about to begin, and a batch's worth may be still being read.
+        about_to_begin = [
+            request
+            for worker in world.loaded
+            for request in world.batches.get(worker) or world.inboxes[worker][: world.batch_size]
+        ]
+        waiting = [
+            r for r in world.open if r not in about_to_begin and world.now > r.arrived_at + 0.21
+        ]
+        idle = [w for w in world.loaded if not world.held(w) and w not in world.checking]
+        assert world.exit_status is not None or not (waiting and any(not w.is_spare for w in idle))
 
     @invariant()
     def there_are_never_too_many_workers(self):
         world, wanted = self.world, self.world.settings
         alive = sum(not each.is_standby for each in world.loading + world.loaded + world.leaving)
+        alive -= len(world.fleet.lingering)
         assert len(world.standbys) <= len(world.fleet.groups)
         assert alive <= wanted.workers + wanted.spare_workers + 1
 
@@ -182,4 +215,8 @@ class Machine(RuleBasedStateMachine):
 
 
 TestScheduler = Machine.TestCase
-TestScheduler.settings = settings(max_examples=200, stateful_step_count=60)
+# `make soak` tries many new histories. Hypothesis prints the steps and the seed of one that fails.
+EXAMPLES = int(os.environ.get("RANDOM_HISTORIES", 0))
+TestScheduler.settings = settings(
+    max_examples=EXAMPLES or 200, stateful_step_count=60, derandomize=not EXAMPLES, print_blob=True
+)

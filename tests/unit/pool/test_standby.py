@@ -88,6 +88,6 @@ def test_one_that_cannot_start_is_tried_again_later_and_fails_no_ping():
 def test_one_from_a_discarded_template_is_never_used():
     world = started()
     world.stand_by(standby := world.standbys[0])
-    world.fleet.template.renew("Requests keep failing.")
+    world.fleet.template.renew("Requests keep failing.", is_certain=True)
     world.advance(0.1)
     assert world.leaving == [standby]

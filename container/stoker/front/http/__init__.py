@@ -1,7 +1,7 @@
 """Connections, uploads and replies. Nothing here knows what a route means."""
 
-from stoker.front.http._connection import Connection, MalformedRequest
-from stoker.front.http._connections import AbortReply, Connections, Environ, HeadParser
+from stoker.front.http._connection import Connection
+from stoker.front.http._connections import AbortReply, Connections
 from stoker.front.http._replies import (
     NO_BODY,
     Answer,
@@ -10,4 +10,5 @@ from stoker.front.http._replies import (
     json_answer,
     new_request_id,
 )
+from stoker.front.http._requests import HttpRequest, MalformedRequest
 from stoker.front.http._uploads import Uploads

@@ -13,28 +13,19 @@ import gevent
 from gevent.hub import Waiter
 from gevent.monkey import get_original
 
+from stoker.front.http._requests import HttpRequest
 from stoker.ipc import wire
 
 _PIPELINED_LOOK_S = 0.02
 _poll = get_original("select", "poll")
 
 
-class MalformedRequest(Exception):
-    """The bytes are not HTTP. The text is a word for the kind of fault."""
-
-
 class Connection:
-    # Of the request in hand. Header names are in upper case.
+    request: HttpRequest  # The one in hand.
     arrived_at: float
-    headers: dict[str, str]
-    read_body: Callable[[int], bytes]
-    has_whole_body: bool
 
-    def __init__(
-        self, sock: socket.socket, address: Any, evictable: "dict[Connection, None]"
-    ) -> None:
-        self.socket, self.address = sock, address
-        self.must_close, self.can_chunk = False, True
+    def __init__(self, sock: socket.socket, evictable: "dict[Connection, None]") -> None:
+        self.socket = sock
         self.was_evicted = False
         self.on_replied: Callable[[], None] | None = None  # Whether or not the reply got through.
         self._evictable = evictable
@@ -88,15 +79,17 @@ class Connection:
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
-    def on_hang_up(self, callback: Callable[[], None]) -> None:
-        """Call back if the caller leaves before `stop_watching`. WSGI has no such event."""
-        self._on_hang_up = callback
+    def watch(self, on_hang_up: Callable[[], None]) -> None:
+        """While the caller waits for an answer, keep its connection, and say if it leaves."""
+        self._evictable.pop(self, None)
+        self._on_hang_up = on_hang_up
         self._watch()
 
     def stop_watching(self) -> None:
-        self._on_hang_up = None
-        if self._timer:
-            self._timer.stop()
+        if self._on_hang_up:
+            self._on_hang_up = self._evictable[self] = None
+            if self._timer:
+                self._timer.stop()
 
     def close(self) -> None:
         self.prevent_eviction()

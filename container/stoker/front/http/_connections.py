@@ -10,74 +10,52 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import gevent
+from gunicorn_h1c import IncompleteError
 
 from stoker._logs import Log
 from stoker.common import Failure, LogEvent, Settings
-from stoker.front.http._connection import Connection, MalformedRequest
-from stoker.front.http._fast_path import take_request
+from stoker.front.http._connection import Connection
 from stoker.front.http._replies import Answer, encode_reply, error_answer, new_request_id
+from stoker.front.http._requests import HttpRequest, MalformedRequest, read_slow_head
 from stoker.ipc import wire
 from stoker.ipc.parent import give_way
 
 _SKIP_LIMIT_S = 10.0
 _LINGER_S = 2.0
 _NO_LINGER = struct.pack("ii", 1, 0)
-
-Environ = dict[str, Any]
-# Puts the request that begins with these bytes on the connection. Gives its WSGI environ, and a way
-# to take whatever has been read beyond it.
-HeadParser = Callable[[Connection, bytes], tuple[Environ, Callable[[], bytes]]]
+# A stream that always has another chunk ready lets others in after this many.
+_CHUNKS_IN_A_TURN = 16
 
 
 class AbortReply(Exception):
     """Raised by a reply's body to close the connection without the mark of a clean end."""
 
 
-def _can_go_on(connection: Connection) -> bool:
+def _can_go_on(request: HttpRequest) -> bool:
     """Read past any unused body: most clients send it all before they look for an early error."""
-    if connection.must_close or connection.has_whole_body:
-        return not connection.must_close
-    give_up_at = time.monotonic() + _SKIP_LIMIT_S
-    with suppress(MalformedRequest):
-        while connection.read_body(wire.PIECE_BYTES):
-            if time.monotonic() > give_up_at:
-                return False
-            give_way()
-        return True
-    return False
-
-
-def _send(connection: Connection, answer: Answer) -> None:
-    is_stream = not isinstance(answer.body, list)
-    connection.must_close |= is_stream and not connection.can_chunk
-    try:
-        for piece in encode_reply(
-            answer, must_close=connection.must_close, can_chunk=connection.can_chunk
-        ):
-            connection.send(piece)
-            if len(piece) > wire.SMALL_BYTES:
+    if request.left_bytes != 0 and not request.must_close:
+        give_up_at = time.monotonic() + _SKIP_LIMIT_S
+        with suppress(MalformedRequest):
+            while request.read() and time.monotonic() < give_up_at:
                 give_way()
-    finally:
-        if hasattr(answer.body, "close"):
-            answer.body.close()
+    return request.left_bytes == 0 and not request.must_close
+
+
+def _send(connection: Connection, answer: Answer, *, must_close: bool, can_chunk: bool) -> None:
+    pieces = encode_reply(answer, must_close=must_close, can_chunk=can_chunk)
+    for count, piece in enumerate(pieces, 1):
+        connection.send(piece)
+        if len(piece) > wire.SMALL_BYTES or not count % _CHUNKS_IN_A_TURN:
+            give_way()
 
 
 class Connections:
     def __init__(
-        self,
-        parse_head: HeadParser,
-        answer: Callable[[Connection, Environ], Answer],
-        invoke: Callable[[Connection], Answer] | None,
-        log: Log,
-        settings: Settings,
-        limit: int,
+        self, answer: Callable[[Connection], Answer], log: Log, settings: Settings, limit: int
     ) -> None:
-        self._parse_head = parse_head
         self._answer = answer
-        self._invoke = invoke  # For the fast path.
         self._stall_s, self._deadline_s = settings.stall_s, settings.deadline_s
         self._log = log
         self._open = 0
@@ -87,51 +65,57 @@ class Connections:
         self._limit = limit
 
     def serve(self, sock: socket.socket, address: tuple[str, int]) -> None:
-        connection = Connection(sock, address, self._evictable)
+        connection = Connection(sock, self._evictable)
         self._open += 1
         if self._open > self._limit and self._evictable:
             self._evict(next(iter(self._evictable)))
         try:
             with suppress(OSError):
-                self._converse(connection)
+                sock.settimeout(self._stall_s)
+                if self._converse(connection):
+                    self._linger(sock)
         except Exception:
             self._log.emit(LogEvent.CONNECTION_FAILED, traceback=traceback.format_exc())
         finally:
             self._open -= 1
             connection.close()
 
-    def _converse(self, connection: Connection) -> None:
-        connection.socket.settimeout(self._stall_s)
-        data: bytes | None = b""
-        while data is not None:
+    def _converse(self, connection: Connection) -> bool:
+        """True if it is we who end the connection."""
+        data, receive = b"", connection.socket.recv
+        while True:
             connection.allow_eviction()
-            if not (data := data or connection.receive()):
-                return
+            if data:  # It was pipelined.
+                give_way()
+            elif not (data := connection.receive()):
+                return False
             connection.arrived_at = time.monotonic()
-            data = self._answer_one(connection, data)
-        self._linger(connection.socket)
+            try:
+                try:
+                    request = HttpRequest(data, receive)
+                except IncompleteError:
+                    with gevent.Timeout(self._deadline_s):
+                        request = read_slow_head(data, receive)
+            except (gevent.Timeout, MalformedRequest, OSError) as error:
+                self._refuse_head(connection, error)
+                return True
+            connection.request = request
+            if request.can_chunk and request.headers.get("EXPECT", "").lower() == "100-continue":
+                connection.send(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self._reply(connection, request)
+            if not _can_go_on(request):
+                return True
+            data = request.beyond
 
-    def _answer_one(self, connection: Connection, data: bytes) -> bytes | None:
-        """Return what has been read of the next request, or None if there must not be one."""
-        if self._invoke and (body := take_request(connection, data)):
-            self._reply(connection, self._invoke)
-            return body.beyond if _can_go_on(connection) else None
-        try:
-            with gevent.Timeout(self._deadline_s):
-                environ, take_rest = self._parse_head(connection, data)
-        except (gevent.Timeout, MalformedRequest, OSError) as error:
-            self._refuse_head(connection, error)
-            return None
-        self._reply(connection, lambda connection: self._answer(connection, environ))
-        return take_rest() if _can_go_on(connection) else None
-
-    def _reply(self, connection: Connection, answer: Callable[[Connection], Answer]) -> None:
+    def _reply(self, connection: Connection, request: HttpRequest) -> None:
         self.replying += 1
         try:
-            _send(connection, answer(connection))
+            answer = self._answer(connection)
+            request.must_close |= not (request.can_chunk or isinstance(answer.body, list))
+            _send(connection, answer, must_close=request.must_close, can_chunk=request.can_chunk)
         except AbortReply:
-            connection.must_close = True
-            if not connection.can_chunk:  # An orderly close would mark a clean end, so reset.
+            request.must_close = True
+            if not request.can_chunk:  # An orderly close would mark a clean end, so reset.
                 connection.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
                 raise ConnectionAbortedError from None
         except TimeoutError:
@@ -140,8 +124,10 @@ class Connections:
             raise
         finally:
             self.replying -= 1
-            if connection.on_replied:
-                connection.on_replied()
+            connection.stop_watching()
+            if on_replied := connection.on_replied:
+                connection.on_replied = None
+                on_replied()
 
     def _refuse_head(self, connection: Connection, error: BaseException) -> None:
         if connection.was_evicted:
@@ -158,8 +144,7 @@ class Connections:
             failure = Failure("bad_input", "The connection closed within the request's headers.")
         request_id = new_request_id()
         self._log.emit_failure(failure, request_id=request_id)
-        connection.must_close = True
-        _send(connection, error_answer(failure, request_id))
+        _send(connection, error_answer(failure, request_id), must_close=True, can_chunk=True)
 
     def _linger(self, sock: socket.socket) -> None:
         """Closing with unread input sends a reset, which can overtake the reply."""

@@ -1,11 +1,11 @@
 """Whether another model fits beside those that are serving, and where. No I/O."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from stoker.common import MB, Failure, ModelSettings, to_mb
+from stoker.ipc import wire
 from stoker.pool import Placement, place_workers
 
 # A loader usually holds a file's contents and the model at once.
@@ -13,12 +13,6 @@ _LOAD_PEAK_FACTOR = 2
 _PROCESSES_BYTES = 32 * MB
 _CONTEXT_BYTES = 512 * MB  # On the GPU, and about as much on the host.
 _MARGIN_BYTES = 64 * MB
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|MemoryError|allocate memory|Too many open files|No space left|MB free",
-    re.IGNORECASE,
-)
-# In torch's words, and in our own.
-_WANTED_ON_THE_HOST = re.compile(r"allocate (\d{1,30}) bytes|about (\d{1,30}) MB of host")
 
 
 class Need(NamedTuple):
@@ -65,6 +59,7 @@ def refusal(
                 "out_of_memory",
                 f"The load would take about {to_mb(wanted_bytes):.0f} MB of {kind}, and the other "
                 f"models can spare {to_mb(spare_bytes):.0f} MB.",
+                {"wanted_mb": to_mb(wanted_bytes), "ran_out_on": kind.split()[0].lower()},
             )
     return None
 
@@ -72,14 +67,14 @@ def refusal(
 def load_failure(failed_start: Mapping[str, Any]) -> Failure:
     """From its `start_failed` event. A 507 makes the host unload other models and try again."""
     message = failed_start.get("message", "The model's load was stopped.")
-    is_short = failed_start.get("oom_killed") or _OUT_OF_MEMORY.search(message)
-    return Failure("out_of_memory" if is_short else "load_failed", message)
+    if failed_start.get("oom_killed") or failed_start.get("cause") == wire.OUT_OF_MEMORY:
+        shortage = {name: failed_start.get(name) for name in ("wanted_mb", "ran_out_on")}
+        return Failure("out_of_memory", message, shortage)
+    return Failure("load_failed", message)
 
 
-def could_fit(failure: Failure, limit_bytes: int) -> bool:
-    """Whether unloading other models might mend this failure."""
-    wanted = _WANTED_ON_THE_HOST.search(failure.message)
-    wanted_bytes = (
-        int(wanted[1] or 0) + int(wanted[2] or 0) * MB // _LOAD_PEAK_FACTOR if wanted else 0
-    )
-    return failure.code == "out_of_memory" and wanted_bytes <= limit_bytes
+def would_make_room(failure: Failure, host_bytes: int, gpu_bytes: int) -> bool:
+    """Whether it might be mended by what unloading others would leave free."""
+    room_bytes = gpu_bytes if failure.details.get("ran_out_on") == "gpu" else host_bytes
+    wanted_bytes: float = (failure.details.get("wanted_mb") or 0) * MB
+    return failure.code == "out_of_memory" and wanted_bytes < room_bytes

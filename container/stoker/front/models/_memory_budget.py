@@ -9,7 +9,7 @@ from stoker.front.models._admission import Need
 from stoker.front.models._entry import Entry
 from stoker.host import Host
 
-_DESCRIPTORS_FOR_A_PROCESS = 7
+_DESCRIPTORS_FOR_A_PROCESS = 8
 
 
 class MemoryBudget:

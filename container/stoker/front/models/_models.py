@@ -25,12 +25,10 @@ class Models(Protocol):
     def find(self, name: str, version: str | None = None) -> Pool:
         """The pool of a model that is loaded. Raises a Failure for any other."""
 
-    def find_or_load(self, name: str | None, version: str | None = None) -> Pool:
+    def find_or_load(self, name: str | None, version: str | None, deadline_at: float) -> Pool:
         """The pool for a call. `name` is None if the call names no model."""
 
     def note_out_of_memory(self, pool: Pool, failure: Failure) -> None: ...
-
-    def set_paused(self, is_paused: bool) -> None: ...
 
     def stop(self, drain_s: float) -> None: ...
 
@@ -63,14 +61,11 @@ class OneModel:
             raise Failure("not_found", message)
         return self._pool
 
-    def find_or_load(self, name: str | None, version: str | None = None) -> Pool:
+    def find_or_load(self, name: str | None, version: str | None, deadline_at: float) -> Pool:
         return self._pool if name is None else self.find(name, version)
 
     def note_out_of_memory(self, pool: Pool, failure: Failure) -> None:
         """There is no other model that could make room."""
-
-    def set_paused(self, is_paused: bool) -> None:
-        self._pool.set_paused(is_paused)
 
     def stop(self, drain_s: float) -> None:
         self._pool.stop(drain_s)

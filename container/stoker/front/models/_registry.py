@@ -1,5 +1,6 @@
 """A store's models, each with a pool of its own, from its load to its unload."""
 
+import errno
 import os
 import shutil
 import time
@@ -13,6 +14,7 @@ from msgspec import structs
 
 from stoker._logs import LabelledLog, Log
 from stoker.common import (
+    MB,
     Failure,
     LogEvent,
     ModelStatus,
@@ -27,8 +29,7 @@ from stoker.front.models._entry import Entry
 from stoker.front.models._memory_budget import MemoryBudget
 from stoker.front.models._models import has_version
 from stoker.front.models._store_health import StoreHealth
-from stoker.front.models._threads import in_a_thread
-from stoker.host import Host
+from stoker.host import Host, in_a_thread
 from stoker.model import (
     Model,
     find_in_store,
@@ -38,6 +39,7 @@ from stoker.model import (
     weights_bytes,
 )
 from stoker.pool import Health, Pool, Sharing
+from stoker.system import proportional_bytes
 
 _POLL_S = 0.01
 _ROOT_WAIT_S = 10.0  # While the root template is being replaced. Then a template imports torch.
@@ -53,6 +55,7 @@ class Registry:
         log: Log,
         scratch: Path,
         spare_descriptors: int,
+        was_ready: bool,
     ) -> None:
         self._store = Path(store.folder)
         self._settings_for, self._settings = settings_for, settings_for({})
@@ -61,8 +64,8 @@ class Registry:
         self._folders = (scratch / f"model-{number}" for number in count(1))
         self._budget = MemoryBudget(host, spare_descriptors)
         self._entries: dict[str, Entry] = {}
-        self._is_paused = False
-        self._server = StoreHealth(self._settings, store.environ, host, log)
+        self._too_large: set[Path] = set()  # They did not fit even with every other unloaded.
+        self._server = StoreHealth(self._settings, store.environ, host, log, was_ready)
         self.has_started, self.exit_status = self._server.root.is_ready, self._server.exit_status
 
     # What any route may ask.
@@ -82,13 +85,15 @@ class Registry:
         entry.used_at = time.monotonic()
         return entry.pool
 
-    def find_or_load(self, name: str | None, version: str | None = None) -> Pool:
+    def find_or_load(self, name: str | None, version: str | None, deadline_at: float) -> Pool:
         """Play the host's part."""
         if not name:
             message = "This server has many models. Name one, as TargetModel or in the path."
             raise Failure("bad_input", message)
+        if (entry := self._entries.get(name)) and entry.state == "loaded":
+            return self.find(name, version)
         late = Failure("model_loading", f"{name[:200]} is still loading. Call it again.")
-        with gevent.Timeout(self._settings.deadline_s, late):
+        with gevent.Timeout(max(0.0, deadline_at - time.monotonic()), late):
             while not (entry := self._entries.get(name)) or entry.state != "loaded":
                 if not entry:
                     path = find_in_store(self._store, name)
@@ -101,13 +106,8 @@ class Registry:
 
     def note_out_of_memory(self, pool: Pool, failure: Failure) -> None:
         """As the host would, make room for the caller's next try."""
-        if _admission.could_fit(failure, self._host.cgroup.limit_bytes()):
+        if failure.details.get("wanted_mb") and self._would_make_room(failure, pool):
             gevent.spawn(self._evict_one, but=pool)
-
-    def set_paused(self, is_paused: bool) -> None:
-        self._is_paused = is_paused
-        for pool in self.pools():
-            pool.set_paused(is_paused)
 
     def stop(self, drain_s: float) -> None:
         for pool in self.pools():
@@ -218,20 +218,31 @@ class Registry:
     def _try_loading(self, entry: Entry, folder: Path) -> Failure | None:
         try:
             in_a_thread(refuse_outside_links, self._store, entry.path)
-            folder.mkdir(parents=True)
+            (folder / "tmp").mkdir(parents=True)
             model = prepare_model(str(entry.path), folder, entry.log, self._settings, in_a_thread)
             settings = _as_one_of_many(self._settings_for(model.settings))
             size_bytes = in_a_thread(weights_bytes, Path(model.folder))
-            while failure := self._start(
-                entry, replace(model, name=entry.name), settings, size_bytes
-            ):
-                could_fit = _admission.could_fit(failure, self._host.cgroup.limit_bytes())
-                if not (could_fit and entry.is_on_demand and self._make_room(entry)):
+            # Its fixed names must not meet another model's. Compiled kernels are named by content.
+            compiled = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or str(folder.parent / "compiled")
+            own = {"TMPDIR": str(folder / "tmp"), "TORCHINDUCTOR_CACHE_DIR": compiled}
+            model = replace(model, name=entry.name, environ={**own, **model.environ})
+            has_evicted = False
+            while failure := self._start(entry, model, settings, size_bytes):
+                may_evict = entry.is_on_demand and entry.path not in self._too_large
+                if not (
+                    may_evict and self._would_make_room(failure, None) and self._make_room(entry)
+                ):
+                    self._too_large |= {entry.path} if has_evicted else set()
                     return failure
+                has_evicted = True
+            self._too_large.discard(entry.path)
         except Failure as error:
             return error
         except Exception as error:  # One model's files must never end the front.
-            return _admission.load_failure({"message": str(error) or repr(error)})
+            is_short = getattr(error, "errno", None) in (errno.ENOSPC, errno.EMFILE, errno.ENOMEM)
+            return Failure(
+                "out_of_memory" if is_short else "load_failed", str(error) or repr(error)
+            )
         return None
 
     def _start(
@@ -245,7 +256,6 @@ class Registry:
         sharing = Sharing(self._server.root, entry.placements)
         pool = entry.pool = Pool(settings, model, self._host, entry.log, sharing=sharing)
         pool.start()
-        pool.set_paused(self._is_paused)
         gevent.wait([pool.has_started, pool.exit_status], count=1)
         entry.promised = None
         if pool.has_started.is_set():
@@ -259,6 +269,17 @@ class Registry:
         entry.pool, entry.placements = None, []
 
     # Memory.
+
+    def _would_make_room(self, failure: Failure, pool: Pool | None) -> bool:
+        others = [
+            e.pool
+            for e in self._entries.values()
+            if e.pool and e.pool is not pool and e.is_on_demand
+        ]
+        held_bytes = sum(proportional_bytes(pid) for each in others for pid in each.pids())
+        gpu_mb = max((gpu.total_mb or 0 for gpu in self._host.gpus.status()), default=0)
+        host_bytes = self._host.cgroup.free_bytes() + held_bytes
+        return _admission.would_make_room(failure, host_bytes, int(gpu_mb * MB))
 
     def _make_room(self, entry: Entry) -> bool:
         """False if no model can be expected to give any."""
@@ -276,7 +297,7 @@ class Registry:
             entry
             for entry in self.loaded()
             if entry.is_on_demand and entry.pool and entry.pool is not but
-            if not (entry.pool.callers or entry.waiters)
+            if not (entry.pool.is_in_use or entry.waiters)
         ]
         if idle:
             self.unload(min(idle, key=lambda entry: entry.used_at).name, "evicted")

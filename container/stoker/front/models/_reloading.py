@@ -16,8 +16,7 @@ from msgspec import structs
 from stoker._logs import Event, LabelledLog, Log
 from stoker.common import Level, LogEvent, Settings, StartError, Status, to_ms
 from stoker.front.models._models import OneModel
-from stoker.front.models._threads import in_a_thread
-from stoker.host import Host
+from stoker.host import Host, in_a_thread
 from stoker.ipc.parent import AsyncResult
 from stoker.model import Model, prepare_model
 from stoker.pool import Health, HealthState, Pool
@@ -39,7 +38,7 @@ class ReloadingModel(OneModel):
         self.exit_status = AsyncResult()
         self._settings_for, self._host, self._log = settings_for, host, log
         self._folders = (scratch / f"reload-{number}" for number in count(1))
-        self._is_paused = self._is_stopping = False
+        self._is_stopping = False
         self._folder = Path(model.folder)
         self._pools: list[Pool] = []
         self._seen = self._loaded = _digests(self._folder)
@@ -56,15 +55,10 @@ class ReloadingModel(OneModel):
     def status(self) -> Status:
         return structs.replace(self._pool.status(), **self.health._asdict())
 
-    def find_or_load(self, name: str | None, version: str | None = None) -> Pool:
+    def find_or_load(self, name: str | None, version: str | None, deadline_at: float) -> Pool:
         if self._pool.exit_status.ready() and (refusal := self.health.refusal()):
             raise refusal
-        return super().find_or_load(name, version)
-
-    def set_paused(self, is_paused: bool) -> None:
-        self._is_paused = is_paused
-        for pool in self._pools:
-            pool.set_paused(is_paused)
+        return super().find_or_load(name, version, deadline_at)
 
     def stop(self, drain_s: float) -> None:
         def finish() -> None:
@@ -135,7 +129,6 @@ class ReloadingModel(OneModel):
             self._pool.reporter.note(LogEvent.RELOAD_FAILED, message=str(error), hint=hint)
             return
         earlier, self._pool, self._loaded = self._pool, pool, self._seen
-        pool.set_paused(self._is_paused)
         pool.reporter.note(LogEvent.RELOADED, load_ms=to_ms(time.monotonic() - started_at))
         gevent.spawn(earlier.stop_after_callers)
 

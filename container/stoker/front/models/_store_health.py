@@ -17,9 +17,9 @@ _RECOVERING = Health(HealthState.RECOVERING, "The root template is being replace
 
 class StoreHealth:
     def __init__(
-        self, settings: Settings, environ: Mapping[str, str], host: Host, log: Log
+        self, settings: Settings, environ: Mapping[str, str], host: Host, log: Log, was_ready: bool
     ) -> None:
-        self.health = _STARTING
+        self.health = _RECOVERING if was_ready else _STARTING
         self.exit_status = AsyncResult()
         self._settings, self._host = settings, host
         self._exit_timer: gevent.Greenlet | None = None

@@ -1,9 +1,12 @@
-"""Finding a request's route with Flask, and answering for those that have none."""
+"""The one table of routes. Flask runs those that carry no inference."""
 
 import os
 import traceback
-from collections.abc import Callable, Iterable
-from typing import cast
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from flask import Flask, Response, request
 from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
@@ -14,7 +17,7 @@ from stoker.front.http import (
     NO_BODY,
     Answer,
     Connection,
-    Environ,
+    HttpRequest,
     error_answer,
     json_answer,
     new_request_id,
@@ -33,7 +36,7 @@ from stoker.front.routes._torchserve import torchserve_routes
 
 def create_app(
     models: Models, invoker: Invoker, metrics: Metrics, settings: Settings, log: Log
-) -> Callable[[Connection, Environ], Answer]:
+) -> Callable[[Connection], Answer]:
     flask = Flask("stoker", static_folder=None)
     flask.register_blueprint(sagemaker_routes(models, invoker, settings))
     flask.register_blueprint(runtime_api_routes(invoker, log))
@@ -45,51 +48,88 @@ def create_app(
     flask.register_blueprint(monitoring_routes(models, metrics))
     pings, vertex_path = health_paths(os.environ), vertex_predict_path(os.environ)
 
+    routes = flask.url_map.bind("")
+
+    def explain(error: Exception, path: str) -> Answer:
+        failure, request_id = _as_failure(error, path), new_request_id()
+        log.emit_failure(failure, request_id=request_id)
+        answer = (explain_in_v2 if f"{path}/".startswith("/v2/") else error_answer)(
+            failure, request_id
+        )
+        if isinstance(error, MethodNotAllowed):
+            answer.headers.append(("Allow", ", ".join(error.valid_methods or ())))
+        return answer
+
+    flask.register_error_handler(Exception, lambda error: to_response(explain(error, request.path)))
+
     @flask.before_request
-    def follow_the_hosts_routes() -> Response | None:
-        """A host may choose any path, even one of ours, or the same for both."""
-        if request.path == vertex_path and request.method == "POST":
-            return to_response(invoker.invoke_from_flask(operation="instances"))
+    def follow_the_platforms_pings() -> Response | None:
         if request.path in pings and request.method in ("GET", "HEAD"):
             return to_response(json_answer(*ping_reply(*models.health, os.environ)))
         return None
 
-    @flask.errorhandler(Exception)
-    def explain(error: Exception) -> Response:
-        failure, request_id = _as_failure(error), new_request_id()
-        log.emit_failure(failure, request_id=request_id)
-        write = explain_in_v2 if f"{request.path}/".startswith("/v2/") else error_answer
-        response = to_response(write(failure, request_id))
-        if isinstance(error, MethodNotAllowed):
-            response.allow.update(error.valid_methods or ())
-        return response
-
-    def answer(connection: Connection, environ: Environ) -> Answer:
-        environ["stoker.connection"] = connection
-        environ["PATH_INFO"] = environ["PATH_INFO"].rstrip("/") or "/"  # As TorchServe does.
+    def through_flask(connection: Connection, path: str) -> Answer:
+        environ = _environ(connection.request, path) | {"stoker.connection": connection}
         with flask.request_context(environ):
             response = flask.full_dispatch_request()
-        if 300 <= response.status_code < 400 and "X-Request-Id" not in response.headers:
-            response.make_sequence()  # Flask's own redirects come as iterators.
-        if environ["REQUEST_METHOD"] == "HEAD":
-            response.close()
+        if connection.request.method == "HEAD":
             return Answer(response.status_code, list(response.get_wsgi_headers(environ)), NO_BODY)
         del response.headers["Content-Length"]
-        body = cast(Iterable[bytes], response.response)
-        return Answer(response.status_code, list(response.headers), body)
+        return Answer(response.status_code, list(response.headers), list(response.iter_encoded()))
+
+    @lru_cache(maxsize=1024)
+    def find_route(method: str, target: str) -> tuple[Callable[[Connection], Answer], str]:
+        with suppress(ValueError):  # A proxy may send a whole URL.
+            target = target if target.startswith("/") else urlsplit(target).path
+        path = unquote(target).rstrip("/") or "/"  # As TorchServe does.
+        # A platform may choose any path, even one of ours, or the same for pings and predictions.
+        if path == vertex_path and method == "POST":
+            return partial(invoker.invoke, operation="instances"), path
+        if method != "OPTIONS" and not (method in ("GET", "HEAD") and path in pings):
+            with suppress(HTTPException):
+                endpoint, arguments = routes.match(path, method)
+                route: Any = flask.view_functions[endpoint]
+                if hasattr(route, "is_inference"):
+                    route = partial(route, **arguments)
+                    return partial(_without_body, route) if method == "HEAD" else route, path
+        return partial(through_flask, path=path), path
+
+    def answer(connection: Connection) -> Answer:
+        route, path = find_route(connection.request.method, connection.request.path)
+        try:
+            return route(connection)
+        except Exception as error:
+            return explain(error, path)
 
     return answer
 
 
-def _as_failure(error: Exception) -> Failure:
+def _without_body(route: Callable[[Connection], Answer], connection: Connection) -> Answer:
+    return route(connection)._replace(body=NO_BODY)
+
+
+def _environ(sent: HttpRequest, path: str) -> dict[str, Any]:
+    """With no body: a route that wants one reads it from the connection."""
+    return {
+        **{f"HTTP_{name.replace('-', '_')}": value for name, value in sent.headers.items()},
+        "REQUEST_METHOD": sent.method,
+        "PATH_INFO": path.encode().decode("latin-1"),
+        "QUERY_STRING": sent.query,
+        "SERVER_NAME": "localhost",
+        "SERVER_PORT": "80",
+        "wsgi.url_scheme": "http",
+    }
+
+
+def _as_failure(error: Exception, path: str) -> Failure:
     match error:
         case Failure():
             return error
         case NotFound():
-            return Failure("not_found", f"There is no {request.path[:200]}. POST to /invocations.")
+            return Failure("not_found", f"There is no {path[:200]}. POST to /invocations.")
         case MethodNotAllowed():
             allowed = ", ".join(sorted(error.valid_methods or ()))
-            return Failure("method_not_allowed", f"{request.path[:200]} takes {allowed}.")
+            return Failure("method_not_allowed", f"{path[:200]} takes {allowed}.")
         case HTTPException(code=int(status)):
             return Failure("bad_input", str(error.description), status=status)
     return Failure("internal_error", "A fault in Stoker.", {"traceback": traceback.format_exc()})

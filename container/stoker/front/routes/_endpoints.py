@@ -1,9 +1,10 @@
 """Where the clients of Hugging Face Inference Endpoints send their calls."""
 
-from flask import Blueprint, Response
+from flask import Blueprint
 
+from stoker.front.http import Answer, Connection
 from stoker.front.routes._invoker import Invoker
-from stoker.front.routes._responses import to_response
+from stoker.front.routes._responses import inference
 
 
 def endpoints_routes(invoker: Invoker) -> Blueprint:
@@ -11,7 +12,8 @@ def endpoints_routes(invoker: Invoker) -> Blueprint:
 
     @routes.post("/")
     @routes.post("/predict")
-    def predict() -> Response:
-        return to_response(invoker.invoke_from_flask())
+    @inference
+    def predict(connection: Connection) -> Answer:
+        return invoker.invoke(connection)
 
     return routes

@@ -1,27 +1,20 @@
-"""The one path that carries every route's invocation to the pool, and its answer back."""
+"""The one path that carries every route's invocation to its pool, and its answer back."""
 
-import os
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from math import inf
 
-import flask
-
-from stoker._logs import Log
-from stoker.common import Failure, Settings, vertex_predict_path
+from stoker.common import Failure, Settings
 from stoker.front.http import AbortReply, Answer, Connection, Uploads, error_answer, new_request_id
 from stoker.front.models import Models
-from stoker.front.routes._held_replies import HeldReplies
-from stoker.front.routes._responses import flask_connection
 from stoker.host import Host
-from stoker.pool import Invocation, Part, Pool, Request
-from stoker_handler._protocol import TARGET_MODEL, Operation
+from stoker.pool import Invocation, Pool
+from stoker_handler._protocol import CUSTOM_ATTRIBUTES, TARGET_MODEL, Operation
 
 _DEADLINE_MS = re.compile(r"(?:^|[;,])\s*deadline_ms\s*=([^;,]*)")
-# These are the server's to send, not the handler's.
-_FRAMING_HEADERS = {"content-length", "transfer-encoding", "connection", "keep-alive", "upgrade"}
-_OWN_HEADERS = _FRAMING_HEADERS | {"date", "x-request-id"}
+_ATTRIBUTES, _TARGET_MODEL = CUSTOM_ATTRIBUTES.upper(), TARGET_MODEL.upper()
+_LONGEST_WAIT_S = 3600.0  # No caller of SageMaker's waits for more.
 
 
 class StreamBroken(AbortReply):
@@ -30,142 +23,113 @@ class StreamBroken(AbortReply):
         self.request_id = request_id
 
 
-class Target(NamedTuple):
-    """What a route has made of a request."""
-
-    pool: Pool
-    operation: Operation = "invoke"
-    query: str = ""
-    model_name: str = ""
-    # Looks at the body, or changes it, before it is queued. It may raise a Failure.
-    prepare: Callable[[Invocation, Uploads], None] | None = None
-    explain: Callable[[Failure, str], Answer] = error_answer
-
-
 class Invoker:
-    def __init__(self, models: Models, host: Host, settings: Settings, log: Log) -> None:
+    def __init__(self, models: Models, host: Host, settings: Settings) -> None:
         self._models = models
-        self._uploads = Uploads(settings)
-        self.held_replies = HeldReplies(models, host, settings, log)
+        self._uploads = Uploads(settings, host.uploads)
         self._has_many = settings.multi_model
-        self.fast_path = None
-        # The fast path knows no route but /invocations, and no pool but the first.
-        is_usual = vertex_predict_path(os.environ) != "/invocations"
-        if is_usual and not (settings.multi_model or settings.reload):
-            self.fast_path = partial(self.invoke, target=Target(models.find_or_load(None)))
+        self._deadline_s = settings.deadline_s
 
-    def invoke_from_flask(
-        self, pool: Pool | None = None, operation: Operation = "invoke"
+    def find(self, connection: Connection, name: str | None, version: str | None = None) -> Pool:
+        """With no name, the only model, or the one that the request names as its target."""
+        if not self._has_many:
+            return self._models.find_or_load(name, version, inf)
+        headers = connection.request.headers
+        limit_s = min(self._deadline_s, asked_deadline_s(headers.get(_ATTRIBUTES, "")))
+        name = name or headers.get(_TARGET_MODEL)
+        return self._models.find_or_load(name, version, connection.arrived_at + limit_s)
+
+    def invoke(
+        self,
+        connection: Connection,
+        pool: Pool | None = None,
+        operation: Operation = "invoke",
+        *,
+        model_name: str = "",
+        prepare: Callable[[Invocation, Uploads], None] | None = None,
+        explain: Callable[[Failure, str], Answer] = error_answer,
     ) -> Answer:
-        """By default, the call is for the only model, or the one that it names as its target."""
-        connection, query = flask_connection(), flask.request.environ["QUERY_STRING"]
-        pool = pool or self._models.find_or_load(
-            connection.headers.get(TARGET_MODEL.upper()) if self._has_many else None
+        """`prepare` may look at the body, change it or raise a Failure, before it is queued."""
+        pool, request, arrived_at = (
+            pool or self.find(connection, None),
+            connection.request,
+            connection.arrived_at,
         )
-        return self.invoke(connection, Target(pool, operation, query))
-
-    def invoke(self, connection: Connection, target: Target) -> Answer:
-        pool, operation, query, model_name, _, explain = target
-        request = Request(new_request_id(), connection.arrived_at, pool.settings.deadline_s)
-        invocation = Invocation(request, connection.headers, query, operation, model_name)
-        pool.callers += 1
+        deadline_s = pool.settings.deadline_s
+        wait_s = _LONGEST_WAIT_S if pool.settings.deadline_from == "start" else 0.0
+        invocation = Invocation(
+            new_request_id(),
+            arrived_at,
+            arrived_at + wait_s + deadline_s,
+            deadline_s,
+            headers=request.headers,
+            query=request.query,
+            operation=operation,
+            model_name=model_name,
+        )
         try:
-            part = self._first_part(connection, invocation, target)
-        except BaseException:
-            self._finish(connection, invocation, pool)
-            raise
-        finally:
-            self._uploads.release(invocation)
-        if isinstance(part, Failure) or part.is_last:
-            self._finish(connection, invocation, pool)
-        if isinstance(part, Failure):
-            if part.code == "out_of_memory":
-                self._models.note_out_of_memory(pool, part)
-            return explain(part, request.id)
-
-        reply_headers = [
-            header
-            for header in invocation.reply_headers.items()
-            if header[0].lower() not in _OWN_HEADERS
-        ]
-        reply_headers.append(("X-Request-Id", request.id))
-        if not part.is_last:
-            return Answer(
-                invocation.status, reply_headers, _Stream(self, connection, invocation, pool, part)
-            )
-        self.held_replies.hold(connection, part.size_bytes)
-        return Answer(invocation.status, reply_headers, part.pieces)
-
-    def _first_part(
-        self, connection: Connection, invocation: Invocation, target: Target
-    ) -> Part | Failure:
-        pool, request = target.pool, invocation.request
-        try:
-            if refusal := pool.health.refusal() or self.held_replies.refusal():
-                raise refusal
-            if attributes := connection.headers.get("X-AMZN-SAGEMAKER-CUSTOM-ATTRIBUTES"):
-                request.set_deadline(asked_deadline_s(attributes, request.deadline_s))
-            self._uploads.read(connection, invocation)
-            if target.prepare:
-                target.prepare(invocation, self._uploads)
+            self._submit(connection, invocation, pool, prepare)
+            invocation.wait()
         except Failure as failure:
             pool.reporter.failed(invocation, failure)
-            return failure.with_traceback(None)
-        connection.prevent_eviction()
-        connection.on_hang_up(lambda: pool.cancel(invocation, "The caller disconnected."))
-        pool.submit(invocation)
-        return invocation.take()
+            return explain(failure, invocation.id)
+        finally:
+            self._uploads.release(invocation)
+        if invocation.has_ended:
+            connection.stop_watching()
+        if invocation.failure and not invocation.is_streaming:
+            if invocation.failure.code == "out_of_memory":
+                self._models.note_out_of_memory(pool, invocation.failure)
+            return explain(invocation.failure, invocation.id)
+        headers = [*(invocation.reply_headers or {}).items(), ("X-Request-Id", invocation.id)]
+        if invocation.is_streaming:
+            return Answer(invocation.status, headers, _stream(invocation, pool))
+        return Answer(invocation.status, headers, list(invocation.pieces))
 
-    def _finish(self, connection: Connection, invocation: Invocation, pool: Pool) -> None:
-        connection.stop_watching()
-        connection.allow_eviction()
-        pool.callers -= 1
-        pool.release(invocation)
-
-
-class _Stream:
-    """A reply's body. Unlike a generator, it lets go of the pool even if it is never started."""
-
-    def __init__(
+    def _submit(
         self,
-        invoker: Invoker,
         connection: Connection,
         invocation: Invocation,
         pool: Pool,
-        first: Part,
+        prepare: Callable[[Invocation, Uploads], None] | None,
     ) -> None:
-        self._invoker = invoker
-        self._connection = connection
-        self._invocation = invocation
-        self._pool: Pool | None = pool
-        self._first = first
-
-    def __iter__(self) -> Iterator[bytes]:
-        part: Part | Failure = self._first
-        yield b""  # Sends the headers even if the first chunk is empty.
-        while isinstance(part, Part):
-            self._invoker.held_replies.hold(self._connection, part.size_bytes)
-            yield from part.pieces
-            if part.is_last:
-                return
-            part = self._invocation.take()
-        raise StreamBroken(part, self._invocation.request.id)
-
-    def close(self) -> None:
-        pool, self._pool = self._pool, None
-        if pool:
-            self._invoker._finish(self._connection, self._invocation, pool)
+        pool.uploading += 1
+        try:
+            if refusal := pool.refusal():
+                raise refusal
+            if attributes := invocation.headers.get(_ATTRIBUTES):
+                invocation.shorten(asked_deadline_s(attributes))
+            self._uploads.read(connection.request, invocation, pool)
+            if prepare:
+                prepare(invocation, self._uploads)
+        finally:
+            pool.uploading -= 1
+        invocation.drop_caller = connection.evict
+        connection.on_replied = partial(pool.release, invocation)
+        connection.watch(partial(pool.cancel, invocation, "The caller disconnected."))
+        pool.submit(invocation)
 
 
-def asked_deadline_s(custom_attributes: str, longest_s: float) -> float:
-    """A caller may shorten its deadline, but not lengthen it."""
-    match = _DEADLINE_MS.search(custom_attributes)
-    if not match:
-        return longest_s
+def _stream(invocation: Invocation, pool: Pool) -> Iterator[bytes]:
+    yield b""  # Sends the headers even if the first chunk is empty.
+    while invocation.pieces or not invocation.has_ended:
+        if not invocation.pieces:
+            invocation.wait()
+            continue
+        piece = invocation.pieces.popleft()
+        yield piece
+        pool.note_sent(invocation, piece)
+    if invocation.failure:
+        raise StreamBroken(invocation.failure, invocation.id)
+
+
+def asked_deadline_s(custom_attributes: str) -> float:
+    if not (match := _DEADLINE_MS.search(custom_attributes)):
+        return inf
     try:
         asked_s = float(match[1]) / 1000
     except ValueError:
         asked_s = 0
     if not asked_s > 0:
         raise Failure("bad_input", "deadline_ms, in the custom attributes, must be above 0.")
-    return min(asked_s, longest_s)
+    return asked_s

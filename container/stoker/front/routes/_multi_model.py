@@ -6,14 +6,13 @@ import msgspec
 from flask import Blueprint, Response, request
 
 from stoker.common import Failure
-from stoker.front.http import MalformedRequest
+from stoker.front.http import Answer, Connection, MalformedRequest
 from stoker.front.models import Entry, Registry
 from stoker.front.routes._invoker import Invoker
-from stoker.front.routes._responses import flask_connection, json_response, to_response
+from stoker.front.routes._responses import flask_connection, inference, json_response
 from stoker_handler._protocol import TARGET_MODEL
 
 _PAGE_LENGTH = 100
-_MOST_BODY_BYTES = 16 * 1024
 _MOST_NAME_CHARS = 1024
 
 
@@ -51,11 +50,12 @@ def multi_model_routes(registry: Registry, invoker: Invoker) -> Blueprint:
         return json_response({"modelName": name})
 
     @routes.post("/<path:name>/invoke")
-    def invoke(name: str) -> Response:
+    @inference
+    def invoke(connection: Connection, name: str) -> Answer:
         # The host's name for a model is a hash. This is the one that its users know.
-        if target := request.headers.get(TARGET_MODEL):
+        if target := connection.request.headers.get(TARGET_MODEL.upper()):
             registry.entry(name).log.labels["target_model"] = target[:_MOST_NAME_CHARS]
-        return to_response(invoker.invoke_from_flask(registry.find(name)))
+        return invoker.invoke(connection, registry.find(name))
 
     return routes
 
@@ -67,7 +67,7 @@ def _describe(entry: Entry) -> dict[str, str]:
 def _name_and_url() -> tuple[str, str]:
     """From a JSON body, or as TorchServe took them: from a form or the query."""
     try:
-        body = flask_connection().read_body(_MOST_BODY_BYTES)
+        body = flask_connection().request.read()  # Its first 16 KB at least.
         is_json = body.lstrip().startswith(b"{")
         fields = msgspec.json.decode(body) if is_json else dict(parse_qsl(body.decode()))
     except (ValueError, RecursionError, OSError, MalformedRequest):

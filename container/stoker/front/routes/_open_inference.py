@@ -7,10 +7,10 @@ from flask import Blueprint, Response
 
 import stoker
 from stoker.common import MB, Failure
-from stoker.front.http import Answer, Uploads, json_answer
+from stoker.front.http import Answer, Connection, Uploads, json_answer
 from stoker.front.models import Models
-from stoker.front.routes._invoker import Invoker, Target
-from stoker.front.routes._responses import flask_connection, json_response, to_response
+from stoker.front.routes._invoker import Invoker
+from stoker.front.routes._responses import flask_connection, inference, json_response
 from stoker.pool import Invocation
 from stoker_handler._open_inference import NO_INPUTS, json_size_bytes
 
@@ -55,17 +55,18 @@ def open_inference_routes(models: Models, invoker: Invoker) -> Blueprint:
     @routes.get(_MODEL)
     @routes.get(_VERSION)
     def metadata(name: str, version: str | None = None) -> Response:
-        pool = models.find_or_load(name, version)
+        pool = invoker.find(flask_connection(), name, version)
         about = {"name": name, "versions": [pool.model.version], "platform": "pytorch"}
         return json_response(about | {"inputs": [], "outputs": []} | pool.signature)
 
     @routes.post(f"{_MODEL}/infer")
     @routes.post(f"{_VERSION}/infer")
-    def infer(name: str, version: str | None = None) -> Response:
-        target = Target(
-            models.find_or_load(name, version), "infer", "", name, _prepare, explain_in_v2
+    @inference
+    def infer(connection: Connection, name: str, version: str | None = None) -> Answer:
+        pool = invoker.find(connection, name, version)
+        return invoker.invoke(
+            connection, pool, "infer", model_name=name, prepare=_prepare, explain=explain_in_v2
         )
-        return to_response(invoker.invoke(flask_connection(), target))
 
     return routes
 
@@ -92,8 +93,8 @@ def _prepare(invocation: Invocation, uploads: Uploads) -> None:
             outline = msgspec.json.decode(text, type=_Outline) if text else _Outline()
             if not outline.inputs:
                 raise Failure("bad_input", NO_INPUTS)
-            if 0 < (timeout_s := outline.parameters.timeout / 1e6) < invocation.request.deadline_s:
-                invocation.request.set_deadline(timeout_s)
+            if outline.parameters.timeout > 0:
+                invocation.shorten(outline.parameters.timeout / 1e6)
 
 
 def _first_bytes(pieces: list[bytes], size_bytes: int) -> bytes:

@@ -5,18 +5,16 @@ signatures are not checked.
 """
 
 from collections.abc import Iterator
-from contextlib import closing
 
-from flask import Blueprint, Response, request
+from flask import Blueprint
 from werkzeug.datastructures import Headers
-from werkzeug.wsgi import ClosingIterator
 
 from stoker._logs import Log
 from stoker.common import MB, Failure
-from stoker.front.http import Answer, new_request_id
+from stoker.front.http import Answer, Connection, json_answer, new_request_id
 from stoker.front.routes import _event_stream
 from stoker.front.routes._invoker import Invoker, StreamBroken
-from stoker.front.routes._responses import flask_connection, json_response
+from stoker.front.routes._responses import inference
 from stoker_handler._protocol import CUSTOM_ATTRIBUTES
 
 _SESSION, _NEW_SESSION = "X-Amzn-SageMaker-Session-Id", "X-Amzn-SageMaker-New-Session-Id"
@@ -40,56 +38,54 @@ def runtime_api_routes(invoker: Invoker, log: Log) -> Blueprint:
     routes = Blueprint("runtime_api", __name__, url_prefix="/endpoints/<name>")
 
     @routes.post("/invocations")
-    def invoke_endpoint(name: str) -> Response:
+    @inference
+    def invoke_endpoint(connection: Connection, name: str) -> Answer:
         try:
-            return _whole_reply(invoker, invoker.invoke_from_flask())
+            return _whole_reply(connection, invoker.invoke(connection))
         except Failure as failure:  # Its TargetModel could not be loaded.
             log.emit_failure(failure, request_id=(request_id := new_request_id()))
             return _load_error(failure, request_id)
 
     @routes.post("/invocations-response-stream")
-    def invoke_endpoint_with_response_stream(name: str) -> Response:
-        # The host passes this one on as the Accept header.
-        flask_connection().headers["ACCEPT"] = request.headers.get("X-Amzn-SageMaker-Accept", "*/*")
-        answer = invoker.invoke_from_flask()
+    @inference
+    def invoke_endpoint_with_response_stream(connection: Connection, name: str) -> Answer:
+        headers = connection.request.headers
+        headers["ACCEPT"] = headers.get("X-AMZN-SAGEMAKER-ACCEPT", "*/*")  # As SageMaker does.
+        answer = invoker.invoke(connection)
         if answer.status >= 400:
-            return _whole_reply(invoker, answer)
-        return Response(
-            ClosingIterator(_events(answer), ClosingIterator(answer.body).close),
-            headers=_relayed_headers(answer, "X-Amzn-SageMaker-Content-Type"),
-            content_type=_event_stream.CONTENT_TYPE,
+            return _whole_reply(connection, answer)
+        relayed = _relayed_headers(connection, answer, "X-Amzn-SageMaker-Content-Type")
+        return Answer(
+            200, [*relayed, ("Content-Type", _event_stream.CONTENT_TYPE)], _events(answer)
         )
 
     return routes
 
 
-def _whole_reply(invoker: Invoker, answer: Answer) -> Response:
-    request_id = Headers(answer.headers)["X-Request-Id"]
+def _whole_reply(connection: Connection, answer: Answer) -> Answer:
+    request_id = dict(answer.headers)["X-Request-Id"]
     try:
         pieces = _gather(answer, request_id)
     except StreamBroken as broken:
         return _model_error(broken.failure.status, broken.failure.body(request_id), request_id)
     if answer.status >= 400:
         return _model_error(answer.status, b"".join(pieces), request_id)
-    invoker.held_replies.hold(flask_connection(), sum(map(len, pieces)))
-    return Response(pieces, headers=_relayed_headers(answer, "Content-Type"))
+    return Answer(200, _relayed_headers(connection, answer, "Content-Type"), pieces)
 
 
 def _gather(answer: Answer, request_id: str) -> list[bytes]:
     if isinstance(answer.body, list):
         return answer.body
-    pieces, size_bytes = [], 0
-    with closing(ClosingIterator(answer.body)) as stream:
-        for piece in stream:
-            pieces.append(piece)
-            size_bytes += len(piece)
-            if size_bytes > _MOST_GATHERED_BYTES:
-                message = (
-                    f"The handler streamed over {_MOST_GATHERED_BYTES // MB} MB. "
-                    "Call InvokeEndpointWithResponseStream."
-                )
-                raise StreamBroken(Failure("handler_error", message), request_id)
-    return pieces
+    gathered = bytearray()
+    for piece in answer.body:
+        gathered += piece
+        if len(gathered) > _MOST_GATHERED_BYTES:
+            message = (
+                f"The handler streamed over {_MOST_GATHERED_BYTES // MB} MB. "
+                "Call InvokeEndpointWithResponseStream."
+            )
+            raise StreamBroken(Failure("handler_error", message), request_id)
+    return [bytes(gathered[start : start + MB]) for start in range(0, len(gathered), MB)]
 
 
 def _events(answer: Answer) -> Iterator[bytes]:
@@ -104,28 +100,29 @@ def _events(answer: Answer) -> Iterator[bytes]:
         )
 
 
-def _relayed_headers(answer: Answer, name_for_content_type: str) -> dict[str, str]:
+def _relayed_headers(
+    connection: Connection, answer: Answer, name_for_content_type: str
+) -> list[tuple[str, str]]:
     given = Headers(answer.headers)
     # A container names a new session in the header by which callers name an old one.
-    if request.headers.get(_SESSION) == "NEW_SESSION" and _SESSION in given:
+    if connection.request.headers.get(_SESSION.upper()) == "NEW_SESSION" and _SESSION in given:
         given.setdefault(_NEW_SESSION, given[_SESSION])
-    return {name: given[name] for name in _RELAYED_HEADERS if name in given} | {
-        name_for_content_type: given.get("Content-Type", "application/octet-stream"),
-        "X-Amzn-RequestId": given["X-Request-Id"],
-        "X-Amzn-Invoked-Production-Variant": "AllTraffic",
-    }
+    return [
+        *((name, given[name]) for name in _RELAYED_HEADERS if name in given),
+        (name_for_content_type, given.get("Content-Type", "application/octet-stream")),
+        ("X-Amzn-RequestId", given["X-Request-Id"]),
+        ("X-Amzn-Invoked-Production-Variant", "AllTraffic"),
+    ]
 
 
-def _load_error(failure: Failure, request_id: str) -> Response:
+def _load_error(failure: Failure, request_id: str) -> Answer:
     if failure.code not in _HOSTS_OWN_ERRORS:
         return _model_error(failure.status, failure.body(request_id), request_id)
     status, kind = _HOSTS_OWN_ERRORS[failure.code]
-    response = json_response({"Message": failure.message}, status)
-    response.headers.update({"X-Amzn-ErrorType": kind, "X-Amzn-RequestId": request_id})
-    return response
+    return _aws_error(status, kind, {"Message": failure.message}, request_id)
 
 
-def _model_error(status: int, body: bytes, request_id: str) -> Response:
+def _model_error(status: int, body: bytes, request_id: str) -> Answer:
     """Whatever the container's status, the caller gets a 424, which no SDK retries."""
     text = body[: 4 * _MOST_MESSAGE_CHARACTERS].decode(errors="replace")[:_MOST_MESSAGE_CHARACTERS]
     side = "client" if status < 500 else "server"
@@ -135,6 +132,10 @@ def _model_error(status: int, body: bytes, request_id: str) -> Response:
         "OriginalStatusCode": status,
         "OriginalMessage": text,
     }
-    response = json_response(error, 424)
-    response.headers.update({"X-Amzn-ErrorType": "ModelError", "X-Amzn-RequestId": request_id})
-    return response
+    return _aws_error(424, "ModelError", error, request_id)
+
+
+def _aws_error(status: int, kind: str, error: object, request_id: str) -> Answer:
+    answer = json_answer(status, error)
+    answer.headers.extend([("X-Amzn-ErrorType", kind), ("X-Amzn-RequestId", request_id)])
+    return answer

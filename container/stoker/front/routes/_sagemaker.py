@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from flask import Blueprint, Response
 
 from stoker.common import DECLARATIONS, Settings, is_batch_transform, ping_reply, variable_of
-from stoker.front.http import json_answer
+from stoker.front.http import Answer, Connection, json_answer
 from stoker.front.models import Models
 from stoker.front.routes._invoker import Invoker
-from stoker.front.routes._responses import json_response, to_response
+from stoker.front.routes._responses import inference, json_response, to_response
 from stoker_handler._protocol import DEFAULT_PAYLOAD_MB, MOST_PAYLOAD_MB
 
 
@@ -21,8 +21,9 @@ def sagemaker_routes(models: Models, invoker: Invoker, settings: Settings) -> Bl
         return to_response(json_answer(*ping_reply(*models.health, os.environ)))
 
     @routes.route("/invocations", methods=["POST", "PUT"])
-    def invocations() -> Response:
-        return to_response(invoker.invoke_from_flask())
+    @inference
+    def invocations(connection: Connection) -> Answer:
+        return invoker.invoke(connection)
 
     @routes.get("/execution-parameters")
     def parameters() -> Response:

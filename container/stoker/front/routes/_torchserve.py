@@ -9,9 +9,10 @@ import psutil
 from flask import Blueprint, Response, request
 
 from stoker.common import MB, Status, WorkerStatus
+from stoker.front.http import Answer, Connection
 from stoker.front.models import Models, Registry
 from stoker.front.routes._invoker import Invoker
-from stoker.front.routes._responses import json_response, to_response
+from stoker.front.routes._responses import flask_connection, inference, json_response, to_response
 from stoker.pool import Pool
 from stoker_handler._protocol import Operation
 
@@ -24,21 +25,21 @@ def torchserve_routes(models: Models, invoker: Invoker) -> Blueprint:
 
     @routes.route("/<any(predictions, explanations):kind>/<name>", methods=_METHODS)
     @routes.route("/<any(predictions, explanations):kind>/<name>/<version>", methods=_METHODS)
-    def predict(kind: str, name: str, version: str | None = None) -> Response:
+    @inference
+    def predict(connection: Connection, kind: str, name: str, version: str | None = None) -> Answer:
         operation: Operation = "predict" if kind == "predictions" else "explain"
-        return to_response(invoker.invoke_from_flask(models.find_or_load(name, version), operation))
+        return invoker.invoke(connection, invoker.find(connection, name, version), operation)
 
     @routes.route("/<name>/predict", methods=["POST", "PUT"])
     @routes.route("/<name>/<version>/predict", methods=["POST", "PUT"])
-    def invoke(name: str, version: str | None = None) -> Response:
-        return to_response(invoker.invoke_from_flask(models.find_or_load(name, version)))
+    @inference
+    def invoke(connection: Connection, name: str, version: str | None = None) -> Answer:
+        return invoker.invoke(connection, invoker.find(connection, name, version))
 
     if isinstance(models, Registry):  # There, /models is SageMaker's.
         return routes
 
-    @routes.route("/models/<name>/invoke", methods=["POST", "PUT"])
-    def invoke_by_name(name: str) -> Response:
-        return invoke(name)
+    routes.add_url_rule("/models/<name>/invoke", view_func=invoke, methods=["POST", "PUT"])
 
     @routes.get("/models/<name>")
     @routes.get("/models/<name>/<version>")
@@ -48,7 +49,7 @@ def torchserve_routes(models: Models, invoker: Invoker) -> Blueprint:
         description = _description(pool, status)
         is_customized = request.args.get("customized", "").lower() == "true"
         if is_customized and status.model.dialect == "torchserve":
-            reply = to_response(invoker.invoke_from_flask(pool, "describe"))
+            reply = to_response(invoker.invoke(flask_connection(), pool, "describe"))
             if reply.status_code != 200:
                 return reply
             with reply:

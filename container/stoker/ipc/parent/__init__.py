@@ -2,6 +2,6 @@
 
 from stoker.ipc.parent._events import AsyncResult, Event
 from stoker.ipc.parent._exit_reason import explain_exit, explain_stack
-from stoker.ipc.parent._output import Output
+from stoker.ipc.parent._output import Output, Text
 from stoker.ipc.parent._process import Process
 from stoker.ipc.parent._turns import give_way

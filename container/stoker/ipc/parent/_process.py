@@ -5,6 +5,7 @@ import select
 import socket
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from signal import valid_signals
@@ -17,7 +18,7 @@ from stoker.common import MB
 from stoker.ipc import _wire as wire
 from stoker.ipc._shared_state import SharedState, create_shared_state_file, read_record_mark
 from stoker.ipc.parent._events import Event
-from stoker.ipc.parent._output import Output, OutputParser
+from stoker.ipc.parent._output import Output, OutputParser, Text
 from stoker.ipc.parent._pipe_readers import Inbox, Pipe
 from stoker.ipc.parent._turns import give_way
 from stoker.system import is_running, kill_process_tree
@@ -45,6 +46,7 @@ class Process:
         self._has_exited = Event()
         self._has_dumped = Event()
         self._exit_watcher: Any = None
+        self._unsent: deque[bytes] = deque()
         self._is_closed = self._is_signalling = self._is_signal_wanted = False
 
         self._socket, theirs = socket.socketpair()
@@ -52,7 +54,7 @@ class Process:
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * MB)
         self.reader = wire.Reader(Inbox(self._socket.fileno()))
         shared = create_shared_state_file()
-        self.shared = SharedState(shared)
+        self.shared = SharedState(os.dup(shared))
         mark = read_record_mark(shared)
         self._parsers = {"stdout": OutputParser(mark), "stderr": OutputParser(mark)}
         self._outputs = [self._output_pipe(stream) for stream in self._parsers]
@@ -89,7 +91,7 @@ class Process:
                 setsigdef=valid_signals(),
             )
         except OSError as error:
-            self._on_output("stderr", f"Cannot start {module}: {error}")
+            self._on_output("stderr", Text(f"Cannot start {module}: {error}", None))
         else:
             self.identify(pid)
         finally:
@@ -112,7 +114,10 @@ class Process:
     # Talking to it.
 
     def send(self, parts: Sequence[bytes]) -> None:
-        """Never blocks. The protocol has at most one send under way for each process."""
+        """Never blocks."""
+        if self._unsent:
+            self._unsent += parts
+            return
         if sum(map(len, parts)) <= wire.PIECE_BYTES:
             data = b"".join(parts)
             try:
@@ -124,7 +129,8 @@ class Process:
             if sent_bytes == len(data):
                 return
             parts = [data[sent_bytes:]]
-        gevent.spawn(self._send_slowly, parts)
+        self._unsent += parts
+        gevent.spawn(self._send_slowly)
 
     def messages(self) -> Iterator[wire.Message]:
         """Until the process ends."""
@@ -229,11 +235,14 @@ class Process:
         self._socket.close()
         os.close(self._lifeline)
 
-    def _send_slowly(self, parts: Sequence[bytes]) -> None:
+    def _send_slowly(self) -> None:
         with suppress(OSError):
-            for part in parts:
-                self._socket.sendall(part)
-                give_way()
+            while self._unsent:
+                self._socket.sendall(self._unsent[0])
+                if len(self._unsent) > 1 and len(self._unsent[0]) > wire.SMALL_BYTES:
+                    give_way()
+                self._unsent.popleft()
+        self._unsent.clear()
 
     def _output_pipe(self, stream: str) -> Pipe:
         def consume(data: bytes) -> None:

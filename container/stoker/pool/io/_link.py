@@ -5,18 +5,22 @@ events. Its other methods carry out the scheduler's actions, and never block.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from signal import SIGKILL
 from typing import Any, NamedTuple
 
 import gevent
+import psutil
 
-from stoker.common import ModelSettings
-from stoker.host import Host
+from stoker.common import Failure, ModelSettings, to_mb
+from stoker.host import Host, in_a_thread
 from stoker.ipc.parent import Output, Process, explain_exit, explain_stack
 from stoker.model import Model
-from stoker.pool.io._handover import Handover
+from stoker.pool.io._held_replies import HeldReplies
+from stoker.pool.io._invocation import Invocation
 from stoker.pool.io._reporter import Reporter
-from stoker.pool.policy import events
+from stoker.pool.policy import Scheduler, events
+from stoker.system import Journal
 
 EXIT_STATUS_WAIT_S = 5.0
 FORK_WAIT_S = 10.0
@@ -30,8 +34,11 @@ class LinkContext(NamedTuple):
     model: Model
     host: Host
     reporter: Reporter
-    handover: Handover
+    held_replies: HeldReplies
+    scheduler: Scheduler
     handle: Callable[[events.Event], None]
+    deliver: Callable[[Invocation, list[bytes], Failure | None], None]
+    end_turn: Callable[[], None]  # Have the scheduler step once this turn of the loop is over.
     signature: dict[str, Any]  # As the workers report it.
     is_one_of_many: bool
 
@@ -44,6 +51,40 @@ class Link:
         self._oom_kills = context.host.cgroup.oom_kills()
         self.is_dismissed = False  # Its end is no news to the scheduler.
         self.process = Process(on_output, _MANY_POLL_S if context.is_one_of_many else _POLL_S)
+        self.journal = Journal(next(context.host.journals))
+        self.was_stopped_for_memory = False
+        self._reserved_bytes = 0  # At its start, and then what it asked for on top, once stopped.
+
+    @property
+    def working_pid(self) -> int | None:
+        raise NotImplementedError
+
+    def make_room(self) -> None:
+        """Only a worker has anything to give up."""
+
+    def stop_for_memory(self, reserved_bytes: int) -> None:
+        if not self.was_stopped_for_memory:
+            self.was_stopped_for_memory = True
+            self._reserved_bytes = reserved_bytes - self._reserved_bytes
+            self.process.kill()
+
+    def _identify(self, pid: int) -> None:
+        self.process.identify(pid)
+        with suppress(psutil.Error):
+            self._reserved_bytes = psutil.Process(pid).memory_info().data
+        self._be_watched()
+
+    def _be_watched(self) -> None:
+        self._context.host.memory_watch.watched.add(self)
+        self._context.host.memory_watch.wake()
+
+    def _reap(self) -> None:
+        self._context.host.memory_watch.watched.discard(self)
+        self.process.reap()
+
+    def _dispose_of_files(self) -> None:
+        if self.journal.path.exists():
+            in_a_thread(self.journal.dispose)
 
     def _stack_now(self) -> dict[str, str]:
         self.process.signal()
@@ -56,6 +97,10 @@ class Link:
         process, host = self.process, self._context.host
         process.await_exit(EXIT_STATUS_WAIT_S)
         process.drain_output()
+        if self.was_stopped_for_memory:
+            message = f"The {what} was stopped, as it was about to use up the container's memory."
+            details = explain_exit(what, -SIGKILL, was_oom_killed=True)[1]
+            return message, details | {"wanted_mb": to_mb(self._reserved_bytes) or None}
         was_oom_killed = process.exit_code == -SIGKILL and host.claim_oom_kill(self._oom_kills)
         message, details = explain_exit(what, process.exit_code, was_oom_killed)
         _, is_fatal, crash = process.stack_dumps.rpartition("Fatal Python error")

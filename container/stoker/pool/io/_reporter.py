@@ -12,7 +12,7 @@ from gevent.pool import Group
 from stoker._logs import Log
 from stoker.common import Failure, LogEvent, to_ms
 from stoker.ipc import wire
-from stoker.ipc.parent import Output
+from stoker.ipc.parent import Output, Text
 from stoker.pool.io._invocation import Invocation
 
 _EVENTS_KEPT = 20
@@ -38,26 +38,70 @@ class Reporter:
 
     # Every request gets one of these two.
 
-    def answered(self, invocation: Invocation, fields: dict[str, Any]) -> None:
-        self._log.emit(LogEvent.REQUEST, **_about(invocation, invocation.status), **fields)
+    def answered(self, invocation: Invocation, end: wire.End, pid: int | None) -> None:
+        """Written out in full, since every request pays for it."""
+        now, arrived_at = time.monotonic(), invocation.arrived_at
+        assert invocation.worker
+        event = self._log.begin(LogEvent.REQUEST)
+        event["request_id"] = invocation.id
+        event["status"] = invocation.status
+        event["total_ms"] = to_ms(now - arrived_at)
+        event["queue_ms"] = to_ms((invocation.started_at or now) - arrived_at)
+        event["request_bytes"] = invocation.body_bytes
+        event["reply_bytes"] = invocation.reply_bytes
+        event["worker"] = invocation.worker.id
+        event["pid"] = pid
+        event["stages_ms"] = end.stages_ms
+        event["peak_mb"] = end.peak_mb
+        if end.batch_size > 1:
+            event["batch_size"] = end.batch_size
+        if end.gpu_peak_mb:
+            event["gpu_peak_mb"] = end.gpu_peak_mb
+        if end.growth_mb:
+            event["growth_mb"] = end.growth_mb
+        self._log.write(event)
 
     def failed(
         self, invocation: Invocation, failure: Failure, ended_at: float = 0.0, **fields: Any
     ) -> None:
-        self._log.emit_failure(failure, **_about(invocation, failure.status, ended_at), **fields)
+        now, has_begun = ended_at or time.monotonic(), invocation.started_at is not None
+        self._log.emit_failure(
+            failure,
+            request_id=invocation.id,
+            total_ms=to_ms(now - invocation.arrived_at),
+            queue_ms=to_ms((invocation.started_at or now) - invocation.arrived_at),
+            request_bytes=invocation.body_bytes,
+            reply_bytes=invocation.reply_bytes,
+            worker=invocation.worker.id if invocation.worker and has_begun else None,
+            **fields,
+        )
 
-    def output(self, stream: str, output: Output, **origin: Any) -> None:
-        emit = partial(self._log.emit, LogEvent.HANDLER_OUTPUT)
+    def output(
+        self, stream: str, output: Output, only_id: str | None = None, worker: int | None = None
+    ) -> None:
+        """`only_id` is that of the one request that the process has, for text with no mark."""
+        emit = partial(self._log.emit, LogEvent.HANDLER_OUTPUT, worker=worker)
         match output:
-            case wire.LogRecord(level, logger, message, extra):
+            case wire.LogRecord(level, logger, message, extra, request_id):
                 if not self._is_repeated(output):
-                    fields = _fields_in(message) | (extra or {})
-                    emit(level, message=message, logger=logger, fields=fields or None, **origin)
+                    fields = _fields_in(message) | (extra or {}) or None
+                    emit(
+                        level, message=message, logger=logger, fields=fields, request_id=request_id
+                    )
             case wire.Metric(name, value, unit, is_counter):
                 kind = "counter" if is_counter else "gauge"
                 self._log.observe("handler_metric", name=name, value=value, unit=unit, kind=kind)
-            case _:
-                emit(message=output, stream=stream, fields=_fields_in(output) or None, **origin)
+            case Text(message, marked_id):
+                request_id, fields = (
+                    only_id if marked_id is None else marked_id,
+                    _fields_in(message),
+                )
+                emit(
+                    message=message,
+                    stream=stream,
+                    fields=fields or None,
+                    request_id=request_id or None,
+                )
 
     def _is_repeated(self, record: wire.LogRecord) -> bool:
         """Each template and worker gives Stoker's warnings about the model anew."""
@@ -74,16 +118,3 @@ def _fields_in(text: str) -> dict[str, Any]:
         with suppress(ValueError):
             return dict(msgspec.json.decode(text))
     return {}
-
-
-def _about(invocation: Invocation, status: int, ended_at: float = 0.0) -> dict[str, Any]:
-    request, now = invocation.request, ended_at or time.monotonic()
-    return {
-        "request_id": request.id,
-        "status": status,
-        "total_ms": to_ms(now - request.arrived_at),
-        "queue_ms": to_ms((request.started_at or now) - request.arrived_at),
-        "request_bytes": invocation.body_bytes,
-        "reply_bytes": invocation.reply_bytes,
-        "worker": request.worker and request.worker.id,
-    }

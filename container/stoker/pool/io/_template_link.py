@@ -6,6 +6,7 @@ from typing import Self
 from weakref import WeakSet
 
 import gevent
+from msgspec.structs import replace
 
 from stoker.common import LogEvent
 from stoker.ipc import wire
@@ -32,9 +33,21 @@ class TemplateLink(Link):
             parent = root.fork(self.process)
         else:
             self.process.spawn("stoker.template", template_environ(model.environ), model.python)
+            self._be_watched()
         self._forks: WeakSet[Process] = WeakSet()
-        self._is_frozen = False
+        self._is_frozen = self._has_loaded = False
+        self._end: wire.LoadFailed | None = None
         self.listener = gevent.spawn(self._listen, await_order, after, parent)
+
+    @property
+    def working_pid(self) -> int | None:
+        return None if self._has_loaded else self.process.pid
+
+    def restore(self) -> None:
+        """After a time in reserve, during which it may have died."""
+        self.is_dismissed = False
+        if self._end:
+            gevent.spawn(self._context.handle, events.TemplateSaid(self._end))
 
     def fork(self, worker: Process) -> None:
         self._forks.add(worker)
@@ -67,26 +80,31 @@ class TemplateLink(Link):
         # The template imports torch while the GPUs are counted and its predecessor lets go.
         if predecessor:
             predecessor.listener.join()
-        self.process.send([wire.frame(await_order())])
+        self.process.send([wire.frame(replace(await_order(), journal=str(self.journal.path)))])
         for message in self.process.messages():
             self.process.collect_output()
             if isinstance(message, wire.Exited):
                 for fork in (each for each in self._forks if each.pid == message.pid):
                     fork.note_exit(message.exit_code)
             elif not self.is_dismissed:
+                self._has_loaded = True
                 self._context.handle(events.TemplateSaid(message))
         text, details = self._explain_end("template process")
         if self._is_frozen:
             text = f"The template process made no fork in {FORK_WAIT_S:g} s, so it was killed."
+        self._end = wire.LoadFailed(text, details)
         if not self.is_dismissed:
-            self._context.handle(events.TemplateSaid(wire.LoadFailed(text, details)))
-        self.process.reap()
+            self._context.handle(events.TemplateSaid(self._end))
+        self._reap()
+        self._dispose_of_files()
 
     def _await_fork(self, parent: Process) -> None:
         first = gevent.with_timeout(
             FORK_WAIT_S, next, self.process.messages(), None, timeout_value=self
         )
         if isinstance(first, wire.Forked):
-            self.process.identify(first.pid)
+            self._identify(first.pid)
+        elif isinstance(first, wire.LoadFailed) and not self.is_dismissed:  # It could not fork.
+            self._context.handle(events.TemplateSaid(first))
         elif first is self:  # The root template is frozen. Its end closes our channel.
             parent.kill()

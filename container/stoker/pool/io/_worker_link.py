@@ -1,30 +1,26 @@
 """The front's end of its conversation with one worker."""
 
 import os
-import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from itertools import chain
 from typing import Any
 
 import gevent
 import psutil
 
 from stoker.common import Failure, LogEvent, to_mb
-from stoker.ipc import wire
-from stoker.ipc.parent import Output
-from stoker.pool.io._invocation import Head, Invocation, Part
+from stoker.ipc import SLOTS, wire
+from stoker.ipc.parent import AsyncResult, Event, Output
+from stoker.pool.io._invocation import Invocation
 from stoker.pool.io._link import FORK_WAIT_S, Link, LinkContext
 from stoker.pool.io._template_link import TemplateLink
 from stoker.pool.policy import Worker, act, events
+from stoker.system import list_process_tree, written_files
 
 _LATE = object()
 _STACK_WAIT_S = 1.0
-# The exception is lost if it is raised in a __del__, or swallowed by a bare `except`.
-_SIGNAL_INTERVAL_S = 0.1
-_FIRST_SIGNAL_INTERVAL_S = 0.02
+_STREAM_END_WAIT_S = 1.0
 _LAST_STOP_WAIT_S = 0.3
 
 
@@ -39,92 +35,115 @@ class WorkerLink(Link):
         super().__init__(context, self._on_output)
         self._worker = fork.worker  # Only to name it in events. Its state is the policy's.
         self._gpus = fork.placement.gpus
-        self._job_id: int | None = None  # Until the worker says that the job has ended.
-        self._members: dict[str, Invocation] = {}
-        self._is_interrupted = False
+        self._shared = self.process.shared
+        self._held: dict[int, Invocation] = {}  # By slot, until the worker has ended them.
+        self._free_slots = list(reversed(range(SLOTS)))
+        self._sent = 0
         self._memory: wire.Memory | None = None  # Its last report, once it is ready.
-        self._answer_fields: dict[str, Any] | None = None  # Shared by replies that come together.
+        self._is_lingering, self._must_exit = False, Event()
+        # Streams whose callers left with all that there was, and whether that was the end.
+        self._verdicts: dict[Invocation, AsyncResult] = {}
         template.fork(self.process)
-        folder = str(next(context.host.temporary_folders))
-        trusts_helpers = context.settings.on_cancel == "keep"
-        shares_gpus = fork.placement.is_shared or fork.placement.workers + fork.placement.spares > 1
+        placement, on_cancel = fork.placement, context.settings.on_cancel
+        shares_gpus = placement.is_shared or placement.workers + placement.spares > 1
+        journal = str(self.journal.path)
         start = wire.Start(
-            self._gpus, folder, os.getpid(), trusts_helpers, shares_gpus, fork.is_standby
+            self._gpus, journal, os.getpid(), on_cancel, shares_gpus, fork.is_standby
         )
         self.process.send([wire.frame(start)])
-        self.listener = gevent.spawn(self._listen, template, folder, on_gone)
+        self.listener = gevent.spawn(self._listen, template, on_gone)
+
+    # What the scheduler and the memory watch ask.
+
+    def began_at(self, invocation: Invocation) -> float | None:
+        is_held = self._held.get(invocation.slot) is invocation
+        return self._shared.began_at(invocation.slot) if is_held else None
+
+    def take_back(self, invocations: list[Invocation]) -> list[Invocation]:
+        slots = self._shared.take_back([each.slot for each in invocations])
+        self._free_slots += slots
+        return [self._held.pop(slot) for slot in slots]
+
+    def must_finish(self) -> bool:
+        assert self.process.pid and self._memory
+        if self._shared.keeps_state():
+            return True
+        pids = list_process_tree(self.process.pid, os.getpid())
+        return not written_files(pids, self.journal) <= self._memory.written_files
+
+    @property
+    def working_pid(self) -> int | None:
+        is_loading = not (self._memory or self._worker.is_standby or self.is_dismissed)
+        is_working = self._held or is_loading or self._is_lingering
+        return self.process.pid if is_working else None
+
+    def make_room(self) -> None:
+        if self._is_lingering:
+            self.hurry()
 
     # Actions.
 
-    def run(self, job_id: int, invocations: list[Invocation]) -> None:
-        self._job_id, self._answer_fields, self._is_interrupted = job_id, None, False
-        self.join(job_id, invocations)
-
-    def join(self, job_id: int, invocations: list[Invocation]) -> None:
-        self.process.shared.clear_flags(len(self._members), len(invocations))
+    def send(self, invocations: list[Any]) -> None:
         parts = []
         for each in invocations:
-            request = each.request
-            self._members[request.id] = each
-            deadline = request.deadline_at, request.deadline_s
-            head = wire.JobMember(
-                request.id, each.headers, *deadline, each.query, each.operation, each.model_name
+            slot = each.slot = self._free_slots.pop()
+            self._held[slot], self._sent = each, self._sent + 1
+            self._shared.assign(slot, self._sent)
+            head = wire.Request(
+                self._sent,
+                slot,
+                each.id,
+                each.headers,
+                each.deadline_at,
+                each.deadline_s,
+                each.query,
+                each.operation,
+                each.model_name,
             )
-            parts += [wire.frame(head, each.body_bytes), *each.body]
-        parts.append(wire.frame(wire.Run(job_id)))
+            parts.append(wire.frame(head, each.body_bytes))
+            parts += each.body
         self.process.send(parts)
 
-    def deliver(self, invocation: Invocation, part: Part | Failure) -> None:
-        if isinstance(part, Failure):
-            invocation.put(part)
-            self._context.reporter.failed(invocation, part, **self._failure_fields())
-            return
-        if part.head:
-            invocation.status, invocation.reply_headers = part.head
-        if part.is_last:
-            if not (self._answer_fields and self._context.handover.is_busy):
-                self._answer_fields = self._progress() | self.process.shared.memory_mb()
-            invocation.store(part)
-            self._context.handover.add(invocation, self._answer_fields)
-        else:
-            invocation.put(part)
-            if invocation.is_full or invocation.resume:
-                self._pause(invocation, invocation.is_full)
-
-    def interrupt(self, job_id: int, insist_at: float) -> None:
-        def keep_signalling() -> None:
-            while self._job_id == job_id:
-                self.process.signal()
-                gevent.sleep(_SIGNAL_INTERVAL_S)
-
-        self._is_interrupted = True
-        self.process.shared.ask_to_interrupt(job_id, insist_at)
+    def interrupt(self, *, insists: bool) -> None:
+        self._shared.ask_to_interrupt(insists=insists)
         self.process.signal()
-        gevent.spawn_later(_FIRST_SIGNAL_INTERVAL_S, keep_signalling)
+
+    def pause_stream(self, invocation: Invocation, is_paused: bool) -> None:
+        if self._held.get(invocation.slot) is invocation:
+            self._shared.flag_ahead(invocation.slot, is_paused)
 
     def retire(self) -> None:
         def see_it_out() -> None:
             self.process.await_exit(wire.EXIT_LIMIT_S)
+            if self._is_lingering and not self._must_exit.is_set():
+                self._must_exit.wait()
+                self.process.await_exit(wire.EXIT_LIMIT_S)
             self.process.kill()
 
-        self.is_dismissed = True
-        self.process.hang_up()
-        gevent.spawn(see_it_out)
+        if not self.is_dismissed:
+            self.is_dismissed = True
+            self.process.hang_up()
+            gevent.spawn(see_it_out)
+
+    def hurry(self) -> None:
+        if not self._must_exit.is_set():
+            self._must_exit.set()
+            self._shared.ask_to_exit()
 
     def drop(self) -> None:
         self.is_dismissed = True
         self.process.kill()
 
     def leave_quietly(self) -> None:
-        """Only a worker that is not stuck in a job or a load is given the time to exit."""
+        """Only a worker that is not stuck in a request or a load is given the time to exit."""
 
         def kill_if_stuck() -> None:
-            if self._job_id or not self._memory:
+            if self._held or not self._memory:
                 self.process.kill()
 
         self.retire()
-        if self._job_id:
-            self.interrupt(self._job_id, insist_at=0.0)
+        if self._held:
+            self.interrupt(insists=True)
         gevent.spawn_later(_LAST_STOP_WAIT_S, kill_if_stuck)
 
     def kill(self, event: LogEvent, fields: dict[str, Any]) -> None:
@@ -133,118 +152,152 @@ class WorkerLink(Link):
             self.process.kill()
             self._context.reporter.note(event, **fields, **stack)
 
-        self.is_dismissed, self._job_id = True, None
+        self.is_dismissed = True
         self._context.reporter.pending.spawn(with_stack)
 
-    def report_failure(self, invocation: Invocation, failure: Failure) -> None:
-        """Log a request that the scheduler ended while it was on this worker."""
-        fields = self._failure_fields() | {"ended_at": time.monotonic()}
-
-        def with_stack() -> None:
-            # Work that goes on for others is disturbed only to explain a deadline. An interruption
-            # sends its own signal, and a second could find the handler already gone.
-            if failure.code == "deadline_exceeded" and not self._is_interrupted:
+    def fail(self, invocation: Invocation, failure: Failure) -> None:
+        """Cancel and log a request that the scheduler ended after it had been sent."""
+        reporter, is_held = self._context.reporter, self._held.get(invocation.slot) is invocation
+        if invocation.started_at is None or failure.code not in ("deadline_exceeded", "cancelled"):
+            fields = self._failure_fields() if invocation.started_at else {}
+            reporter.failed(invocation, failure, **fields)
+        else:
+            # Work that goes on for others is disturbed only to explain a deadline.
+            others = (self._shared.began_at(s) for s, each in self._held.items() if each.is_awaited)
+            if has_stack := failure.code == "deadline_exceeded" or not any(others):
                 self.process.signal()
-            if failure.code == "deadline_exceeded" or self._is_interrupted:
-                fields.update(self._explain_stack(self.process.await_stack(_STACK_WAIT_S)))
-            self._context.reporter.failed(invocation, failure, **fields)
+            if failure.code == "cancelled" and invocation.is_streaming and not invocation.pieces:
+                self._verdicts[invocation] = AsyncResult()
+            fields = self._failure_fields() | {"ended_at": time.monotonic()}
+            reporter.pending.spawn(self._log_cancelled, invocation, failure, fields, has_stack)
+        if is_held:
+            self._shared.cancel(invocation.slot)
 
-        if failure.code in ("deadline_exceeded", "cancelled"):
-            self._context.reporter.pending.spawn(with_stack)
+    def _log_cancelled(
+        self, invocation: Invocation, failure: Failure, fields: dict[str, Any], has_stack: bool
+    ) -> None:
+        if has_stack:
+            fields |= self._explain_stack(self.process.await_stack(_STACK_WAIT_S))
+        verdict = self._verdicts.get(invocation)
+        end = verdict.wait(_STREAM_END_WAIT_S) if verdict is not None else None
+        self._verdicts.pop(invocation, None)
+        if end:  # As when a client hangs up on reading `data: [DONE]`.
+            self._context.reporter.answered(invocation, end, self.process.pid)
         else:
             self._context.reporter.failed(invocation, failure, **fields)
 
     # Listening.
 
-    def report_free_slots(self) -> None:
-        if free_slots := self.process.shared.take_free_slots():
-            self._context.handle(events.SlotsOffered(self._worker, free_slots))
-
-    def _listen(
-        self, template: TemplateLink, folder: str, on_gone: Callable[[Worker], object]
-    ) -> None:
-        messages = self.process.messages()
+    def _listen(self, template: TemplateLink, on_gone: Callable[[Worker], object]) -> None:
+        messages, context = self.process.messages(), self._context
         first = gevent.with_timeout(FORK_WAIT_S, next, messages, None, timeout_value=_LATE)
         if isinstance(first, wire.Forked):
-            self.process.identify(first.pid)
+            self._identify(first.pid)
+            self._hear(first)
             with suppress(wire.ChannelClosed):
-                for message in chain([first], messages):
-                    self._receive(message)
+                for message in messages:
+                    if isinstance(message, wire.Reply | wire.Chunk | wire.Failed):
+                        self._relay(message)
+                    else:
+                        self._hear(message)
             self._report_death()
+        elif isinstance(first, wire.LoadFailed):  # From the template, which could not fork.
+            self._hear(first)
         elif first is _LATE or not self.is_dismissed:
             template.abandon(is_frozen=first is _LATE)
-        self._job_id = None
-        self.process.reap()
+        self._must_exit.set()
+        self._reap()
+        self._held.clear()
+        context.handle(events.WorkerGone(self._worker, context.host.cgroup.free_bytes()))
         on_gone(self._worker)
-        self._context.handle(
-            events.WorkerGone(self._worker, self._context.host.cgroup.free_bytes())
-        )
-        # In a thread, since removing large files can take long enough to hold up a deadline.
-        gevent.get_hub().threadpool.apply(shutil.rmtree, (folder, True))
+        self._dispose_of_files()
 
-    def _receive(self, message: wire.Message) -> None:
+    def _hear(self, message: wire.Message) -> None:
         free_bytes = 0
+        if isinstance(message, wire.Ready | wire.Done | wire.LoadFailed):
+            self.process.collect_output()
         match message:
-            case wire.Reply():
-                head = message.status, message.headers
-                return self._relay_part(message.request_id, message.is_last, head)
-            case wire.Done():
-                self.process.collect_output()
-                self._job_id, self._members, self._memory = None, {}, message.memory
-            case wire.HasFreeSlots():
-                return self.report_free_slots()
-            case wire.Chunk(request_id, is_last):
-                return self._relay_part(request_id, is_last, None)
-            case wire.Failed(request_id, status, code, text, details):
-                self.process.collect_output()
-                return self._relay(request_id, status, True, Failure(code, text, details, status))
-            case wire.Stopped():
-                self._job_id = None
+            case wire.Done(memory):
+                self._memory = memory
+                self._shared.resume()
             case wire.Ready(memory):
-                self.process.collect_output()
                 self._context.signature.update(message.signature)
                 self._memory, free_bytes = memory, self._context.host.cgroup.free_bytes()
-            case wire.LoadFailed():
-                self.process.collect_output()
-        return self._context.handle(events.WorkerSaid(self._worker, message, free_bytes))
+            case wire.Lingering():
+                self._is_lingering = True
+                self._context.host.memory_watch.wake()
+        self._context.handle(events.WorkerSaid(self._worker, message, free_bytes))
 
-    def _relay_part(self, request_id: str, is_last: bool, head: Head | None) -> None:
-        pieces = self.process.reader.body_pieces()
-        part = Part(pieces, sum(map(len, pieces)), is_last, head)
-        self._relay(request_id, head[0] if head else None, is_last, part)
+    def _relay(self, part: wire.Reply | wire.Chunk | wire.Failed) -> None:
+        context, end, size_bytes = self._context, part.end, self.process.reader.body_bytes
+        failure, pieces = None, self._body_if_it_fits()
+        if not (invocation := self._held.get(part.slot)):
+            return None
+        if isinstance(part, wire.Failed):
+            failure = Failure(part.code, part.message, part.details, part.status)
+        elif size_bytes and not pieces:
+            message = f"The reply of {to_mb(size_bytes):g} MB is more than the free memory."
+            failure = Failure("out_of_memory", message, {"wanted_mb": to_mb(size_bytes)})
+        elif isinstance(part, wire.Reply):
+            invocation.status, invocation.reply_headers = part.status, part.headers
+        if end and len(self._held) == 1:
+            self.process.collect_output()
 
-    def _relay(self, request_id: str, status: int | None, is_last: bool, part: object) -> None:
-        if member := self._members.get(request_id):
-            status = status or member.status
-            self._context.handle(
-                events.Replied(self._worker, member.request, status, is_last, part)
-            )
+        if isinstance(part, wire.Failed) and not end:
+            self._free(part.slot)
+            return context.handle(events.Skipped(self._worker, invocation))
+        if failure and not end:
+            return context.handle(events.Abandoned(invocation, failure))
+        status = failure.status if failure else invocation.status
+        is_awaited = context.scheduler.replied(self._worker, invocation, status, end)
+        if end:
+            self._free(part.slot)
+        if not is_awaited:
+            self._note_unwanted(invocation, failure, None if failure or size_bytes else end)
+            return context.end_turn()
+        invocation.reply_bytes += size_bytes
+        if failure:
+            context.reporter.failed(invocation, failure, **self._failure_fields(end))
+        elif end:
+            context.reporter.answered(invocation, end, self.process.pid)
+        invocation.has_ended = end is not None
+        return context.deliver(invocation, pieces, failure)
 
-    def _pause(self, invocation: Invocation, is_paused: bool) -> None:
-        invocation.resume = partial(self._pause, invocation, False) if is_paused else None
-        self.process.shared.flag_paused(list(self._members).index(invocation.request.id), is_paused)
-        self._context.handle(events.StreamPaused(invocation.request, is_paused))
+    def _body_if_it_fits(self) -> list[bytes]:
+        reader = self.process.reader
+        if self._context.held_replies.has_room_for(reader.body_bytes):
+            return list(reader.body_pieces())
+        for _ in reader.body_pieces():
+            pass
+        return []
+
+    def _free(self, slot: int) -> None:
+        del self._held[slot]
+        self._free_slots.append(slot)
+
+    def _note_unwanted(
+        self, invocation: Invocation, failure: Failure | None, clean_end: wire.End | None
+    ) -> None:
+        if (verdict := self._verdicts.get(invocation)) is not None and not verdict.ready():
+            verdict.set(clean_end)
+        if failure and failure.code != "cancelled":
+            fields = {"request_id": invocation.id, "message": failure.message} | failure.details
+            self._context.reporter.note(LogEvent.LATE_ERROR, **self._worker.log_fields(), **fields)
 
     def _report_death(self) -> None:
         if self.is_dismissed:
             self.process.await_exit(wire.EXIT_LIMIT_S)
             return
         message, details = self._explain_end("worker")
-        had_started_job = self._job_id is None or self.process.shared.has_started(self._job_id)
-        self._context.handle(events.WorkerDied(self._worker, message, details, had_started_job))
+        code = "out_of_memory" if self.was_stopped_for_memory else "worker_died"
+        self._context.handle(events.WorkerDied(self._worker, Failure(code, message, details)))
 
     def _on_output(self, stream: str, output: Output) -> None:
-        request_id = next(iter(self._members), None)
-        self._context.reporter.output(stream, output, request_id=request_id, worker=self._worker.id)
+        # What bypasses sys.stdout is unmarked. With several requests here, it could be for any.
+        only = next(iter(self._held.values())).id if len(self._held) == 1 else None
+        self._context.reporter.output(stream, output, only, self._worker.id)
 
-    def _progress(self) -> dict[str, Any]:
-        return {
-            "pid": self.process.pid,
-            "stages_ms": self.process.shared.stages_ms(),
-            "batch_size": len(self._members) if len(self._members) > 1 else None,
-        }
-
-    def _failure_fields(self) -> dict[str, Any]:
+    def _failure_fields(self, end: wire.End | None = None) -> dict[str, Any]:
         """With the worker's last report of its memory, brought up to date from outside."""
         memory = (self._memory or wire.Memory()).in_mb()
         with suppress(psutil.Error):
@@ -254,4 +307,10 @@ class WorkerLink(Link):
         if gpus := [gpu for gpu in self._context.host.gpus.status() if gpu.uuid in self._gpus]:
             memory["gpu_used_mb"] = sum(gpu.used_mb or 0 for gpu in gpus)
             memory["gpu_total_mb"] = sum(gpu.total_mb or 0 for gpu in gpus)
-        return self._progress() | {"memory": memory}
+        size = end.batch_size if end else sum(bool(self._shared.began_at(s)) for s in self._held)
+        return {
+            "pid": self.process.pid,
+            "stages_ms": end.stages_ms if end else self._shared.stages_ms(),
+            "batch_size": size if size > 1 else None,
+            "memory": memory,
+        }

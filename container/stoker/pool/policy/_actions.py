@@ -7,7 +7,7 @@ from msgspec import Struct
 from stoker.common import Failure, LogEvent
 from stoker.ipc import CheckKind, PreforkStage
 from stoker.pool.policy._placement import Placement
-from stoker.pool.policy._state import Job, Request, Worker
+from stoker.pool.policy._state import Request, Worker
 
 
 class StartTemplate(Struct):
@@ -18,6 +18,14 @@ class DiscardTemplate(Struct):
     """Kill it. Nothing more that it says or suffers is reported to the scheduler."""
 
     overdue: str | None = None  # If given, log it as a failed start, with the template's stack.
+
+
+class ReserveTemplate(Struct):
+    """Put it aside, alive, in case the next one cannot load the model."""
+
+
+class EndReserve(Struct):
+    is_restored: bool  # It becomes the template again. Otherwise it is discarded.
 
 
 class Fork(Struct):
@@ -45,17 +53,9 @@ class FlagStandby(Struct):
     has_standby: bool
 
 
-class Run(Struct):
+class Send(Struct):
     worker: Worker
-    job: Job
-
-
-class Join(Struct):
-    """Answer a worker that has free slots in its job, even if nobody joins."""
-
-    worker: Worker
-    job: Job
-    latecomers: list[Request]
+    requests: list[Request]
 
 
 class Check(Struct):
@@ -63,22 +63,19 @@ class Check(Struct):
     kind: CheckKind
 
 
-class Flag(Struct):
-    """Make `context.cancelled` true for one member of the worker's job."""
-
-    worker: Worker
-    index: int
-    is_requeued: bool = False  # It still has a caller, and will run in another job.
-
-
 class Interrupt(Struct):
     worker: Worker
-    job: Job
-    insist_at: float  # Until then the job may run on, if interrupting it would cost the worker.
+    insists: bool  # Even if the worker finds that its work must finish.
 
 
 class Retire(Struct):
-    """Ask a worker that has no job to exit, and see that it does."""
+    """Ask a worker that has no request to exit, and see that it does, unless it lingers."""
+
+    worker: Worker
+
+
+class Hurry(Struct):
+    """Stop a lingering worker from waiting for the handler's threads."""
 
     worker: Worker
 
@@ -91,14 +88,8 @@ class Kill(Struct):
     fields: dict[str, Any]
 
 
-class Deliver(Struct):
-    worker: Worker
-    request: Request
-    part: Any  # As it came in Replied.
-
-
 class Fail(Struct):
-    """End a request with an error. Only a worker can end one any other way."""
+    """End a request with an error. If a worker has it, flag it there as cancelled."""
 
     request: Request
     failure: Failure
@@ -114,6 +105,6 @@ class Stop(Struct):
 
 
 Action = (
-    StartTemplate | DiscardTemplate | Fork | Run | Join | Check | Flag | Interrupt | Retire | Kill
-    | Deliver | Fail | Note | Stop | Proceed | Drop | FlagStandby
+    StartTemplate | DiscardTemplate | ReserveTemplate | EndReserve | Fork | Send | Check | Interrupt
+    | Retire | Hurry | Kill | Fail | Note | Stop | Proceed | Drop | FlagStandby
 )  # fmt: skip

@@ -1,53 +1,58 @@
-"""Refusing a request that could not be answered by its deadline. No I/O."""
+"""Refusing requests under overload, from what has happened and with no forecast. No I/O."""
 
-from stoker.common import Failure, ModelSettings
-from stoker.pool.policy._fleet import Fleet
-from stoker.pool.policy._state import ABLE_TO_SERVE, Request, WorkerState
+from collections import deque
+from itertools import islice
+
+from stoker.common import Failure
+from stoker.pool.policy._state import Request
+
+_BATCHES_FOR_A_MEDIAN, _BATCHES_KEPT, _BATCHES_OF_CAUTION = 8, 32, 128
+# Under overload every request that is begun only just fits, so any jitter would lose it.
+_MARGIN = 1.2
+_MORE_WORKERS = "Add workers or instances, or set overload to queue."
 
 
-def refusal_on_arrival(
-    request: Request, queue_length: int, fleet: Fleet, settings: ModelSettings, now: float
-) -> Failure | None:
-    """Also notes on the request whether it may be refused later."""
-    capacity, latency = max(1, fleet.capacity), fleet.latency
-    running = [w for w in fleet.workers if w.job and w.state is WorkerState.BUSY]
-    waiting = queue_length - (capacity - len(running))
-    if waiting < 0:
-        return None  # A worker is free for it, so no estimate can lock everybody out.
-    if waiting >= settings.max_queue:
-        return Failure("overloaded", f"The queue is full: max_queue is {settings.max_queue}.")
-    request.may_be_refused = settings.overload == "refuse"
-    limit_s = request.deadline_at - now
-    if not request.may_be_refused or (running and latency.is_surely_within(limit_s, waiting)):
+class UsualTime:
+    """How long a batch takes to give its first answer."""
+
+    def __init__(self) -> None:
+        self._latest_s: deque[float] = deque(maxlen=_BATCHES_KEPT)
+        self._cautious_batches = 0
+
+    def record(self, work_s: float) -> None:
+        if not self._latest_s or work_s != self._latest_s[0]:  # A batch's replies all report it.
+            self._latest_s.appendleft(work_s)
+            self._cautious_batches -= 1
+
+    def note_late_start(self) -> None:
+        """A request has missed its deadline because it began too late, and its work is wasted."""
+        self._cautious_batches = _BATCHES_OF_CAUTION
+
+    def seconds(self) -> float:
+        """0 until there has been a batch."""
+        latest_s = sorted(islice(self._latest_s, _BATCHES_FOR_A_MEDIAN))
+        return latest_s[(len(latest_s) - 1) // 2] if latest_s else 0.0
+
+    def needed_s(self, request: Request) -> float:
+        """Where a minority of calls is slow, the median would let each of those begin too late."""
+        slowest_s = max(self._latest_s, default=0.0) if self._cautious_batches > 0 else 0.0
+        return max(self.seconds(), min(slowest_s, request.deadline_s / 2))
+
+
+def refusal_on_arrival(request: Request, oldest: Request, now: float) -> Failure | None:
+    """The arrival's own deadline is the measure, so that an impatient caller shuts nobody out."""
+    waited_s = now - oldest.queued_at
+    if waited_s <= (request.deadline_at - request.arrived_at) / 2:
         return None
-    if running:
-        free_in_s = latency.usual_busy_s() - (now - min(worker.since for worker in running))
-    elif any(worker.state in ABLE_TO_SERVE for worker in fleet.workers):
+    message = f"Others have waited {waited_s:.1f} s for a worker: over half of this deadline."
+    return Failure("overloaded", message, {"hint": _MORE_WORKERS})
+
+
+def refusal_at_its_turn(request: Request, needed_s: float, now: float) -> Failure | None:
+    """Ask only if it has waited, and others wait behind it that could use the time."""
+    if (left_s := request.deadline_at - now) >= needed_s * _MARGIN:
         return None
-    else:
-        free_in_s, waiting = fleet.next_ready_in_s(), queue_length
-    if latency.expected_answer_s(free_in_s, waiting // fleet.batch_size // capacity) > limit_s:
-        return _cannot_finish(request, fleet)
-    return None
-
-
-def refusal_at_its_turn(
-    request: Request, fleet: Fleet, now: float, *, do_others_wait: bool
-) -> Failure | None:
-    """With nobody behind it, any chance of finishing is worth the worker's time."""
-    latency, left_s = fleet.latency, request.deadline_at - now
-    if not request.may_be_refused or latency.is_surely_within(left_s, 0):
-        return None
-    needed_s = latency.cautious_answer_s() if do_others_wait else latency.quickest_answer_s()
-    return _cannot_finish(request, fleet) if needed_s > left_s else None
-
-
-def _cannot_finish(request: Request, fleet: Fleet) -> Failure:
-    hint = "Add workers or instances, or set overload to queue."
-    if not any(worker.is_loaded for worker in fleet.workers):
-        hint = "Every worker is being recycled or replaced. Find out why, or set spare_workers."
-    return Failure(
-        "overloaded",
-        f"At the present load the request cannot finish in its {request.deadline_s:g} s.",
-        {"hint": hint},
+    message = (
+        f"Its turn came {left_s:.2f} s before its deadline, and a call takes {needed_s:.2f} s."
     )
+    return Failure("overloaded", message, {"hint": _MORE_WORKERS})

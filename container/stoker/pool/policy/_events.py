@@ -1,6 +1,4 @@
-"""Everything that the scheduler can be told."""
-
-from typing import Any
+"""What the scheduler can be told, besides requests and their replies."""
 
 from msgspec import Struct
 
@@ -11,11 +9,7 @@ from stoker.pool.policy._state import Request, Worker
 
 
 class Event(Struct):
-    """This one itself says only that time has passed."""
-
-
-class Submitted(Event):
-    request: Request
+    pass
 
 
 class Abandoned(Event):
@@ -71,26 +65,16 @@ class WorkerSaid(Event):
     host_free_bytes: int = 0  # With a Ready.
 
 
-class Replied(Event):
+class Skipped(Event):
+    """The worker found the request cancelled, and never began it."""
+
     worker: Worker
     request: Request
-    status: int
-    is_last: bool
-    part: object = None  # It comes back in a Deliver, if the caller is to have it.
-
-
-class SlotsOffered(Event):
-    """The worker has read its batch, and waits for up to this many latecomers to it."""
-
-    worker: Worker
-    free_slots: int
 
 
 class WorkerDied(Event):
     worker: Worker
-    message: str
-    details: dict[str, Any]
-    had_started_job: bool
+    failure: Failure  # For the requests that it had begun.
 
 
 class WorkerGone(Event):

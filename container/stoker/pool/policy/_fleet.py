@@ -1,6 +1,6 @@
 """Keeping the wanted workers alive: starts, back-off, spares and replacement. No I/O.
 
-The fleet knows nothing of requests. The scheduler tells it what became of each job.
+The fleet runs no requests. The scheduler tells it what became of each worker's batch.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,6 @@ from stoker.ipc import PreforkStage, wire
 from stoker.pool.policy import _actions as act
 from stoker.pool.policy import _memory_budget, _recycling
 from stoker.pool.policy._failing import FAILURES_THAT_RAISE_DOUBT, FailureWatch
-from stoker.pool.policy._latency_estimate import LatencyEstimate
 from stoker.pool.policy._placement import Placement
 from stoker.pool.policy._standby import Standbys
 from stoker.pool.policy._state import (
@@ -21,7 +20,7 @@ from stoker.pool.policy._state import (
     TRANSITIONS,
     DeviceGroup,
     FailedStarts,
-    Job,
+    Request,
     Worker,
     WorkerState,
 )
@@ -35,6 +34,8 @@ _NEAR_LIMIT_FRACTION = 0.8
 # Below this a pause is cheaper than holding two copies.
 _WORTH_OVERLAPPING_S = 0.25
 _LEAST_IDLE_MOMENT_S = 2.0
+_MOST_LINGERING = 16
+_KEEPS_FAILING = "Call after call has failed, with no success between."
 _OUTDATED = "Another worker of the same deferred load found tensors on different devices."
 
 
@@ -50,17 +51,17 @@ class Fleet:
         self._clock = clock
         self._actions = actions
         self._ids = count(1)
-        self._slowest_start_s = self._latest_start_s = 0.0
+        self._slowest_start_s = 0.0
         self._has_lost_a_worker = False
         self._may_overlap = True
         self._overlapped: Worker | None = None  # Its replacement was started early.
         self.template = TemplatePolicy(settings.preload, clock, actions)
         self.standbys = Standbys(settings.standby, clock, actions, self.template)
-        self.latency = LatencyEstimate()
-        self._failures = FailureWatch(self.latency)
-        self.batch_size = 1
+        self.failures = FailureWatch()
         self.groups: list[DeviceGroup] = []
         self.workers: list[Worker] = []
+        # Replaced workers that are waiting for the handler's threads, oldest first.
+        self.lingering: list[Worker] = []
         self.capacity = 0  # How many workers take requests, when none is being replaced.
         self.was_ready = was_ready
         self.has_given_up = False
@@ -92,6 +93,7 @@ class Fleet:
                     self.template.failed_starts.clear()
             case wire.Tainted(safe_stage, reason, cause, is_exclusive):
                 self._may_overlap &= not is_exclusive
+                self.template.fits_twice &= not is_exclusive
                 self.template.fall_back(safe_stage, Limit(cause, reason))
             case wire.LoadFailed(text, details):
                 self._template_lost(text, details)
@@ -104,9 +106,17 @@ class Fleet:
             self.template.stop_deferring(f"the load ended in {details['signal']} when deferred")
         else:
             self.note(LogEvent.START_FAILED, message=message, **details)
+            if self._go_back_to_the_reserve(details):
+                return
             self._count_failure(self.template.failed_starts, message)
         self.template.discard()
-        self.has_changed = True
+
+    def _go_back_to_the_reserve(self, details: dict[str, Any]) -> bool:
+        """After a failed start. If memory may be to blame, the reserve makes room instead."""
+        self._hurry(self.lingering)
+        if _was_crowded(details) and self.template.discard_reserve():
+            self.template.fits_twice = False
+        return self.template.restore_reserve()
 
     def _may_have_died_of_deferring(self, details: dict[str, Any]) -> bool:
         is_on_gpu = any(group.placement.gpus for group in self.groups)
@@ -119,8 +129,8 @@ class Fleet:
             return
         now, group = self._clock(), worker.group
         worker.start_s, worker.ready_at = now - worker.since, now
-        worker.batch_size = self.batch_size = ready.batch_size
-        worker.is_warm, self._latest_start_s = ready.is_warm, worker.start_s
+        worker.batch_size, worker.is_warm = ready.batch_size, ready.is_warm
+        worker.device_s = ready.steps_s.get("device", 0.0)
         worker.check_at = now + self._settings.health_interval_s
         worker.earlier_failed_starts = group.failed_starts.count
         group.failed_starts.clear()
@@ -128,8 +138,11 @@ class Fleet:
         self._slowest_start_s = max(self._slowest_start_s, self.template.load_s + worker.start_s)
         self.was_ready = True
         self.enter(worker, WorkerState.IDLE)
-        if ready.is_warm:
-            self.template.fork_answered(worker.stage)
+        self.template.has_answered |= ready.is_warm and worker.stage == self.template.stage
+        if worker.template_number == self.template.number and self.template.is_ready:
+            self.template.discard_reserve()
+        # A load usually holds a file's contents and the model at once.
+        self.template.fits_twice &= host_free_bytes > 2 * ready.inherited_bytes
 
         worker.usage.start(ready.memory, ready.inherited_bytes, ready.is_warm)
         _memory_budget.account_for_new_worker(worker, ready.memory, now)
@@ -144,14 +157,39 @@ class Fleet:
             if details.get("cause") == wire.MIXED_DEVICES:
                 self._distrust_deferred_loads(message)
             else:
-                self._start_failed(worker, message)
+                self._start_failed(worker, message, details)
             self._dismiss(worker, act.Retire(worker))
 
+    def worker_found_stale(self, worker: Worker, tainted: wire.Tainted) -> None:
+        if worker.state is WorkerState.LOADING:
+            if worker.template_number == self.template.number:
+                self.template_said(tainted)
+            self._dismiss(worker, act.Retire(worker))
+
+    def worker_lingers(self, worker: Worker) -> None:
+        """Its replacement need not wait for it, if there is room for both."""
+        if not (self._may_overlap and worker.usage.fits_a_copy(self._settings)):
+            self._hurry([worker])
+        elif worker in self.workers:
+            self._forget(worker)
+            self.lingering.append(worker)
+            self._hurry(self.lingering[:-_MOST_LINGERING])
+
     def worker_gone(self, worker: Worker, host_free_bytes: int) -> None:
+        if worker in self.lingering:
+            self.lingering.remove(worker)
+            worker.group.forget_gpu_readings()
+        else:
+            self._forget(worker)
+        _memory_budget.share_host_memory(self.workers, host_free_bytes)
+
+    def _forget(self, worker: Worker) -> None:
         self.workers.remove(worker)
         worker.group.workers.remove(worker)
-        _memory_budget.share_host_memory(self.workers, host_free_bytes)
         self.has_changed = True
+
+    def _hurry(self, workers: list[Worker]) -> None:
+        self._actions += map(act.Hurry, workers)
 
     # What the scheduler reports.
 
@@ -161,28 +199,17 @@ class Fleet:
         worker.state, worker.since = state, self._clock()
         worker.limit_at = worker.since + limit_s
 
-    def begin_check(self, worker: Worker) -> None:
-        self.enter(worker, WorkerState.CHECKING, self.check_limit_s(worker))
+    def begin_check(self, worker: Worker, kind: wire.CheckKind | None = None) -> None:
+        # A check may replay a warm-up sample, which cannot take longer than the whole start did.
+        self.enter(worker, WorkerState.CHECKING, self._settings.health_timeout_s + worker.start_s)
+        worker.check = kind
 
     def order_check(self, worker: Worker, kind: wire.CheckKind) -> None:
-        worker.is_replaying = kind == "sample"
-        self.begin_check(worker)
+        self.begin_check(worker, kind)
         self._actions.append(act.Check(worker, kind))
 
-    def check_limit_s(self, worker: Worker) -> float:
-        # A check may replay a warm-up sample, which cannot take longer than the whole start did.
-        return self._settings.health_timeout_s + worker.start_s
-
-    def job_ended(self, worker: Worker, job: Job) -> None:
-        now = self._clock()
-        self._failures.count(worker, job, now)
-        if job.has_failed and self._had_a_fair_chance(job):
-            self.template.fork_failed(job.members)
-        if self._failures.take_fresh_failures():
-            self._answer_fresh_failures(worker)
-
     def worker_died(
-        self, worker: Worker, message: str, details: dict[str, Any], *, had_job: bool
+        self, worker: Worker, message: str, details: dict[str, Any], *, had_work: bool
     ) -> None:
         if worker.state is WorkerState.LOADING:
             self.worker_failed_to_load(worker, message, details)
@@ -191,32 +218,43 @@ class Fleet:
         is_early_death = (
             self._clock() - worker.ready_at < _EARLY_DEATH_S and not worker.usage.requests
         )
-        self._lose(worker, message, is_own_fault=is_early_death and not had_job)
-        self.template.fork_lost(worker.stage, had_job=had_job)
+        self._count_batch(worker)
+        self._lose(worker, message, is_own_fault=is_early_death and not had_work)
+        self.template.fork_lost(worker.stage, had_work=had_work)
         self._dismiss(worker, act.Retire(worker))
 
-    def kill(self, worker: Worker, message: str, job: Job | None = None) -> None:
+    def kill(self, worker: Worker, message: str, guilty: Request | None = None) -> None:
         if worker.state is not WorkerState.LOADING:
-            self._lose(worker, message, is_own_fault=not job and not worker.is_replaying)
-            if not job or self._had_a_fair_chance(job):
-                self.template.fork_lost(worker.stage, had_job=job is not None)
-        fields = {"message": message, "request_id": job and job.members[0].id}
+            self._blame(worker, message, had_work=guilty is not None)
+            self._count_batch(worker)
+        fields = {"message": message, "request_id": guilty and guilty.id}
         self._dismiss(
             worker, act.Kill(worker, LogEvent.WORKER_KILLED, worker.log_fields() | fields)
         )
 
-    def worker_faulted(self, worker: Worker, fault: wire.Fault, *, had_job: bool) -> None:
-        if fault.reason == wire.MIXED_DEVICES:
+    def worker_reported(
+        self, worker: Worker, memory: wire.Memory, fault: wire.Fault | None
+    ) -> None:
+        """After a batch or a check."""
+        if memory.cuda_reserved_bytes and not fault:  # A report with a fault may be an old one.
+            _memory_budget.account_for_gpu(worker, memory, self._clock())
+        worker.usage.record(memory, worker.has_succeeded, is_stale=fault is not None)
+        if memory.ran_out:
+            self._hurry(self.lingering)
+        if fault and fault.reason == wire.MIXED_DEVICES:
             self._distrust_deferred_loads(fault.message)
-        elif not had_job and not worker.is_replaying:
-            self._lose(worker, fault.message, is_own_fault=True)
-            self.template.fork_lost(worker.stage, had_job=False)
-        self.recycle(worker, fault.reason, fault.message, fault.traceback)
+        elif fault and worker.check != "sample":
+            self._blame(worker, fault.message, had_work=not worker.check)
+        elif worker.check == "sample":
+            worker.failures = 0
+        self._count_batch(worker)
+        if fault:
+            self.recycle(worker, fault.reason, fault.message, fault.traceback)
+        else:
+            self.worker_rested(worker)
 
     def worker_rested(self, worker: Worker) -> None:
         """The worker has nothing to do. Let it take more, unless it is failing or at a limit."""
-        if worker.is_replaying:
-            worker.is_replaying, worker.failures = False, 0.0
         if worker.is_outdated:
             self.recycle(worker, wire.MIXED_DEVICES, _OUTDATED)
             return
@@ -236,7 +274,7 @@ class Fleet:
             self.order_check(worker, "clean_up")
         else:
             self.enter(worker, WorkerState.IDLE)
-            self.has_changed |= usage.is_near_limit
+            self.has_changed |= usage.is_near_limit or worker.is_doubted
 
     def recycle(
         self, worker: Worker, reason: str, message: str, traceback: str | None = None
@@ -244,7 +282,9 @@ class Fleet:
         self.note(
             LogEvent.WORKER_RECYCLED,
             worker,
-            level="info" if reason in ("max_requests", "recycle_peak_mb", "on_cancel") else None,
+            level="info"
+            if reason in ("max_requests", "recycle_peak_mb", wire.INTERRUPTED)
+            else None,
             reason=reason,
             message=message,
             traceback=traceback,
@@ -263,7 +303,7 @@ class Fleet:
         for worker in self.workers:
             if worker.is_outdated and worker.state is WorkerState.IDLE:
                 self.recycle(worker, wire.MIXED_DEVICES, _OUTDATED)
-        self._replace_workers_near_a_limit(is_queue_empty)
+        self._replace_ahead_of_need(is_queue_empty)
         if all(w.is_loaded and w.usage.fits_a_copy(self._settings) for w in self.workers):
             self.template.retry_given_up_stage()
         self.template.start_if_due(self._start_limit_s())
@@ -281,15 +321,6 @@ class Fleet:
             for group in self.groups
             if not group.lost
         )
-
-    def next_ready_in_s(self) -> float:
-        """How long until a worker can take a job, when none can now."""
-        if any(worker.is_loaded for worker in self.workers):
-            return 0.0
-        now, template = self._clock(), self.template
-        loading = [each.since for each in self.workers if each.state is WorkerState.LOADING]
-        forked_at = now if template.is_ready else max(now, template.started_at + template.load_s)
-        return min(loading, default=forked_at) + self._latest_start_s - now
 
     def troubles(self) -> Iterator[str | None]:
         """For each group, why no worker can be expected there."""
@@ -313,49 +344,64 @@ class Fleet:
         for worker in self.workers:
             worker.is_outdated = worker.stage is PreforkStage.MODEL
 
-    def _doubt(self, worker: Worker) -> bool:
-        """Test or replace a worker that keeps failing. False if that has to wait."""
-        if worker.is_warm:
-            self.order_check(worker, "sample")
-        elif worker.is_condemned or self._failures.may_replace(
-            worker, self.capacity, self._clock()
-        ):
-            message = "Job after job has failed, or been given up on, with no success between."
-            self.recycle(worker, "keeps_failing", message)
-        else:
-            return False
-        return True
+    def _blame(self, worker: Worker, message: str, *, had_work: bool) -> None:
+        """For a worker that must go. Callers that would not wait say nothing against its fork."""
+        is_in_a_sample = worker.check == "sample" and worker.state is WorkerState.CHECKING
+        self._lose(worker, message, is_own_fault=not (had_work or is_in_a_sample))
+        if not had_work or worker.worst_status == 504:
+            self.template.fork_lost(worker.stage, had_work=had_work)
 
-    def _answer_fresh_failures(self, worker: Worker) -> None:
-        if not self._failures.has_warned:
-            self._failures.has_warned = True
+    def _count_batch(self, worker: Worker) -> None:
+        if not self.failures.count(worker):
+            return
+        if not self.failures.has_warned:
+            self.failures.has_warned = True
             message = "Every request is failing, on fresh workers too."
             hint = "Put a sample in warmup/. Without one, /ping cannot tell this from bad requests."
             self.note(LogEvent.REQUESTS_FAILING, message=message, hint=hint)
-        worker.is_condemned = self.template.renew("Requests keep failing on fresh workers.")
+        message = "Requests keep failing on fresh workers."
+        worker.is_condemned = self.template.renew(message, is_certain=False)
         self.has_changed = True
 
-    def _had_a_fair_chance(self, job: Job) -> bool:
-        """False if all that went wrong is that its callers would not wait."""
-        ran_s = job.first_loss_at - job.started_at
-        return ran_s >= self._settings.deadline_s / 2
+    def _doubt(self, worker: Worker) -> bool:
+        """Test or replace a worker that keeps failing. False if it is to serve on for now."""
+        if worker.is_warm:
+            self.order_check(worker, "sample")
+            return True
+        if worker.is_doubted or not (
+            worker.is_condemned or self.failures.may_replace(worker, self.capacity, self._clock())
+        ):
+            return False
+        is_model_safe = self.template.is_ready and self.template.stage is PreforkStage.MODEL
+        is_model_safe |= any(each.is_loaded for each in self.workers if each is not worker)
+        fits_twice = self._may_overlap and worker.usage.fits_a_copy(self._settings)
+        # It may have the only copy of a model that can no longer be loaded.
+        worker.is_doubted = fits_twice and not is_model_safe
+        if not worker.is_doubted:
+            self.recycle(worker, "keeps_failing", _KEEPS_FAILING)
+        return not worker.is_doubted
 
     def _end_overdue_starts(self) -> None:
         now = self._clock()
         message = f"The start is overdue after {self._start_limit_s():g} s; see load_timeout_s."
         if now >= self.template.overdue_at:
             self.template.discard(overdue=message)
-            self._count_failure(self.template.failed_starts, message, is_overdue=True)
+            if not self.template.restore_reserve():
+                self._count_failure(self.template.failed_starts, message, is_overdue=True)
         for worker in self.workers:
             if worker.state is WorkerState.LOADING and now >= worker.limit_at:
                 fields = worker.log_fields() | {"message": message}
                 self._dismiss(worker, act.Kill(worker, LogEvent.START_FAILED, fields))
-                self._start_failed(worker, message, is_overdue=True)
+                self._start_failed(worker, message, {"cause": wire.CROWDED}, is_overdue=True)
 
-    def _replace_workers_near_a_limit(self, is_queue_empty: bool) -> None:
-        """Replace a worker that is near a limit at a moment when nobody has to wait for it."""
+    def _replace_ahead_of_need(self, is_queue_empty: bool) -> None:
+        """Replace one that is near a limit or in doubt when nobody has to wait for that."""
         for worker in self.workers:
-            if not worker.is_loaded or worker.is_spare or not worker.usage.is_near_limit:
+            if (
+                not worker.is_loaded
+                or worker.is_spare
+                or not (worker.usage.is_near_limit or worker.is_doubted)
+            ):
                 continue
             _, reason = worker.usage.reading(self._settings)
             group = worker.group
@@ -364,7 +410,11 @@ class Fleet:
             )
             idle_s = self._clock() - worker.worked_at
             is_quiet = is_queue_empty and idle_s >= max(_LEAST_IDLE_MOMENT_S, worker.start_s)
-            if worker.state is WorkerState.IDLE and (has_relief or is_quiet):
+            if worker.is_doubted:
+                self._overlapped = self._overlapped or worker
+                if worker.state is WorkerState.IDLE and has_relief:
+                    self.recycle(worker, "keeps_failing", _KEEPS_FAILING)
+            elif worker.state is WorkerState.IDLE and (has_relief or is_quiet):
                 self.recycle(worker, reason, _recycling.MESSAGES[reason])
             elif self._may_overlap and not self._overlapped and not group.placement.spares:
                 worker.usage.is_overlapped = worker.usage.fits_a_copy(self._settings)
@@ -399,15 +449,22 @@ class Fleet:
         usual_s = max(_LEAST_OVERDUE_S, 3 * self._slowest_start_s) if self._slowest_start_s else inf
         return min(usual_s, self._settings.load_timeout_s)
 
-    def _start_failed(self, worker: Worker, message: str, *, is_overdue: bool = False) -> None:
-        if self._overlapped and self._overlapped.group is worker.group:
-            # Two copies do not go together after all. That is no reason to think one will not.
-            self._may_overlap, self._overlapped = False, None
+    def _start_failed(
+        self, worker: Worker, message: str, details: dict[str, Any], *, is_overdue: bool = False
+    ) -> None:
+        is_restored = self._go_back_to_the_reserve(details)
+        if (old := self._overlapped) and old.group is worker.group:
+            # The replacement failed beside the old worker. Count no failed start, since it may fit
+            # alone. If room was not the cause, the old worker has a model that is worth keeping.
+            self._may_overlap &= old.is_doubted and not _was_crowded(details)
+            self._overlapped, old.is_doubted, old.is_condemned, old.failures = None, False, False, 0
+        elif is_restored:
+            return
         elif self.was_ready:
             self._count_failure(worker.group.failed_starts, message, is_overdue=is_overdue)
-            self.template.fork_lost(worker.stage, had_job=False)
+            self.template.fork_lost(worker.stage, had_work=False)
             if worker.group.failed_starts.trouble and worker.stage == self.template.stage:
-                self.template.renew("Fresh workers keep failing to start.")
+                self.template.renew("Fresh workers keep failing to start.", is_certain=True)
         elif worker.stage is PreforkStage.TORCH or is_overdue:
             self._count_failure(worker.group.failed_starts, message)
         elif worker.stage == self.template.stage:
@@ -431,9 +488,6 @@ class Fleet:
         self.has_given_up |= not self.was_ready
 
     def _dismiss(self, worker: Worker, action: act.Retire | act.Kill) -> None:
-        has_relief = any(each.is_spare and each.is_loaded for each in worker.group.workers)
-        if worker.is_loaded and not has_relief:
-            self.latency.record_reload(worker.start_s)
         self._has_lost_a_worker = True
         self.enter(worker, WorkerState.EXITING)
         worker.group.forget_gpu_readings()
@@ -443,3 +497,8 @@ class Fleet:
 
     def note(self, event: LogEvent, worker: Worker | None = None, **fields: Any) -> None:
         self._actions.append(act.Note(event, (worker.log_fields() if worker else {}) | fields))
+
+
+def _was_crowded(details: dict[str, Any]) -> bool:
+    """Whether a start may have failed only for what was running beside it."""
+    return details.get("cause") in (wire.OUT_OF_MEMORY, wire.CROWDED) or "oom_killed" in details

@@ -3,7 +3,7 @@
 The driver says only how much of a GPU is in use. What is outside torch is that, less what each
 worker's torch had reserved at the same moment. For a busy neighbour that is not known, so a reading
 gives two bounds: at most, if the neighbour held only its weights; at least, if it was at its peak.
-The group's level moves only when a bound forces it to, so nobody is blamed for a neighbour's job.
+The group's level moves only when a bound forces it to, so nobody is blamed for a neighbour's batch.
 """
 
 from collections.abc import Sequence
@@ -109,7 +109,7 @@ def account_for_new_worker(worker: Worker, memory: Memory, now: float) -> None:
     if used_bytes := memory.gpu_total_bytes - memory.gpu_free_bytes:
         loaded = sum(each.is_loaded for each in group.workers)
         copy_bytes = used_bytes // loaded + memory.cuda_peak_bytes - memory.cuda_live_bytes
-        # The least so far, since a neighbour's leak or job makes it seem larger.
+        # The least so far, since a neighbour's leak or batch makes it seem larger.
         group.copy_bytes = min(copy_bytes, group.copy_bytes or copy_bytes)
     worker.usage.gpu.copy_bytes = group.copy_bytes
     group.outside_torch_bytes = None

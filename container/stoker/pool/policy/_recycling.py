@@ -35,7 +35,8 @@ class Gauge:
 
     def rebase(self) -> None:
         self.baseline_bytes = self.highest_bytes = self.bytes
-        self.largest_step_bytes = 0
+        # A first call's peak may never recur: cuDNN's search takes all the room that there is.
+        self.largest_step_bytes = self.largest_peak_bytes = 0
 
     def record(self, size_bytes: int, transient_bytes: int) -> None:
         self.largest_step_bytes = max(self.largest_step_bytes, size_bytes - self.highest_bytes)
@@ -83,34 +84,26 @@ class MemoryUsage:
     outside_torch_bytes: int = 0  # Its share of the GPU growth that torch does not account for.
     requests: int = 0
     requests_since_baseline: int = 0  # Those that ran to their end, and so show in the growth.
+    _recorded_requests: int = 0
     has_baseline: bool = False
     is_near_limit: bool = False  # Near a limit, and not because of garbage.
     is_overlapped: bool = False  # Its replacement's memory was allowed for in advance.
-    peak_bytes: int = 0  # Of the last job, above the baseline.
+    peak_bytes: int = 0  # Of the last batch, above the baseline.
     _resource_baselines: dict[str, int] = field(default_factory=dict)
     _growth: Reading | None = None  # Kept until something that it depends on changes.
 
     def start(self, memory: Memory, inherited_bytes: int, is_warm: bool) -> None:
         self.host.bytes, self.gpu.bytes = memory.host_bytes, memory.cuda_live_bytes
+        self.memory, self.has_baseline = memory, is_warm
         self._rebase(memory)
-        self.record(memory)
         self.host.copy_bytes = max(1, memory.host_peak_bytes - inherited_bytes)
-        if is_warm:
-            self.gpu.largest_peak_bytes = memory.cuda_peak_bytes - memory.cuda_live_bytes
-        else:  # Those peaks were the load's, which no request will repeat.
-            self.host.largest_peak_bytes = self.gpu.largest_peak_bytes = 0
-        self.has_baseline, self.peak_bytes = is_warm, 0
 
-    def record(
-        self, memory: Memory, requests: int = 0, has_succeeded: bool = False, is_stale: bool = False
-    ) -> None:
-        """A report that `is_stale` may be from before those requests."""
-        self.requests += requests
+    def record(self, memory: Memory, has_succeeded: bool = False, is_stale: bool = False) -> None:
+        """A report that `is_stale` may be from before the latest requests."""
+        requests, self._recorded_requests = self.requests - self._recorded_requests, self.requests
         # One that was cut short counts only if it kept something all the same.
         if not (is_stale or memory.ran_out) or self._has_grown_to(memory):
             self.requests_since_baseline += requests
-        if memory == self.memory and self.has_baseline:
-            return  # As after most small requests.
         self.memory, self._growth = memory, None
         self.peak_bytes = max(
             memory.host_peak_bytes - self.host.baseline_bytes,
@@ -136,13 +129,14 @@ class MemoryUsage:
         growth_bytes = max(
             each.growth_bytes for each in ([gauge] if gauge else (self.host, self.gpu))
         )
-        return round(growth_bytes / max(1, self.requests_since_baseline) / MB, 3)
+        requests = self.requests_since_baseline + self.requests - self._recorded_requests
+        return round(growth_bytes / max(1, requests) / MB, 3)
 
     def _rebase(self, memory: Memory) -> None:
         self._resource_baselines = {each.name: each.used for each in memory.resources}
         self.host.rebase()
         self.gpu.rebase()
-        self.requests_since_baseline = 0
+        self.requests_since_baseline = self.peak_bytes = 0
 
     def reading(self, settings: ModelSettings) -> Reading:
         if settings.recycle_peak_mb and self.peak_bytes >= settings.recycle_peak_mb * MB:

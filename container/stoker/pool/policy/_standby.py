@@ -12,7 +12,7 @@ from stoker.pool.policy._backoff import Backoff
 from stoker.pool.policy._state import DeviceGroup, Worker, WorkerState
 from stoker.pool.policy._template import TemplatePolicy
 
-# Of GPU memory that no job has needed, for each GPU. A standby takes a few hundred MB.
+# Of GPU memory that no batch has needed, for each GPU. A standby takes a few hundred MB.
 _AMPLE_BYTES = 6144 * MB
 _SHORT_BYTES = 1024 * MB
 _AMPLE_HOST_BYTES = 2048 * MB  # CUDA's libraries take host memory too.
@@ -121,7 +121,7 @@ class Standbys:
 
 
 def _has_room(group: DeviceGroup, gpu_bytes: int, host_bytes: int) -> bool:
-    """Beyond what every worker would need for the largest job so far. Growth is left out, since
+    """Beyond what every worker would need for the largest batch so far. Growth is left out, since
     it ends in a recycle, which is when a standby is wanted."""
     usages = [each.usage for each in group.workers if each.is_loaded]
     if len(usages) < max(1, len(group.workers)):

@@ -1,24 +1,26 @@
-"""What the scheduler knows: requests, jobs, workers and devices. Times are monotonic."""
+"""What the scheduler knows: requests, workers and devices. Times are monotonic."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import StrEnum
 from math import inf
-from typing import Any
+from typing import Any, Protocol
 
-from stoker.common import WorkerStatus, to_mb
-from stoker.ipc import PreforkStage
+from stoker.common import Failure, WorkerStatus, to_mb
+from stoker.ipc import CheckKind, PreforkStage
 from stoker.pool.policy._placement import Placement
 from stoker.pool.policy._recycling import MemoryUsage
+
+STREAM_LIMIT_S = 480.0
 
 
 class WorkerState(StrEnum):
     LOADING = "loading"
     IDLE = "idle"
     BUSY = "busy"
-    CHECKING = "checking"  # Running a health check, or cleaning up after a job.
-    INTERRUPTED = "interrupted"
+    CHECKING = "checking"  # Running a health check, or cleaning up after a batch.
+    INTERRUPTED = "interrupted"  # Nobody waits for its work, which is running on or being stopped.
     EXITING = "exiting"  # Until its whole process tree has gone: only then is its memory free.
 
 
@@ -27,9 +29,9 @@ _LOADING, _IDLE, _BUSY, _CHECKING, _INTERRUPTED, _EXITING = WorkerState
 TRANSITIONS = {
     _LOADING: {_IDLE},
     _IDLE: {_BUSY, _CHECKING},
-    _BUSY: {_CHECKING, _INTERRUPTED, _IDLE},  # The last if the handler gave no reply.
+    _BUSY: {_CHECKING, _INTERRUPTED, _IDLE},
     _CHECKING: {_IDLE, _CHECKING},  # A check may show that a cleanup is due.
-    _INTERRUPTED: {_INTERRUPTED, _CHECKING, _IDLE},  # The first when its job has stopped.
+    _INTERRUPTED: {_BUSY, _CHECKING, _IDLE},
     _EXITING: set(),
 }
 ABLE_TO_SERVE = frozenset((_IDLE, _BUSY, _CHECKING))
@@ -39,52 +41,49 @@ ABLE_TO_SERVE = frozenset((_IDLE, _BUSY, _CHECKING))
 class Request:
     id: str
     arrived_at: float
-    deadline_s: float
-    deadline_at: float = field(init=False)
-    started_at: float | None = None
-    worker: Worker | None = None
-    may_be_refused: bool = False
-    was_requeued: bool = False
+    deadline_at: float
+    deadline_s: float  # The longest that it may run, or that its stream may go without a chunk.
+    body_bytes: int = 0
+    queued_at: float = 0.0
+    worker: Worker | None = None  # The one that it has been sent to.
+    started_at: float | None = None  # Once the front has seen that it has begun.
+    is_awaited: bool = True  # Until its caller has been given its end.
     is_streaming: bool = False
-    lost_jobs: int = 0  # Those that crashed or hung with it in them. After one, it runs alone.
-    fingerprint: int | None = None  # Of its body.
+    paused_at: float = inf  # When its stream began to wait for its reader.
+    was_requeued: bool = False
+    is_suspect: bool = False  # It was in a batch that crashed, so it runs alone.
 
-    def __post_init__(self) -> None:
-        self.set_deadline(self.deadline_s)
+    def shorten(self, limit_s: float) -> None:
+        """A caller may shorten its deadline, but not lengthen it."""
+        self.deadline_at = min(self.deadline_at, self.arrived_at + limit_s)
+        self.deadline_s = min(self.deadline_s, limit_s)
 
-    def set_deadline(self, deadline_s: float) -> None:
-        self.deadline_s, self.deadline_at = deadline_s, self.arrived_at + deadline_s
+    def timeout(self) -> Failure:
+        limit = f"The deadline of {self.deadline_s:g} s passed"
+        if self.is_streaming:
+            message = f"{limit} between chunks, or the stream ran for over {STREAM_LIMIT_S:g} s."
+            hint = "Yield chunks more often, or raise deadline_s."
+        elif self.started_at is not None:
+            message = f"{limit} while the handler was running."
+            hint = "Speed up the line in `where`, or raise deadline_s on an asynchronous endpoint."
+        else:
+            limit_s = self.deadline_at - self.arrived_at
+            message = f"The deadline of {limit_s:g} s passed before a worker was free."
+            hint = "Add workers or instances, or send fewer requests at once."
+        return Failure("deadline_exceeded", message, {"hint": hint})
 
 
-@dataclass(slots=True, eq=False)
-class Job:
-    """The requests that a worker runs together."""
+class Inboxes(Protocol):
+    """What the scheduler must ask of a worker and be answered at once, as it is by the clock."""
 
-    id: int
-    started_at: float
-    members: list[Request] = field(default_factory=list)
-    unfinished: set[Request] = field(default_factory=set)  # The worker has not ended these.
-    awaited: set[Request] = field(default_factory=set)  # Of those, the ones that have a caller.
-    finish_by: float = -inf  # How long abandoned members may run on.
-    first_answer_at: float | None = None
-    progressed_at: float = -inf  # When a stream last gave a chunk, or was resumed.
-    first_loss_at: float = inf  # When a member was first cancelled.
-    # What its callers got.
-    has_succeeded: bool = False
-    has_streamed: bool = False
-    has_failed: bool = False  # A 5xx.
-    has_refused: bool = False  # A 4xx.
-    has_timed_out: bool = False
-    # How its interruption went.
-    runs_on_because: str | None = None
-    was_stopped: bool = False
+    def began_at(self, request: Any) -> float | None:
+        """For a request that has been sent to a worker."""
 
-    def add(self, requests: list[Request], worker: Worker, now: float) -> None:
-        for request in requests:
-            request.worker, request.started_at = worker, now
-        self.members += requests
-        self.unfinished.update(requests)
-        self.awaited.update(requests)
+    def take_back(self, worker: Worker, requests: list[Any]) -> list[Any]:
+        """Those of them that the worker has not begun, and now never will."""
+
+    def must_finish(self, worker: Worker) -> bool:
+        """Whether stopping its work would lose state or leave half a file."""
 
 
 @dataclass(slots=True, eq=False)
@@ -96,10 +95,11 @@ class DeviceGroup:
     failed_starts: FailedStarts = field(default_factory=lambda: FailedStarts())
     lost: str | None = None
     standby: Worker | None = None  # It is not among the workers.
-    largest_peak_bytes: int = 0  # Of any job that has fitted its GPUs.
+    largest_peak_bytes: int = 0  # Of any batch that has fitted its GPUs.
     copy_bytes: int = 0  # The GPU memory that it takes to start a worker.
     outside_torch_bytes: int | None = None  # GPU memory that no worker's torch accounts for.
-    is_level_exact: bool = False  # If not, that is too high, and a fall in it is no worker's doing.
+    # False while `outside_torch_bytes` may be an overestimate. A drop then only corrects it.
+    is_level_exact: bool = False
     # Lower bounds on it, from which the peaks of these busy workers have still to be taken.
     open_readings: dict[frozenset[Worker], float] = field(default_factory=dict)
 
@@ -122,20 +122,28 @@ class Worker:
     pid: int | None = None  # Once it has been forked.
     is_spare: bool = True  # Until it is given a place.
     is_standby: bool = False  # Then it is only ever LOADING, IDLE or EXITING.
-    job: Job | None = None
+    requests: dict[Request, None] = field(default_factory=dict)  # Sent and not ended, in order.
+    progressed_at: float = 0.0  # When it last became busy, or ended a request.
+    has_lost_a_caller: bool = False  # One of its requests may be cancelled.
+    interrupt_at: float = inf
+    insist_at: float = inf  # When even work that must finish is interrupted.
     batch_size: int = 1
     start_s: float = 0.0
+    device_s: float = 0.0  # The part of its start that a standby would save.
     ready_at: float = inf
-    worked_at: float = inf  # When its last job ended.
+    worked_at: float = inf  # When it last ended a request.
     check_at: float = inf
+    check: CheckKind | None = None  # The one that it is running. None after a batch.
     has_succeeded: bool = False
     has_succeeded_since_check: bool = False
     has_answered_a_caller: bool = False  # Not just finished work that nobody waited for.
-    failures: float = 0.0  # Jobs in a row that failed. An abandoned one counts in part.
+    has_finished_a_long_call: bool = False
+    worst_status: int = 0  # That its present batch has given a caller.
+    failures: int = 0  # Batches in a row that failed.
     is_warm: bool = False  # It has warm-up samples.
-    is_replaying: bool = False  # Its present check is a sample.
     is_replacement: bool = False
     is_condemned: bool = False  # Its failures have cost its template.
+    is_doubted: bool = False  # It keeps failing, but stays until its replacement has loaded.
     is_outdated: bool = False  # Its deferred load is no longer trusted.
     template_number: int = 0
     fork_s: float | None = None
@@ -149,7 +157,7 @@ class Worker:
     @property
     def is_at_rest(self) -> bool:
         """Nothing is due for it before its next health check."""
-        is_pending = self.usage.is_near_limit or self.usage.memory.holds_cache
+        is_pending = self.is_doubted or self.usage.is_near_limit or self.usage.memory.holds_cache
         return self.state is WorkerState.IDLE and not is_pending
 
     def log_fields(self) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """When to start the template, and how deep it may load. No I/O."""
 
-from collections import deque
 from collections.abc import Callable
 from math import inf
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from stoker.common import LogEvent, to_ms
 from stoker.ipc import PreforkStage
 from stoker.pool.policy import _actions as act
 from stoker.pool.policy._backoff import Backoff
-from stoker.pool.policy._state import FailedStarts, Request
+from stoker.pool.policy._state import FailedStarts
 
 _STAGE_BY_SETTING = {
     "auto": PreforkStage.MODEL,
@@ -41,19 +40,16 @@ class TemplatePolicy:
         self.overdue_at = inf
         self.started_at = 0.0
         self.number = 0  # How many have been started.
-        self._has_answered = False
+        self.has_answered = False
         self._lost_forks = 0
         self._renewals = Backoff(60.0, _HOUR_S)
         # A stage and its reason, given up because of requests that may have been bad themselves.
         self._given_up: tuple[PreforkStage, Limit] | None = None
-        self._retry_at = -inf
         self._retries = Backoff(60.0, 24 * _HOUR_S)
-        self._failed_fingerprints: deque[int | None] = deque(maxlen=64)
-
-    @property
-    def is_on_trial(self) -> bool:
-        """While it is, requests need fingerprints."""
-        return not self._has_answered or self._given_up is not None
+        self.fits_twice = True
+        # The stage and limit of a template that is only in doubt. It stays until a worker of its
+        # successor is ready, since the model may no longer be there to load.
+        self._reserve: tuple[PreforkStage, Limit] | None = None
 
     def start_if_due(self, limit_s: float) -> None:
         now = self._clock()
@@ -72,9 +68,32 @@ class TemplatePolicy:
         fields |= self.limit._asdict()
         self._actions.append(act.Note(LogEvent.PRELOADED, fields))
 
-    def fall_back(self, stage: PreforkStage, limit: Limit) -> None:
+    def fall_back(self, stage: PreforkStage, limit: Limit, *, is_certain: bool = True) -> None:
+        self._let_go(is_certain=is_certain)
         self.stage, self.limit = stage, limit
-        self._has_answered, self._lost_forks = False, 0
+        self.has_answered, self._lost_forks = False, 0
+
+    def restore_reserve(self) -> bool:
+        """Go back to the template that was in doubt. False if none is kept."""
+        if not self._reserve:
+            return False
+        self.discard()
+        (self.stage, self.limit), self._reserve, self._given_up = self._reserve, None, None
+        self.is_running = self.is_ready = self.has_answered = True
+        self.number += 1
+        self._actions.append(act.EndReserve(is_restored=True))
+        return True
+
+    def discard_reserve(self) -> bool:
+        if had_one := self._reserve is not None:
+            self._reserve = None
+            self._actions.append(act.EndReserve(is_restored=False))
+        return had_one
+
+    def _let_go(self, *, is_certain: bool) -> None:
+        if self.is_ready and self.fits_twice and not (is_certain or self._reserve):
+            self._reserve, self.is_running = (self.stage, self.limit), False
+            self._actions.append(act.ReserveTemplate())
         self.discard()
 
     def stop_deferring(self, reason: str) -> None:
@@ -88,46 +107,36 @@ class TemplatePolicy:
         self.is_running = self.is_ready = False
         self.overdue_at = inf
 
-    def renew(self, message: str) -> bool:
+    def renew(self, message: str, *, is_certain: bool) -> bool:
         """Fresh workers fail alike, so load again what they inherit. False if that is not done."""
         has_user_code = self.is_ready and self.stage is not PreforkStage.TORCH
         if not (has_user_code and self._renewals.take(self._clock())):
             return False
         self._actions.append(act.Note(LogEvent.TEMPLATE_RECYCLED, {"message": message}))
-        if self._has_answered:
-            self.discard()
+        if self.has_answered:
+            self._let_go(is_certain=is_certain)
         else:
             self._drop_a_stage(f"no fork of the {self.stage} stage answered", is_certain=False)
         return True
 
-    def fork_answered(self, stage: PreforkStage, request: Request | None = None) -> None:
-        self._has_answered |= stage == self.stage
-        if self._given_up and request and request.fingerprint in self._failed_fingerprints:
-            # The very request that failed in a deeper fork works here, so the fork was to blame.
-            self._retry_at = self._clock() + _HOUR_S
-
-    def fork_failed(self, requests: list[Request]) -> None:
-        if not self._has_answered:
-            self._failed_fingerprints += (each.fingerprint for each in requests)
-
-    def fork_lost(self, stage: PreforkStage, *, had_job: bool) -> None:
+    def fork_lost(self, stage: PreforkStage, *, had_work: bool) -> None:
         """The last net, for whatever the template's own inspection cannot see."""
-        if stage != self.stage or stage is PreforkStage.TORCH or self._has_answered:
+        if stage != self.stage or stage is PreforkStage.TORCH or self.has_answered:
             return
         self._lost_forks += 1
         if self._lost_forks >= _LOST_FORKS_THAT_CONDEMN:
             reason = f"two forks of the {stage} stage were lost before any had answered"
-            self._drop_a_stage(reason, is_certain=not had_job)
+            self._drop_a_stage(reason, is_certain=not had_work)
 
     def retry_given_up_stage(self) -> None:
         """Once requests are succeeding, find out whether it was only bad ones that failed."""
-        now = self._clock()
-        is_due = self._has_answered and self.is_ready and now >= self._retry_at
-        if self._given_up and is_due and self._retries.take(now):
+        is_due = self.has_answered and self.is_ready and not self._reserve
+        if self._given_up and is_due and self._retries.take(self._clock()):
             self.fall_back(*self._given_up)
             self._given_up = None
-            self._failed_fingerprints.clear()
 
     def _drop_a_stage(self, reason: str, *, is_certain: bool) -> None:
         self._given_up = None if is_certain else self._given_up or (self.stage, self.limit)
-        self.fall_back(PreforkStage(self.stage - 1), Limit("forks_failed", reason))
+        self.fall_back(
+            PreforkStage(self.stage - 1), Limit("forks_failed", reason), is_certain=is_certain
+        )

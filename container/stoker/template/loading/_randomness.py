@@ -26,6 +26,8 @@ class Randomness:
         self._numpy_entropy: set[int] = set()
         self._numpy_unseeded: list[Any] = []
         self._is_numpy_global_seeded = False
+        # States that were read from an unseeded generator. Restoring one seeds nothing.
+        self._unseeded_states: set[int] = set()
         self._torch_mark = secrets.randbits(63)  # Seeding erases it.
         # Only the CPU's. A GPU's generator is made after the fork, with a seed of its own.
         torch.default_generator.manual_seed(self._torch_mark)
@@ -67,6 +69,8 @@ class Randomness:
     def _watch_python(self) -> None:
         # Python reseeds the global one after a fork, through the method as it was before this.
         unseeded, seed, setstate = self._python_unseeded, random.Random.seed, random.Random.setstate
+        getstate, unseeded_states = random.Random.getstate, self._unseeded_states
+        python_global = self._python_global
 
         @wraps(seed)
         def noting_seed(self: random.Random, a: Any = None, version: int = 2) -> None:
@@ -75,17 +79,26 @@ class Randomness:
                 unseeded[id(self)] = self
             seed(self, a, version)
 
+        @wraps(getstate)
+        def noting_getstate(self: random.Random) -> Any:
+            state = getstate(self)
+            if self is python_global and id(self) in unseeded:
+                unseeded_states.add(hash(state))
+            return state
+
         @wraps(setstate)
         def noting_setstate(self: random.Random, state: Any) -> None:
-            unseeded.pop(id(self), None)  # A copy, or one that was unpickled.
+            unseeded.pop(id(self), None)
             setstate(self, state)
+            if self is python_global and hash(getstate(self)) in unseeded_states:
+                unseeded[id(self)] = self
 
-        random.Random.seed = noting_seed  # type: ignore[method-assign]
-        random.Random.setstate = noting_setstate  # type: ignore[method-assign]
-        random.seed = self._python_global.seed
+        for method in (noting_seed, noting_getstate, noting_setstate):
+            setattr(random.Random, method.__name__, method)
+            setattr(random, method.__name__, getattr(python_global, method.__name__))
 
     def _watch_numpy(self) -> None:
-        seed_global = np.random.seed
+        seed_global, get_state, set_state = np.random.seed, np.random.get_state, np.random.set_state
 
         def noting_randbits(bits: int) -> int:
             entropy = secrets.randbits(bits)
@@ -96,13 +109,25 @@ class Randomness:
             self._is_numpy_global_seeded = seed is not None
             seed_global(seed)
 
+        def noting_get_state(legacy: Any = True) -> Any:
+            if not self._is_numpy_global_seeded:
+                self._unseeded_states.add(hash(pickle.dumps(get_state(legacy=False))))
+            return get_state(legacy=legacy)
+
+        def noting_set_state(state: Any) -> None:
+            set_state(state)
+            now = hash(pickle.dumps(get_state(legacy=False)))
+            self._is_numpy_global_seeded = now not in self._unseeded_states
+
         # A private name. If it moves, unseeded generators cost a stage, and nothing worse.
         if module := getattr(np.random, "bit_generator", None):
             module.randbits = noting_randbits
         np.random.SeedSequence()  # The first entry in our record, if the name is right.
-        # So that it can still be pickled, as a pool's initializer.
-        noting_seed.__module__, noting_seed.__qualname__ = "numpy.random", "seed"
-        np.random.seed = noting_seed
+        for function in (noting_seed, noting_get_state, noting_set_state):
+            # So that it can still be pickled, as a pool's initializer.
+            name = function.__name__.removeprefix("noting_")
+            function.__module__, function.__qualname__ = "numpy.random", name
+            setattr(np.random, name, function)
 
 
 def _find_generators() -> list[Any]:

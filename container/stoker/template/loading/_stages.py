@@ -68,8 +68,10 @@ class StagedLoad:
             with after_fork.loading(), deferral.step() if deferral else nullcontext():
                 loader.load(stage)
             taint = inspector.find_taint()
-            if not taint and (generator := after_fork.randomness.inspect()):
-                taint = Taint(generator)
+            if not taint:
+                what = after_fork.load_files.inspect(self._safe_stage)
+                what = what or after_fork.randomness.inspect()
+                taint = Taint(what) if what else None
             if taint:
                 reason = f"{_ACTIVITIES[stage]} {taint.what}"
                 return wire.Tainted(self._safe_stage, reason, taint.cause, taint.is_exclusive)

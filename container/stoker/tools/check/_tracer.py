@@ -39,7 +39,7 @@ def answer_sample(loader: Loader, sample: Sample) -> bytes:
     assert loader.handler
     headers = {name.upper(): value for name, value in sample.headers.items()}
     request = HandlerRequest(os.urandom(8).hex(), bytearray(sample.body), headers)
-    return whole_answer(Batcher(loader.handler, loader.context), loader.context, request)
+    return whole_answer(Batcher(loader.handler, loader.context), request)
 
 
 def users_objects(loader: Loader) -> dict[str, object]:

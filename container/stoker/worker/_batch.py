@@ -1,12 +1,11 @@
-"""Running one job: a request or a batch, answered whole or as streams."""
+"""Running one batch, which may be of one request, answered whole or as streams."""
 
-import time
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
-from stoker.common import STATUS_BY_CODE
 from stoker.ipc import Fault, SharedState, wire
 from stoker.worker._device import Device
 from stoker.worker._failures import (
@@ -17,8 +16,7 @@ from stoker.worker._failures import (
     out_of_memory_evidence,
     without_payload,
 )
-from stoker.worker._interruption import Interrupter
-from stoker.worker._leftovers import Snapshot
+from stoker.worker._inbox import Inbox
 from stoker.worker._memory import Meter
 from stoker.worker._out_of_memory import (
     Shortage,
@@ -29,7 +27,6 @@ from stoker.worker._out_of_memory import (
 from stoker.worker._replies import Replies
 from stoker.worker._stream import Stream
 from stoker_handler._batching import Batcher
-from stoker_handler._context import Context
 from stoker_handler._errors import Cancelled, RequestError
 from stoker_handler._media_types import GZIP_MAGIC
 from stoker_handler._protocol import HandlerRequest
@@ -38,122 +35,137 @@ from stoker_handler._remedies import remedy_for
 
 @dataclass(slots=True)
 class Outcome:
-    """What a job means for its worker."""
+    """What a batch means for its worker."""
 
     has_succeeded: bool = False
+    needs_the_front: bool = False  # It has something to judge before more work begins.
+    gave_up: bool = False  # The handler may have stopped early, at a place of its own choosing.
     shortage: Shortage | None = None  # If it ran out of memory.
     ran_out_on_gpu: bool = False
     fault: Fault | None = None
 
 
 @dataclass
-class JobRunner:
+class BatchRunner:
     batcher: Batcher
-    context: Context
+    inbox: Inbox | None  # If the handler takes batches.
     device: Device
     shared: SharedState
-    interrupter: Interrupter
     replies: Replies
     meter: Meter
+    is_writing: Callable[[], bool]
     was_deferred: bool
+    _streams: deque[Stream] = field(default_factory=deque)
 
-    def run(self, requests: list[HandlerRequest], snapshot: Snapshot) -> Outcome:
-        """Answer every request, unless the job is interrupted."""
-        self.interrupter.begin_job()
-        self._outcome = Outcome()
-        self._streams: deque[Stream] = deque()
-        self.replies.begin(requests)
+    def run(self, first: HandlerRequest) -> Outcome:
+        """End every request. The last of the replies wait for `send_replies`."""
+        batch, replies, began_at = [first], self.replies, monotonic()
+        self._outcome = outcome = Outcome()
+        self.shared.clear_steps()
+        replies.begin(batch)
+        replies.interrupter.begin_batch()
+        self._batch = batch
         try:
-            self._answer(requests)
+            self._answer(
+                batch, self.inbox.fill(batch, replies.interrupter.hold) if self.inbox else batch
+            )
             while self._streams:
-                self.replies.flush()
+                self.send_replies(is_running=True)
                 self._advance_streams()
         except Cancelled:
             while self._streams:
                 self._streams.popleft().close()
-        if self.shared.should_interrupt() or all(map(self.replies.is_cancelled, requests)):
-            self.replies.cancelled_tasks.update(snapshot.running_tasks().values())
-        # A handler that gave up by itself can leave its answer with a helper, just as we would.
-        if self.replies.may_stop_early and any(map(self._is_unwanted, requests)):
-            self.interrupter.was_cut_short = True
-        if not self.shared.should_interrupt():
-            for request in list(self.replies.unanswered):
-                self.replies.fail(
-                    request, 500, "handler_error", "The handler raised Cancelled.", {}
-                )
         self.shared.enter_step(None)
-        self.replies.end()
-        return self._outcome
+        for request in batch:
+            if not request.is_over and not self._drop_if_cancelled(request):
+                replies.fail(request, 500, "handler_error", "The handler raised Cancelled.", {})
+            if request.was_cancelled or (
+                replies.may_stop_early and monotonic() >= request.deadline_at
+            ):
+                outcome.needs_the_front = True
+                outcome.gave_up |= replies.may_stop_early
+            request.body, request.body_as_sent = bytearray(), b""  # They would count as growth.
+        if self.inbox:
+            self.inbox.note_batch(len(batch), monotonic() - began_at)
+        return outcome
 
-    def _is_unwanted(self, request: HandlerRequest) -> bool:
-        return self.replies.is_cancelled(request) or time.monotonic() >= request.deadline_at
+    def send_replies(self, *, is_running: bool = False, pauses: bool = False) -> None:
+        def describe_batch() -> wire.End:
+            end = wire.End(self.replies.work_s, self.shared.stages_ms(), len(self._batch), pauses)
+            self.meter.describe(end, is_running=is_running)
+            return end
 
-    def _answer(self, requests: Sequence[HandlerRequest]) -> None:
-        failed, ran_out_of_memory = self._try(requests)
-        self.replies.admits_latecomers = False
+        self.replies.flush(describe_batch)
+
+    def _answer(self, batch: Sequence[HandlerRequest], arriving: Iterable[HandlerRequest]) -> None:
+        """`batch` is whole once `arriving` has given all of it."""
+        failed, ran_out_of_memory = self._try(batch, arriving)
         # Out here the exception is gone, and with it the tensors of the failed attempt.
         if ran_out_of_memory:
             self.meter.clean_up()
-        for request in failed:
-            request.start_over()
-        if failed:
-            self._answer_in_halves(failed)
+        if not failed:
+            return
+        middle = len(failed) // 2
+        for half in (failed[:middle], failed[middle:]):
+            if wanted := [request for request in half if not self._drop_if_cancelled(request)]:
+                self.send_replies(is_running=True)  # They must not be lost if this half crashes.
+                for request in wanted:
+                    request.start_over()
+                self._answer(wanted, wanted)
 
-    def _try(self, requests: Sequence[HandlerRequest]) -> tuple[list[HandlerRequest], bool]:
+    def _try(
+        self, batch: Sequence[HandlerRequest], arriving: Iterable[HandlerRequest]
+    ) -> tuple[list[HandlerRequest], bool]:
         """Those that may have failed only for being in a batch, and whether memory ran out."""
+        interrupter = self.replies.interrupter
         try:
-            results = self.interrupter.run(self.batcher.answer, requests)
+            results = interrupter.run(self.batcher.answer, arriving)
         except Cancelled:
             raise
         except BaseException as error:
-            failed = [each for each in requests if self._may_retry(each, requests)]
-            for request in requests:
+            failed = [each for each in batch if self._may_retry(each, batch)]
+            for request in batch:
                 if request not in failed:
                     self._fail(request, error)
             if failed:
-                self.replies.note_split(len(requests), describe(error))
+                self.replies.note_split(len(batch), describe(error))
             return failed, bool(failed and find_out_of_memory(error))
         failed = []
-        for request, result in zip(requests, results, strict=True):
+        for request, result in zip(batch, results, strict=True):
             if isinstance(result, bytes | bytearray):
                 self._finish(request, result)
             elif not isinstance(result, Exception):
-                self._streams.append(Stream(request, result, self.context, self.interrupter))
-            elif find_out_of_memory(result) and self._may_retry(request, requests):
+                self._streams.append(Stream(request, result, interrupter))
+            elif find_out_of_memory(result) and self._may_retry(request, batch):
                 if not failed:
-                    self.replies.note_split(len(requests), describe(result))
+                    self.replies.note_split(len(batch), describe(result))
                 failed.append(request)
             else:
                 self._fail(request, result, function_that_raised(result))
         return failed, bool(failed)
 
     def _may_retry(self, request: HandlerRequest, batch: Sequence[HandlerRequest]) -> bool:
-        return len(batch) > 1 and not (self.replies.has_begun(request) or self._is_device_broken())
-
-    def _answer_in_halves(self, requests: Sequence[HandlerRequest]) -> None:
-        middle = len(requests) // 2
-        for half in (requests[:middle], requests[middle:]):
-            if wanted := [request for request in half if not self._drop_if_cancelled(request)]:
-                self.replies.flush()  # What is answered must not be lost if this half crashes.
-                self._answer(wanted)
+        return len(batch) > 1 and not (request.is_streaming or self._is_device_broken())
 
     def _advance_streams(self) -> None:
         """Take one chunk from the stream whose turn it is."""
         stream = self._streams[0]
         request = stream.request
-        if self.replies.is_paused(request):
+        if self.replies.is_ahead(request):
             self.replies.await_reader([each.request for each in self._streams])
             self._streams.rotate(-1)
             return
         try:
-            # The last one is left to the interruption, so that on_cancel applies to it.
-            may_drop = len(self._streams) > 1 and not stream.shields
-            if not (may_drop and self._drop_if_cancelled(request)):
-                if (chunk := stream.next_chunk()) is not None:
-                    self.replies.send_now(request, chunk)
-                    self._streams.rotate(-1)
-                    return
+            # Only a chunk that nobody wants ends it, since a caller may leave at the last one.
+            if (chunk := stream.next_chunk()) is None:
                 self._finish(request, b"")
+            elif self.replies.is_cancelled(request) and not (stream.shields or self.is_writing()):
+                stream.close()
+                self.replies.drop(request)
+            else:
+                self.replies.send_now(request, chunk)
+                self._streams.rotate(-1)
+                return
         except Cancelled:
             raise
         except BaseException as error:
@@ -161,20 +173,19 @@ class JobRunner:
         self._streams.popleft().close()
 
     def _drop_if_cancelled(self, request: HandlerRequest) -> bool:
-        """End a request that has no caller, as neither a success nor an error."""
         if is_cancelled := self.replies.is_cancelled(request):
-            request.status, request.reply_headers = STATUS_BY_CODE["cancelled"], {}
-            self.replies.finish(request, b"")
+            self.replies.drop(request)
         return is_cancelled
 
     def _finish(self, request: HandlerRequest, body: bytes | bytearray) -> None:
-        if len(body) >= wire.SMALL_BYTES:  # It is sent, and logged, before the job is measured.
-            self.shared.note_peaks(*self.meter.peaks_so_far_bytes())
         try:
             self.replies.finish(request, body)
-            self._outcome.has_succeeded |= request.status < 400
         except ValueError as error:
             self._fail(request, error)
+        else:
+            self._outcome.has_succeeded |= request.status < 400 and not request.saw_cancellation
+            # The front may have no room for another such reply.
+            self._outcome.needs_the_front |= len(body) > wire.PIECE_BYTES
 
     def _fail(
         self, request: HandlerRequest, error: BaseException, stage: str | None = None
@@ -201,6 +212,7 @@ class JobRunner:
             status, code = 500, "handler_error"
             message = f"{stage or 'The handler'} raised {describe(error)}"
             details["hint"] = remedy_for(error)
+        self._outcome.needs_the_front = True
         self.replies.fail(request, status, code, message, details)
 
     def _explain_out_of_memory(self, message: str) -> dict[str, Any]:

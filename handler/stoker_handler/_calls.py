@@ -1,0 +1,89 @@
+"""Which requests a piece of the handler's code is working for, on any of its threads."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import wraps
+from threading import Thread, current_thread
+from typing import Any
+
+from stoker_handler._protocol import HandlerRequest
+
+_running: "ContextVar[Call | None]" = ContextVar("stoker_call", default=None)
+
+
+class Call:
+    """A call of a handler function, for one request or a batch. Enter it while that runs."""
+
+    __slots__ = ("_token", "assigned", "requests")
+
+    def __init__(self, requests: Sequence[HandlerRequest]) -> None:
+        self.requests = requests
+        self.assigned: dict[str, Any] = {}  # What the handler has put in place of a member.
+
+    def __enter__(self) -> "Call":
+        self._token = _running.set(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _running.reset(self._token)
+
+    @property
+    def is_over(self) -> bool:
+        return all(request.is_over for request in self.requests)
+
+
+def call_that_started(thread: Thread) -> Call | None:
+    """For a pool's thread, the call that submitted its present task."""
+    return getattr(thread, "_stoker_call", None)
+
+
+def current_call(given: Call | None = None) -> Call | None:
+    """The call that this thread works for. `given` is that of the context which it is asking.
+
+    A handler may have stored that context during an earlier request, so a call in progress comes
+    first. A thread that outlives the call which started it may by now be working for any other,
+    so it has no call but the one whose context it holds.
+    """
+    if running := _running.get():
+        return running
+    if given and not given.is_over:
+        return given
+    starter = call_that_started(current_thread())
+    return starter if starter and not starter.is_over else given
+
+
+def current_request_id() -> str | None:
+    """None where there is no request, or more than one."""
+    call = current_call()
+    return call.requests[0].id if call and len(call.requests) == 1 else None
+
+
+def hand_calls_to_threads() -> None:
+    """Have each new thread and pool task remember its call. A ContextVar reaches neither."""
+    start = Thread.start
+    submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
+
+    @wraps(start)
+    def starting(thread: Thread) -> None:
+        vars(thread)["_stoker_call"] = _running.get() or call_that_started(current_thread())
+        start(thread)
+
+    @wraps(submit)
+    def submitting(
+        pool: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Future[Any]:
+        call = _running.get() or call_that_started(current_thread())
+
+        def task() -> Any:
+            thread = vars(current_thread())
+            thread["_stoker_call"] = call
+            try:
+                return function(*args, **kwargs)
+            finally:
+                thread["_stoker_call"] = None
+
+        return submit(pool, task)
+
+    Thread.start = starting  # type: ignore[assignment, method-assign]
+    ThreadPoolExecutor.submit = submitting  # type: ignore[method-assign]
