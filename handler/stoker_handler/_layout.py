@@ -3,30 +3,28 @@
 import difflib
 import json
 import os
-import re
-from codecs import BOM_UTF8
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from stoker_handler._errors import HandlerNotFound, LoadError
+from stoker_handler._outline import Outline, outline_of
 
 MANIFEST = "MAR-INF/MANIFEST.json"
 _MANIFEST_NAMES = ("handler", "serializedFile", "modelFile", "configFile", "requirementsFile")
 _DEFAULT_PROGRAM = "inference.py"
-_HANDLER_SOURCE = re.compile(
-    rb"^(def (model|input|predict|output|transform)_fn\("
-    rb"|[ \t]*def handle\(|from ts\.torch_handler)",
-    re.MULTILINE,
-)
-# Those of Inference Endpoints, Triton, Cog, LitServe and KServe.
-_OTHER_HANDLER_SOURCE = re.compile(
-    rb"class (EndpointHandler|PreTrainedPipeline|TritonPythonModel)\b"
-    rb"|class \w+\((BasePredictor|(\w+\.)?LitAPI|kserve\.Model)\)"
-)
-# The second is the older form.
-ENDPOINT_CLASSES = {"handler.py": "EndpointHandler", "pipeline.py": "PreTrainedPipeline"}
+SHARED_CODE_VARIABLE = "SHARED_BY_STOKER"  # The store whose code/ serves models that have none.
+# A script that imports one of these could not have started on AWS's PyTorch image.
+HUGGING_FACE_SERVER = {"sagemaker_huggingface_inference_toolkit", "mms"}
+_SCRIPT_FUNCTIONS = {
+    f"{prefix}{step}_fn"
+    for prefix in ("", "default_")  # The second are methods of the toolkits' own handlers.
+    for step in ("model", "input", "predict", "batch_predict", "output", "transform")
+}
+_ENDPOINT_CLASS, _OLDER_ENDPOINT_CLASS = "EndpointHandler", "PreTrainedPipeline"
+_OTHER_CLASSES = {_ENDPOINT_CLASS, _OLDER_ENDPOINT_CLASS, "TritonPythonModel"}
+_OTHER_BASES = ("BasePredictor", "LitAPI", "kserve.Model")  # Cog's, LitServe's and KServe's.
 _SEARCH_DEPTH = 4
 _SEARCH_LIMIT_FILES = 5000
 _LISTED_FILES = 30
@@ -120,41 +118,87 @@ def script_places() -> list[str]:
     return [name] if Path(name).is_absolute() else [f"code/{name}", name]
 
 
+def sharing_store() -> Path | None:
+    return Path(store) if (store := os.environ.get(SHARED_CODE_VARIABLE)) else None
+
+
+def endpoint_class_in(path: Path) -> str:
+    is_older = path.name == "pipeline.py" and path.name != _endpoint_file()
+    return _OLDER_ENDPOINT_CLASS if is_older else _ENDPOINT_CLASS
+
+
 def find_endpoint_handler(folder: Path, dialect: str = "auto") -> Path | None:
     """The handler of Hugging Face Inference Endpoints, if it is the one to serve with."""
-    has_script = find_script(folder) or os.environ.get("SAGEMAKER_PROGRAM", "").strip()
-    if dialect != "endpoints" and (dialect != "auto" or has_script):
-        return None
-    for name, kind in ENDPOINT_CLASSES.items():
+    if dialect == "endpoints" or (dialect == "auto" and not _has_serving_script(folder)):
+        return _endpoint_handler_in(folder)
+    return None
+
+
+def refuse_two_handlers(folder: Path) -> None:
+    """Each server would have run its own, unless the script is only a wrapper."""
+    script, other = find_script(folder), _endpoint_handler_in(folder)
+    if script and other and not _is_script_named() and other.stem not in outline_of(script).imports:
+        raise LoadError(
+            f"Both {script} and {other} could serve the model. Set the dialect (STOKER_DIALECT) to "
+            "pytorch or huggingface for the first, or to endpoints for the second."
+        )
+
+
+def _is_script_named() -> bool:
+    return bool(os.environ.get("SAGEMAKER_PROGRAM", "").strip())
+
+
+def _has_serving_script(folder: Path) -> bool:
+    """A file of the script's name may hold only another handler's helpers."""
+    outline = outline_of(find_script(folder))
+    return _is_script_named() or outline.is_broken or bool(outline.bound & _SCRIPT_FUNCTIONS)
+
+
+def _endpoint_handler_in(folder: Path) -> Path | None:
+    for name in (_endpoint_file(), "pipeline.py"):
         for path in (folder / name, folder / "code" / name):
-            if _holds(path, re.compile(rf"\b{kind}\b".encode())):
+            outline = outline_of(path)
+            # Importing a broken one tells the user what is wrong with it.
+            if endpoint_class_in(path) in outline.bound or (
+                outline.is_broken and name != "pipeline.py"
+            ):
                 return path
     return None
 
 
-def find_other_handlers(folder: Path, used: Path | None) -> list[Path]:
-    """Files that look like handlers, other than the one in use and those that it names."""
-    if used:  # Deeper folders are then likely to hold libraries.
-        files = sorted([*folder.glob("*.*"), *folder.glob("code/*.*")])
-    else:
-        files = [folder / path for path in _files(folder)]
+def _endpoint_file() -> str:
+    return os.environ.get("HF_DEFAULT_PIPELINE_NAME") or "handler.py"
 
-    def is_imported(name: str) -> bool:
-        statement = rf"(import|from) .*\b{re.escape(name)}\b"
-        return used is not None and _holds(used, re.compile(os.fsencode(statement)))
 
+def find_other_handlers(folder: Path, used: Path) -> list[Path]:
+    """Those that `used` does not import. Deeper folders are likely to hold libraries."""
+    imports = outline_of(used).imports
     return [
         path
-        for path in files
-        if path != used and not is_clutter(path.name)
-        if path.suffix == ".mar" or (_looks_like_a_handler(path) and not is_imported(path.stem))
+        for path in sorted([*folder.glob("*.*"), *folder.glob("code/*.*")])
+        if path != used and not is_clutter(path.name) and path.stem not in imports
+        if path.suffix == ".mar" or _is_a_handler(outline_of(path))
     ]
+
+
+def refuse_unused_handler(folder: Path) -> None:
+    """Before the defaults answer from bare weights, make sure that no code was meant to."""
+    for path in (folder / each for each in _files(folder)):
+        outline = outline_of(path)
+        is_named_so = path.suffix == ".mar" or path.name.lower() == "handler.py"
+        if is_named_so or outline.is_broken or _is_a_handler(outline):
+            what = "is not valid Python, and may be" if outline.is_broken else "looks like"
+            raise HandlerNotFound(
+                f"{path} {what} a handler, but Stoker would not call it. To serve the weights "
+                "without it, set the dialect (STOKER_DIALECT) to pytorch or huggingface. To run "
+                "the handler.py of HF_MODEL_ID, set it to endpoints."
+            )
 
 
 def refuse_lost_script(folder: Path) -> None:
     """Before falling back on defaults, make sure that no script was meant to be used."""
     sought = f"Sought {' and '.join(script_places())} in {folder}"
-    if os.environ.get("SAGEMAKER_PROGRAM", "").strip():
+    if _is_script_named():
         raise HandlerNotFound(f"{sought}, as SAGEMAKER_PROGRAM says; found {list_files(folder)}.")
     if strays := [str(path) for path in _files(folder) if _looks_like_a_script(folder / path)]:
         raise HandlerNotFound(
@@ -174,18 +218,18 @@ def _looks_like_a_script(path: Path) -> bool:
     name = path.name.lower()
     if ".py" in name and difflib.get_close_matches(name, [_DEFAULT_PROGRAM], cutoff=0.85):
         return True
-    return _holds(path, _HANDLER_SOURCE)
+    return _is_a_script(outline_of(path))
 
 
-def _looks_like_a_handler(path: Path) -> bool:
-    return _holds(path, _HANDLER_SOURCE) or _holds(path, _OTHER_HANDLER_SOURCE)
+def _is_a_script(outline: Outline) -> bool:
+    """For one of AWS's toolkits, or for TorchServe."""
+    functions = outline.defined & {*_SCRIPT_FUNCTIONS, "handle"}
+    return bool(functions) or "ts.torch_handler" in outline.imports
 
 
-def _holds(path: Path, source: re.Pattern[bytes]) -> bool:
-    try:
-        return path.suffix == ".py" and bool(source.search(path.read_bytes().lstrip(BOM_UTF8)))
-    except OSError:
-        return False
+def _is_a_handler(outline: Outline) -> bool:
+    has_base = any(base.endswith(_OTHER_BASES) for base in outline.bases)
+    return _is_a_script(outline) or has_base or bool(outline.defined & _OTHER_CLASSES)
 
 
 def _files(folder: Path) -> Iterator[Path]:

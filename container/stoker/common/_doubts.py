@@ -19,9 +19,11 @@ _OTHER_SERVERS_BY_NAME = (
     "LOG_LOCATION",
     "METRICS_LOCATION",
 )
-# Read by the torchserve dialect, or by TorchServe's own modules when a handler imports them.
+# Read by the dialects, or by TorchServe's own modules when a handler imports them.
 _READ_ELSEWHERE = (
+    "MMS_BLACKLIST_ENV_VARS",
     "TS_BENCHMARK",
+    "TS_BLACKLIST_ENV_VARS",
     "TS_CONFIG_FILE",
     "TS_DECODE_INPUT_REQUEST",
     "TS_INSTALL_PY_DEP_PER_MODEL",
@@ -41,7 +43,6 @@ _INSTEAD = {
     "_MAX_WORKERS": "Set STOKER_WORKERS.",
     "_ADDRESS": "Set STOKER_HOST and STOKER_PORT.",
     "_HANDLER": "SAGEMAKER_PROGRAM or a manifest names the handler.",
-    "_BLACKLIST_ENV_VARS": "The handler sees every variable.",
 }
 
 

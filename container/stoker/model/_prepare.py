@@ -19,12 +19,15 @@ from stoker.model._unpack import open_model, without_suffix
 from stoker.system import Cgroup
 from stoker_handler._errors import LoadError
 from stoker_handler._layout import (
+    SHARED_CODE_VARIABLE,
     find_endpoint_handler,
     find_script,
     is_clutter,
     read_manifest,
+    sharing_store,
     trusts_remote_code,
 )
+from stoker_handler._outline import outline_of
 
 _BESIDE_A_SCRIPT = ("code", "warmup", "requirements.txt")
 
@@ -51,10 +54,9 @@ def read_contents(source: Path, scratch: Path, log: Log) -> Contents:
         source = source.resolve() if source.is_dir() else source.absolute()
         folder, mar = open_model(source, scratch, lambda archive, took_s: None)
         config = _read_any_config(folder, mar, "auto")
-        script = find_script(folder) or find_endpoint_handler(folder, "auto")
     except (LoadError, OSError) as error:
         raise StartError(str(error)) from None
-    has_script = bool(script) or config.is_torchserve
+    has_script = _has_code(folder, config, "auto")
     return Contents(folder, find_requirements(folder, config, "auto", log), has_script)
 
 
@@ -90,6 +92,10 @@ def prepare_model(
 
     _prefetch(folder)
     python, requirements = sys.executable, find_requirements(folder, config, settings.dialect, log)
+    if (store := sharing_store()) and not (
+        requirements or _has_code(folder, config, settings.dialect)
+    ):
+        requirements = find_requirements(store, config, settings.dialect, log)
     if requirements:
         python = install_requirements(requirements, scratch / "environment", steps)
     hub_id = "" if settings.multi_model else os.environ.get("HF_MODEL_ID", "").strip()
@@ -115,10 +121,14 @@ def open_store(source: str, scratch: Path, log: Log) -> Model:
     """The store of a multi-model server. SageMaker makes its own only with the first model."""
     if not Path(source).is_dir() and source != default_source(is_store=True):
         raise StartError(f"With multi_model, MODEL is a folder of models, but {source} is not one.")
-    if Path(source, "code").is_dir():
-        message = f"{source}/code is not shared by the models. Give each its own."
-        log.emit(LogEvent.CONFIG_IGNORED, message=message)
+    if find_script(Path(source)):
+        os.environ[SHARED_CODE_VARIABLE] = str(Path(source).resolve())
     return Model(str(Path(source).resolve()), environ=_writable_caches(scratch))
+
+
+def _has_code(folder: Path, config: Config, dialect: str) -> bool:
+    script = find_script(folder) or find_endpoint_handler(folder, dialect)
+    return config.is_torchserve or bool(script)
 
 
 def _read_any_config(folder: Path, mar: Path | None, dialect: str) -> Config:
@@ -152,8 +162,7 @@ def _wants_the_hubs_files(folder: Path, dialect: str) -> bool:
     """False for a handler that loads files of its own, to which HF_MODEL_ID is just a variable."""
     if dialect == "pytorch":
         return False
-    script = find_script(folder)
-    has_loader = script and b"model_fn" in script.read_bytes()
+    has_loader = "model_fn" in outline_of(find_script(folder)).bound
     if not (has_loader or find_endpoint_handler(folder, dialect)):
         return True
     return all(

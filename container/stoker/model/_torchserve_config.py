@@ -26,7 +26,12 @@ _SETTINGS_BY_PROPERTY = {
     "job_queue_size": "max_queue",
 }
 # The dialect reads these from the variables that TorchServe itself has for them.
-_HANDLER_PROPERTIES = ("decode_input_request", "service_envelope", "limit_max_image_pixels")
+_HANDLER_PROPERTIES = (
+    "decode_input_request",
+    "service_envelope",
+    "limit_max_image_pixels",
+    "blacklist_env_vars",
+)
 _OTHER_PROPERTIES = ("max_request_size", "install_py_dep_per_model", "models", "load_models")
 _IGNORED_MODEL_KEYS = ("deviceIds", "maxRetryTimeoutInSec")
 _MISSING_EXECUTION_MODELS = {

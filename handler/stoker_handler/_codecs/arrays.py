@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -27,7 +28,7 @@ def holds_numbers(value: Any) -> bool:
     return value is None or isinstance(value, int | float | list)
 
 
-def to_array(value: Any) -> NDArray[Any]:
+def to_array(value: Any, *, may_be_empty: bool = False) -> NDArray[Any]:
     """A number, or nested lists of them, as an array of the type that holds them."""
     # Flattened here, since NumPy would make room for the longest string in every element.
     shape, items = [], [value]
@@ -47,7 +48,7 @@ def to_array(value: Any) -> NDArray[Any]:
         raise BadInput(_RAGGED) from None
     if array.dtype.kind not in _NUMBER_KINDS:
         raise BadInput(_NOT_NUMBERS)
-    if not array.size:
+    if not (array.size or may_be_empty):
         raise BadInput("The array is empty.")
     return array
 
@@ -59,6 +60,28 @@ def to_float32(value: Any) -> torch.Tensor:
     if (infinite := np.isinf(rounded)).any() and np.isfinite(array[infinite]).any():
         raise BadInput("A number is too large for float32.")
     return torch.from_numpy(rounded)
+
+
+def to_dtype(value: Any, dtype: torch.dtype, *, may_be_empty: bool = False) -> torch.Tensor:
+    """Numbers as a tensor of that type, if they fit it."""
+    numbers = to_array(value, may_be_empty=may_be_empty)
+    name = str(dtype).removeprefix("torch.")
+    if dtype is torch.uint64 and numbers.dtype.kind == "f":  # As large and small ones together are.
+        with suppress(OverflowError, ValueError):
+            unsigned = np.array(value, np.uint64)
+            numbers = unsigned if np.array_equal(unsigned, numbers) else numbers
+    if dtype.is_floating_point:
+        exact = torch.from_numpy(numbers.astype(np.float64, copy=False))
+        tensor = exact.to(dtype)
+        fits = not (tensor.isinf() & exact.isfinite()).any()
+    else:
+        with np.errstate(invalid="ignore"):
+            whole = numbers.astype(name)
+        is_exact = numbers.dtype.kind != "f" or np.abs(numbers).max(initial=0) <= 2**53
+        tensor, fits = torch.from_numpy(whole), is_exact and np.array_equal(whole, numbers)
+    if not fits:
+        raise BadInput(f"A number does not fit {name}.")
+    return tensor
 
 
 def convert(tensor: Any, dtype: torch.dtype | None) -> Any:

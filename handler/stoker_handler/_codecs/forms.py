@@ -2,11 +2,12 @@
 
 import io
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
 from stoker_handler._codecs.text import Body
-from stoker_handler._errors import BadInput
+from stoker_handler._errors import BadInput, bad_input_quoting
 from stoker_handler._media_types import bare_type, parameter_of
 
 MAX_FIELDS = 1000
@@ -21,19 +22,32 @@ class Field(NamedTuple):
 
 
 def read_form(body: Body, content_type: str) -> dict[str, Field]:
-    """Of two fields with one name, the last counts, as under TorchServe."""
+    return by_name(form_fields(body, content_type))
+
+
+def by_name(fields: Iterable[tuple[str, Field]]) -> dict[str, Field]:
+    """A handler gets one value for each name, so a second would be lost."""
+    named: dict[str, Field] = {}
+    for name, field in fields:
+        if named.setdefault(name, field).value != field.value:
+            advice = " is given twice. Give each value a name of its own."
+            raise bad_input_quoting("The field ", repr(name[:100]), advice)
+    return named
+
+
+def form_fields(body: Body, content_type: str) -> list[tuple[str, Field]]:
     if bare_type(content_type) == URL_ENCODED:
-        return read_query(body.decode("latin-1"))
+        return query_fields(body.decode("latin-1"))
     return _read_multipart(body, parameter_of(content_type, "boundary"))
 
 
-def read_query(query: str) -> dict[str, Field]:
+def query_fields(query: str) -> list[tuple[str, Field]]:
     if query.count("&") >= MAX_FIELDS:
         raise BadInput(f"The form has more than {MAX_FIELDS} fields.")
     pairs = (pair.partition("=") for pair in query.split("&") if pair)
-    return {
-        _unquote(name).decode(errors="replace"): Field(_unquote(text)) for name, _, text in pairs
-    }
+    return [
+        (_unquote(name).decode(errors="replace"), Field(_unquote(text))) for name, _, text in pairs
+    ]
 
 
 def _unquote(text: str) -> bytearray:
@@ -42,7 +56,7 @@ def _unquote(text: str) -> bytearray:
     return bytearray().join(map(unquote_to_bytes, pieces))
 
 
-def _read_multipart(body: Body, boundary: str | None) -> dict[str, Field]:
+def _read_multipart(body: Body, boundary: str | None) -> list[tuple[str, Field]]:
     from werkzeug.exceptions import RequestEntityTooLarge
     from werkzeug.sansio import multipart
 
@@ -50,7 +64,7 @@ def _read_multipart(body: Body, boundary: str | None) -> dict[str, Field]:
         raise BadInput("The multipart Content-Type names no boundary.")
     decoder = multipart.MultipartDecoder(boundary.encode(), max_parts=MAX_FIELDS)
     stream = io.BytesIO(body)
-    fields: dict[str, Field] = {}
+    fields: list[tuple[str, Field]] = []
     try:
         while not isinstance(event := decoder.next_event(), multipart.Epilogue):
             match event:
@@ -59,11 +73,11 @@ def _read_multipart(body: Body, boundary: str | None) -> dict[str, Field]:
                 case multipart.File(name=None) | multipart.Field(name=None):
                     raise BadInput("A part of the multipart body has no name.")
                 case multipart.File(name=name, headers=headers):
-                    field = fields[name] = Field(bytearray(), headers.get("Content-Type", ""))
+                    fields.append((name, Field(bytearray(), headers.get("Content-Type", ""))))
                 case multipart.Field(name=name):
-                    field = fields[name] = Field(bytearray())
+                    fields.append((name, Field(bytearray())))
                 case multipart.Data(data=data):
-                    field.value.extend(data)
+                    fields[-1][1].value.extend(data)
     except BadInput:
         raise
     except RequestEntityTooLarge:

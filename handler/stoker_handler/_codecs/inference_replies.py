@@ -1,6 +1,6 @@
 """Writing a prediction as a reply of the Open Inference Protocol."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +9,13 @@ import numpy as np
 import torch
 
 from stoker_handler._codecs.arrays import to_array, to_numpy
-from stoker_handler._codecs.inference_requests import BYTES, DATATYPES, InferenceRequest, Tensor
+from stoker_handler._codecs.inference_requests import (
+    BYTES,
+    DATATYPES,
+    InferenceRequest,
+    Tensor,
+    place_in,
+)
 from stoker_handler._codecs.json_ import write_json
 from stoker_handler._errors import BadInput, NotAcceptable
 
@@ -20,6 +26,8 @@ def write_inference_reply(
     prediction: Any, request: InferenceRequest, model_name: str
 ) -> tuple[bytes, list[bytes]]:
     """The JSON, and the bytes of each binary output."""
+    if isinstance(prediction, Iterator):
+        raise NotAcceptable("The model streams its answer. Call it at /invocations.")
     named = name_outputs(prediction, [each.name for each in request.outputs or ()])
     outputs, binary = [], []
     for wanted in request.outputs or map(Tensor, named):
@@ -41,7 +49,7 @@ def write_inference_reply(
 
 
 def name_outputs(prediction: Any, wanted: list[str]) -> dict[str, Any]:
-    """Outputs that have no names take those that the caller asks for."""
+    """Names decide, or the numbers in them. The order in which a caller asks never does."""
     is_list = isinstance(prediction, list) and bool(prediction)
     if is_list and all(isinstance(each, Mapping) for each in prediction):  # As pipelines give.
         names = dict.fromkeys(name for each in prediction for name in each)
@@ -49,22 +57,26 @@ def name_outputs(prediction: Any, wanted: list[str]) -> dict[str, Any]:
     if isinstance(prediction, Mapping):
         return {str(name): value for name, value in prediction.items() if value is not None}
     is_several = is_list and all(isinstance(each, torch.Tensor) for each in prediction)
-    if not (is_several or isinstance(prediction, tuple)):
-        return {wanted[0] if len(wanted) == 1 else "output": prediction}
-    by_number = {str(index): value for index, value in enumerate(prediction)}
-    numbers = [name.rpartition("_")[2] for name in wanted]  # As in OUTPUT__1 and output_1.
-    if wanted and by_number.keys() >= set(numbers):
-        return {name: by_number[number] for name, number in zip(wanted, numbers, strict=True)}
-    if len(wanted) == len(prediction) and not any(map(str.isdecimal, numbers)):
-        return dict(zip(wanted, prediction, strict=True))
-    return {f"output_{number}": value for number, value in by_number.items()}
+    values = list(prediction) if is_several or isinstance(prediction, tuple) else [prediction]
+    numbered = [f"output_{place}" for place in range(len(values))]
+    is_bare = not (is_several or isinstance(prediction, tuple))
+    own = getattr(prediction, "_fields", ["output"] if is_bare else numbered)
+    named = dict(zip(own, values, strict=True))
+    for name in wanted:
+        is_alone = len(values) == len(wanted) == 1 and not hasattr(prediction, "_fields")
+        place = place_in(name, is_alone=is_alone)
+        if is_alone and not place:
+            return {name: values[0]}
+        if place is not None and place < len(values):
+            named.setdefault(name, values[place])
+    return named
 
 
 def _as_tensor(value: Any) -> Any:
     """A tensor, or else an array of `bytes`, in which whatever is not text is JSON."""
-    if not isinstance(value, torch.Tensor):
+    if not isinstance(value, torch.Tensor | bytes | bytearray | memoryview):
         with suppress(TypeError, ValueError):
-            value = torch.tensor(to_array(value) if type(value) is list else to_numpy(value).copy())
+            value = _to_tensor(value)
     if isinstance(value, torch.Tensor):
         if value.dtype not in NAMES_OF_DATATYPES:
             raise NotAcceptable(f"The protocol has no datatype for {value.dtype}.")
@@ -74,8 +86,18 @@ def _as_tensor(value: Any) -> Any:
     return np.array(list(map(_element, items)), object).reshape(shape or len(items))
 
 
+def _to_tensor(value: Any) -> torch.Tensor:
+    if type(value) is not list:
+        return torch.tensor(to_numpy(value).copy())
+    if not (value and all(isinstance(each, torch.Tensor) for each in value)):
+        return torch.tensor(to_array(value, may_be_empty=True))
+    if len({each.shape for each in value}) > 1:
+        raise ValueError("its tensors differ in shape")
+    return torch.stack(value)
+
+
 def _element(item: Any) -> bytes:
-    if isinstance(item, bytes | bytearray):
+    if isinstance(item, bytes | bytearray | memoryview):
         return bytes(item)
     return item.encode(errors="replace") if isinstance(item, str) else write_json(item)
 

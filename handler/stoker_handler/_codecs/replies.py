@@ -1,10 +1,7 @@
 """Writing a prediction in the type that the caller prefers, among those that can hold it."""
 
-import io
 from collections.abc import Callable, Mapping
 from typing import Any
-
-import torch
 
 from stoker_handler._codecs import arrays, images
 from stoker_handler._codecs.csv_ import write_csv
@@ -20,12 +17,13 @@ from stoker_handler._media_types import (
     choose_type,
 )
 
-_OFFERS = (JSON, *JSON_LINES_TYPES, CSV, NPY, *SAFETENSORS_TYPES, *images.FORMATS, BINARY)
 _SDK_ADVICE = (
     "The SageMaker SDK's PyTorchPredictor asks for NPY by default: give it "
     "deserializer=JSONDeserializer(). "
 )
 _ANY_IMAGE = "image/x-image"  # The Hugging Face toolkit's name.
+_BINARY_TYPES = (NPY, *SAFETENSORS_TYPES, *images.FORMATS, BINARY, _ANY_IMAGE)
+WRITTEN_TYPES = (JSON, *JSON_LINES_TYPES, CSV, *_BINARY_TYPES)
 
 
 def write_reply(
@@ -41,7 +39,7 @@ def write_reply(
         return bytes(prediction), choose_type(accept, [BINARY])
     if accept == JSON:
         return to_json(prediction), JSON
-    offers, reasons = [*_OFFERS, _ANY_IMAGE], ""
+    offers, reasons = list(WRITTEN_TYPES), ""
     while True:
         try:
             media_type = choose_type(accept, offers)
@@ -60,19 +58,6 @@ def write_reply(
             advice = _SDK_ADVICE if media_type == NPY else ""
             reasons = reasons or f"The result does not fit {media_type}: {error}. {advice}"
             offers.remove(media_type)
-
-
-def write_item(item: Any) -> bytes | bytearray:
-    """What a handler returned as its body, encoded as TorchServe would."""
-    if isinstance(item, bytes | bytearray):
-        return item
-    if isinstance(item, str):
-        return item.encode()
-    if isinstance(item, torch.Tensor):
-        stream = io.BytesIO()
-        torch.save(item, stream)
-        return stream.getvalue()
-    return write_json(item)
 
 
 def _write_binary(prediction: Any, media_type: str) -> bytes:

@@ -1,6 +1,8 @@
 """Adapters from the ways that people write handlers to the one internal protocol."""
 
 import logging
+import os
+import re
 import sys
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from stoker_handler._dialects.sagemaker import ScriptHandler
 from stoker_handler._dialects.script import import_script
 from stoker_handler._dialects.toolkits import choose_defaults
 from stoker_handler._dialects.torchserve import TorchServeHandler
-from stoker_handler._errors import HandlerNotFound
+from stoker_handler._errors import HandlerNotFound, LoadError
 from stoker_handler._layout import (
     MANIFEST,
     fetched_folder,
@@ -19,6 +21,8 @@ from stoker_handler._layout import (
     find_other_handlers,
     list_files,
     read_manifest,
+    refuse_two_handlers,
+    refuse_unused_handler,
 )
 from stoker_handler._remedies import naming_remedies
 
@@ -28,18 +32,28 @@ _log = logging.getLogger("stoker")
 def import_handler(context: Context, dialect: str = "auto") -> Handler:
     """Import the user's code from the context's model folder."""
     folder = Path(context.system_properties["model_dir"])
+    _hide_variables()
     with naming_remedies():
         handler = _import(folder, context, dialect)
-    used = Path(handler.path) if handler.path else None
-    for home in {folder, Path(fetched_folder() or folder)}:
-        for path in find_other_handlers(home, used):
-            if not _is_imported(path):
-                _log.warning(
-                    "%s looks like a handler, but the model is served by %s, in the %s dialect. "
-                    "The dialect setting and SAGEMAKER_PROGRAM choose another.",
-                    *(path, used or "the defaults", handler.dialect),
-                )
+    for path in find_other_handlers(folder, Path(handler.path)) if handler.path else ():
+        if not _is_imported(path):
+            _log.warning(
+                "%s looks like a handler, but the model is served by %s, in the %s dialect. "
+                "The dialect setting and SAGEMAKER_PROGRAM choose another.",
+                *(path, handler.path, handler.dialect),
+            )
     return handler
+
+
+def _hide_variables() -> None:
+    """The Java servers kept those that match a pattern from their workers."""
+    for variable in ("TS_BLACKLIST_ENV_VARS", "MMS_BLACKLIST_ENV_VARS"):
+        try:
+            pattern = re.compile(os.environ.get(variable, ""))
+        except re.error as error:
+            raise LoadError(f"{variable} is not a regular expression: {error}.") from None
+        for name in filter(pattern.fullmatch, list(os.environ)):
+            del os.environ[name]
 
 
 def _is_imported(path: Path) -> bool:
@@ -60,7 +74,10 @@ def _import(folder: Path, context: Context, dialect: str) -> Handler:
         raise HandlerNotFound(
             f"Sought handler.py, with a class EndpointHandler; found {list_files(folder)}."
         )
-    imported_before = set(sys.modules)
+    if dialect == "auto":
+        refuse_two_handlers(folder)
     script = import_script(folder)
-    imported = sys.modules.keys() - imported_before
-    return ScriptHandler(script, choose_defaults(folder, script, dialect, imported))
+    if not script and dialect == "auto":
+        for home in {folder, Path(fetched_folder() or folder)}:
+            refuse_unused_handler(home)
+    return ScriptHandler(script, choose_defaults(folder, script, dialect))

@@ -1,8 +1,6 @@
 """What stands in for the functions that a script leaves out. Each toolkit has its own subclass."""
 
-import logging
 import os
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +12,7 @@ from stoker_handler._codecs.replies import write_reply
 from stoker_handler._context import Context
 from stoker_handler._dialects.script import Script
 from stoker_handler._errors import BadInput, RequestError, UnsupportedMediaType
-from stoker_handler._layout import fetched_folder, is_from_the_hub
+from stoker_handler._layout import fetched_folder
 from stoker_handler._media_types import BINARY, CSV, JSON, JSON_LINES_TYPES, bare_type
 from stoker_handler._protocol import HandlerRequest
 
@@ -24,12 +22,12 @@ NUMBERS_DIFFER = (
     "under its Hugging Face toolkit."
 )
 
-_log = logging.getLogger("stoker")
-
 
 class Defaults(ABC):
     dialect: str
-    is_guessed = False  # Nothing showed for certain which toolkit the script was written for.
+    is_presumed = False  # Nothing showed for certain which toolkit the script was written for.
+    is_in_doubt = False  # And the model uses transformers, so it may well have been either.
+    reads_instances = False
     unpacks_tuples = True
     can_preload = False
     can_batch = False
@@ -44,7 +42,6 @@ class Defaults(ABC):
         self.default_accept = os.environ.get("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT") or JSON
         # A transform job joins output to input by line number.
         self._every_line_counts = os.environ.get("SAGEMAKER_BATCH", "").lower() == "true"
-        self._doubts: set[str] = set()
 
     @abstractmethod
     def preload(self) -> None:
@@ -83,7 +80,7 @@ class Defaults(ABC):
         if not accept or accept == "*/*":
             is_in_kind = sent_type in JSON_LINES_TYPES or (sent_type and self._every_line_counts)
             accept = sent_type if is_in_kind else self.default_accept
-            if isinstance(prediction, bytes | bytearray):
+            if isinstance(prediction, bytes):
                 accept = BINARY
         sent_header = sent_type == CSV and self._reads_csv_header
         body, media_type = write_reply(
@@ -102,22 +99,18 @@ class Defaults(ABC):
             _check_lines(body, count + sent_header)
         return body, media_type
 
-    def note_doubt(self, difference: str) -> None:
-        """Call where the other toolkit would have done something else."""
-        if not self.is_guessed or difference in self._doubts:
-            return
-        self._doubts.add(difference)
-        if "transformers" in sys.modules or is_from_the_hub(self.folder):
-            _log.warning(
-                "%s Nothing shows which this script was written for, so the %s dialect is a guess. "
-                "Set STOKER_DIALECT to pytorch or huggingface.",
-                *(difference, self.dialect),
+    def refuse_in_doubt(self, difference: str) -> None:
+        """Call where the other toolkit would have answered too, but differently."""
+        if self.is_in_doubt:
+            raise RequestError(
+                f"{difference} Nothing shows which this script was written for. Set the dialect "
+                "(STOKER_DIALECT) to pytorch or huggingface."
             )
 
     def _unreadable(self, content_type: str | None) -> UnsupportedMediaType:
         what = f"Cannot read {content_type!r}" if content_type else "There is no Content-Type"
         text = f"{what}. Send one of: {', '.join(self._readable)}."
-        if self.is_guessed and self.dialect == "pytorch":
+        if self.is_presumed and self.dialect == "pytorch":
             text += " With STOKER_DIALECT=huggingface, text and audio are read too."
         return UnsupportedMediaType(text)
 

@@ -8,7 +8,7 @@ from stoker_handler import _media_types as types
 from stoker_handler._codecs import arrays
 from stoker_handler._codecs.csv_ import read_table
 from stoker_handler._codecs.images import read_image
-from stoker_handler._codecs.inference_requests import NamedTensors
+from stoker_handler._codecs.inference_requests import PARAMETERS, NamedTensors
 from stoker_handler._codecs.json_ import read_json, read_json_lines, write_compact_json
 from stoker_handler._codecs.text import read_text
 from stoker_handler._context import Context
@@ -68,8 +68,8 @@ class HuggingFaceDefaults(Defaults):
         media_type = types.bare_type(content_type)
         if types.is_json(media_type):
             value = read_json(body, content_type)
-            if self.is_guessed and arrays.holds_numbers(value):
-                self.note_doubt(NUMBERS_DIFFER)
+            if self.is_in_doubt and arrays.holds_numbers(value):
+                self.refuse_in_doubt(NUMBERS_DIFFER)
             return value
         if media_type in types.JSON_LINES_TYPES:
             lines = read_json_lines(body, content_type, every_line_counts=self._every_line_counts)
@@ -82,7 +82,7 @@ class HuggingFaceDefaults(Defaults):
         if media_type == "text/plain":
             return {"inputs": read_text(body, content_type)}
         if media_type == types.NPY:
-            self.note_doubt(NUMBERS_DIFFER)
+            self.refuse_in_doubt(NUMBERS_DIFFER)
             return arrays.read_npy(body)
         if media_type in types.SAFETENSORS_TYPES:
             return arrays.read_safetensors(body)
@@ -93,10 +93,7 @@ class HuggingFaceDefaults(Defaults):
         raise self._unreadable(content_type)
 
     def take_tensors(self, tensors: NamedTensors) -> Any:
-        if not self.calls_model:
-            return dict(tensors)
-        named = {name: _as_plain(value) for name, value in tensors.items()}
-        return {"inputs": named.popitem()[1] if len(named) == 1 else named}
+        return as_inputs(tensors) if self.calls_model else dict(tensors)
 
     def _read_rows(self, body: bytearray, content_type: str | None) -> list[Any]:
         header, rows = read_table(body, content_type, every_line_counts=self._every_line_counts)
@@ -118,6 +115,12 @@ class HuggingFaceDefaults(Defaults):
 
     def predict_batch(self, items: list[Any], model: Any) -> list[Any]:
         return pipelines.call_in_batches(model, items)
+
+
+def as_inputs(tensors: NamedTensors) -> dict[str, Any]:
+    parameters = {PARAMETERS: tensors.pop(PARAMETERS)} if PARAMETERS in tensors else {}
+    named = {name: _as_plain(value) for name, value in tensors.items()}
+    return {"inputs": named.popitem()[1] if len(named) == 1 else named} | parameters
 
 
 def _as_plain(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """Vertex AI's `instances` and `predictions`, around a handler that knows nothing of them."""
 
 import base64
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +15,9 @@ from stoker_handler._media_types import BINARY, JSON, JSON_LINES_TYPES, bare_typ
 from stoker_handler._protocol import HandlerRequest, Result
 
 _IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
+_NO_PLACE_FOR_PARAMETERS = (
+    "`parameters` can reach this model only in an instance that is an object."
+)
 
 
 class InstancesCodec:
@@ -26,28 +28,30 @@ class InstancesCodec:
 
     def decode(self, request: HandlerRequest, context: Context) -> Any:
         handler, body = self._handler, None
-        has_envelope = handler.dialect == "torchserve" and os.environ.get("TS_SERVICE_ENVELOPE")
-        if request.operation == "instances" and not has_envelope:
+        if request.operation == "instances" and not handler.reads_instances:
             with suppress(BadInput):  # rawPredict passes any body on.
                 body = read_json(request.body)
         if not (isinstance(body, dict) and "instances" in body):
             return handler.decode(request, context)
         if not (isinstance(instances := body["instances"], list) and instances):
             raise BadInput("`instances` must be a list with something in it.")
-        if handler.reads_rows and holds_numbers(instances):
+        parameters = body.get("parameters")
+        if handler.reads_rows and holds_numbers(instances) and not parameters:
             lines = b"\n".join(map(write_json, instances))
             request.reply_plan = _part_of(request, lines, JSON_LINES_TYPES[0], JSON_LINES_TYPES[0])
             return handler.decode(request.reply_plan, context)
-        parts = request.reply_plan = [
-            _part_of(request, *self._body_of(each, body.get("parameters")), "*/*")
-            for each in instances
-        ]
-        items = []
-        for index, part in enumerate(parts):
+        request.reply_plan, request.record_count, items = [], len(instances), []
+        for number, instance in enumerate(instances, 1):
             try:
+                part = _part_of(request, *self._body_of(instance, parameters), "*/*")
+                request.reply_plan.append(part)
                 items.append(handler.decode(part, context))
+                if parameters and part.header("Content-Type") != JSON:
+                    if not isinstance(items[-1], dict):
+                        raise BadInput(_NO_PLACE_FOR_PARAMETERS)
+                    items[-1].setdefault("parameters", parameters)
             except BadInput as error:
-                error.args = (f"Instance {index + 1}: {error}",)
+                error.args = (f"Instance {number}: {error}",)
                 raise
         return Lines(items, range(1, len(items) + 1))
 
@@ -77,7 +81,9 @@ class InstancesCodec:
         wants_inputs = self._handler.dialect in ("huggingface", "endpoints")
         if wants_inputs and not (isinstance(instance, dict) and "inputs" in instance):
             instance = {"inputs": instance}
-        if parameters and isinstance(instance, dict):
+        if parameters:
+            if not isinstance(instance, dict):
+                raise BadInput(_NO_PLACE_FOR_PARAMETERS)
             instance = {"parameters": parameters} | instance
         return write_json(instance), JSON
 
@@ -93,7 +99,12 @@ def _part_of(
 ) -> HandlerRequest:
     headers = request.headers | {"CONTENT-TYPE": content_type, "ACCEPT": accept}
     return replace(
-        request, body=bytearray(body), headers=headers, reply_headers={}, reply_plan=None
+        request,
+        body=bytearray(body),
+        headers=headers,
+        reply_headers={},
+        reply_plan=None,
+        record_count=None,
     )
 
 

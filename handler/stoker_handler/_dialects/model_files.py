@@ -1,5 +1,6 @@
 """Models that load from one file with no script: TorchScript, torch.export and AOTInductor."""
 
+import inspect
 import os
 import re
 import warnings
@@ -12,10 +13,13 @@ import torch
 
 from stoker_handler._codecs.arrays import convert
 from stoker_handler._codecs.inference_replies import NAMES_OF_DATATYPES, name_outputs
+from stoker_handler._dialects.arguments import Arguments
+from stoker_handler._dialects.torchscript import arguments_of
 from stoker_handler._errors import BadInput, HandlerNotFound, LoadError
 from stoker_handler._layout import is_clutter, list_files, script_places
 
 _SUFFIXES = (".pt", ".pth", ".pt2")
+_CONSTANTS = (int, float, str, type(None))
 _WANTS_TYPE = re.compile(r"unmatched dtype, expected: \d+\(at::k(\w+)\)")
 _WANTS_TWO_ROWS = "too small at 0, expected it to be >= 2, but got: 1"
 
@@ -35,9 +39,12 @@ class ModelFile(ABC):
     @abstractmethod
     def load(self, device: torch.device) -> Any: ...
 
-    def call(self, model: Any, data: Any) -> Any:
-        """A dict gives the arguments by name."""
-        return model(**data) if isinstance(data, dict) else model(data)
+    def arguments(self, model: Any) -> Arguments | None:
+        """Those that the loaded model declares."""
+        return None
+
+    def call(self, model: Any, /, *positional: Any, **named: Any) -> Any:
+        return model(*positional, **named)
 
 
 class _TorchScript(ModelFile):
@@ -49,6 +56,9 @@ class _TorchScript(ModelFile):
         if module is None or (device.type != "cpu" and not moves_whole(module)):
             return self._read(device)
         return module.to(device)
+
+    def arguments(self, model: Any) -> Arguments | None:
+        return arguments_of(model) if hasattr(model, "forward") else None
 
     def _read(self, device: torch.device) -> Any:
         with warnings.catch_warnings():
@@ -64,31 +74,44 @@ class _Exported(ModelFile):
             self._preloaded = torch.export.load(file)
 
     def load(self, device: torch.device) -> Any:
-        from torch.utils import _pytree as pytree
-
         if self._preloaded is None:
             self.preload()
-        program = _move_program(self._preloaded, device)
-        self._types = {
-            node.name: getattr(node.meta.get("val"), "dtype", None)
-            for node in program.graph.nodes
-            if node.name in program.graph_signature.user_inputs
-        }
-        positional, _ = pytree.tree_unflatten(
-            list(program.graph_signature.user_inputs), program.call_spec.in_spec
-        )
-        self._positional = [name for name in positional if isinstance(name, str)]
-        self.signature = _signature_of(program)
-        return program.module()
+        self._program = _move_program(self._preloaded, device)
+        self.signature = _signature_of(self._program)
+        return self._program.module()
 
-    def call(self, model: Any, data: Any) -> Any:
-        """A program knows its inputs' types, and takes each only as it was passed at export."""
-        if isinstance(data, torch.Tensor) and len(self._types) == 1:
-            data = dict.fromkeys(self._types, data)
-        if not (isinstance(data, dict) and data.keys() == self._types.keys()):
-            return super().call(model, data)
-        named = {name: convert(data[name], self._types[name]) for name in self._types}
-        return model(*[named.pop(name) for name in self._positional], **named)
+    def arguments(self, model: Any) -> Arguments:
+        """A program knows each tensor's type, and has the values that it was exported with."""
+        from torch.utils import _pytree as pytree
+
+        program = self._program
+        nodes = {node.name: node.meta.get("val") for node in program.graph.nodes}
+        inputs = [
+            spec.arg
+            for spec in program.graph_signature.input_specs
+            if spec.kind.name == "USER_INPUT"
+        ]
+        examples = [getattr(each, "value", nodes.get(each.name)) for each in inputs]
+        names = inspect.signature(model.forward).parameters
+        tensors = {each.name for each in inputs if isinstance(nodes.get(each.name), torch.Tensor)}
+
+        def by_argument(leaves: list[Any]) -> dict[str, Any]:
+            positional, named = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+            return dict(zip(names, positional, strict=False), **named)
+
+        def regroup(sent: dict[str, Any]) -> dict[str, Any]:
+            if sent.keys() != tensors:
+                return sent
+            pairs = zip(inputs, examples, strict=True)
+            return by_argument([sent.get(each.name, example) for each, example in pairs])
+
+        named = by_argument(examples)
+        return Arguments(
+            by_argument([getattr(each, "dtype", None) for each in examples]),
+            {name: each for name, each in named.items() if isinstance(each, _CONSTANTS)},
+            len(pytree.tree_unflatten(examples, program.call_spec.in_spec)[0]),
+            regroup,
+        )
 
 
 class _Compiled(ModelFile):
@@ -106,13 +129,14 @@ class _Compiled(ModelFile):
         os.environ.setdefault("AOTI_RUNTIME_CHECK_INPUTS", "1")
         return aoti_load_package(str(self._path))
 
-    def call(self, model: Any, data: Any) -> Any:
+    def call(self, model: Any, /, *positional: Any, **named: Any) -> Any:
         """What a package takes can be learnt only from its complaints."""
         from torch.utils import _pytree as pytree
 
         try:
-            return super().call(model, data)
+            return model(*positional, **named)
         except RuntimeError as error:
+            data = positional[0] if len(positional) == 1 and not named else None
             if not isinstance(data, torch.Tensor):
                 raise
             if wanted := _WANTS_TYPE.search(str(error)):

@@ -1,7 +1,8 @@
 """The defaults of AWS's PyTorch toolkit: bodies become tensors, and the model is called on them."""
 
+import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,19 +14,21 @@ from stoker_handler import _media_types as types
 from stoker_handler._codecs import arrays
 from stoker_handler._codecs.csv_numbers import read_numbers
 from stoker_handler._codecs.images import image_to_tensor, read_image
-from stoker_handler._codecs.inference_requests import NamedTensors
+from stoker_handler._codecs.inference_requests import PARAMETERS, NamedTensors
 from stoker_handler._codecs.json_ import Lines, read_json, read_json_lines
 from stoker_handler._context import Context
+from stoker_handler._dialects.arguments import Arguments, Call, fit, places_of
 from stoker_handler._dialects.defaults import NUMBERS_DIFFER, Defaults
 from stoker_handler._dialects.model_files import ModelFile, find_model_file
 from stoker_handler._dialects.pipelines import call_pipeline
 from stoker_handler._dialects.script import Script
+from stoker_handler._dialects.snapshots import snapshot
 from stoker_handler._dialects.tensor_batches import TensorBatcher
 from stoker_handler._errors import BadInput
 from stoker_handler._protocol import HandlerRequest
 
 _WANTS_INDICES = re.compile(r"argument #\d 'indices'|tensors used as indices must be")
-_NUMBERED_INPUT = re.compile(r".*__(\d{1,3})")  # Triton's way to name an argument by its place.
+_REFUSES_FLOATS = re.compile(r"\b(Float|float)(Tensor|Type|32)?\b")
 _WANTS_WEIGHTS_TYPE = re.compile(r"[Tt]ype\b")
 # How torch, its exported programs and AOTInductor say that an input does not fit the model.
 _MISFITS = re.compile(
@@ -35,7 +38,7 @@ _MISFITS = re.compile(
     r"|argument #\d 'indices'|Kernel size can't be greater|Output size is too small"
     r"|forward\(\) (is missing|missing|got an unexpected|expected a|takes)|kwarg keyword mismatch"
     r"|Trying to flatten user inputs|Unknown keyword argument|input_handles\[|dtype mismatch"
-    r"|which is not in the valid range"
+    r"|which is not in the valid range|Expected a value of type"
 )
 
 
@@ -61,7 +64,9 @@ class PyTorchDefaults(Defaults):
         self._device: torch.device | None = None  # None on a CPU, where nothing needs moving.
         self._float_type: torch.dtype | None = None
         # Learnt from the model's complaints: the types that it wants in place of those sent.
-        self._conversions: dict[frozenset[torch.dtype], tuple[torch.dtype, ...]] = {}
+        self._conversions: dict[object, tuple[torch.dtype, ...]] = {}
+        self._arguments: Arguments | None = None
+        self._read_numbers: Callable[[Any], Any] = arrays.to_float32
         self._batcher = TensorBatcher()
 
     def preload(self) -> None:
@@ -81,17 +86,17 @@ class PyTorchDefaults(Defaults):
             kinds = {each.dtype for each in model.parameters() if each.is_floating_point()}
             if len(kinds) == 1 and not (self._file and self._file.declares_types):
                 self._float_type = kinds.pop()
+            self._arguments = self._file.arguments(model) if self._file else None
+            form = self._arguments.lone_tensor if self._arguments else torch.Tensor
+            if form is torch.Tensor and self._float_type is torch.float64:
+                form = torch.float64
+            self._read_numbers = partial(fit, form=form or torch.Tensor)
 
     def read(self, request: HandlerRequest) -> Any:
         return self._to_device(self._decode(request))
 
     def take_tensors(self, tensors: NamedTensors) -> Any:
-        if not self.calls_model:
-            return self._to_device(dict(tensors))
-        for name, value in tensors.items():
-            if not isinstance(value, torch.Tensor):
-                raise BadInput(f"The input {name[:100]!r} is BYTES, which only a predict_fn takes.")
-        return tensors.popitem()[1] if len(tensors) == 1 else tensors
+        return tensors if self.calls_model else self._to_device(dict(tensors))
 
     def signature(self) -> dict[str, Any]:
         return self._file.signature if self._file else {}
@@ -103,25 +108,27 @@ class PyTorchDefaults(Defaults):
             value = read_json(body, content_type)
             if not arrays.holds_numbers(value):
                 return value
-            self.note_doubt(NUMBERS_DIFFER)
-            return arrays.to_float32(value)
+            self.refuse_in_doubt(NUMBERS_DIFFER)
+            if self._arguments and not self._arguments.lone_tensor:
+                return value
+            return self._read_numbers(value)
         if media_type in types.JSON_LINES_TYPES:
             lines = read_json_lines(body, content_type, every_line_counts=self._every_line_counts)
             request.record_count = len(lines.records)
             # Any row of numbers decides, so that text in the first one is refused like the rest.
             first = next((each for each in lines.records if _is_row(each)), lines.records[0])
-            return _stack(lines) if arrays.holds_numbers(first) else lines
+            return _stack(lines, self._read_numbers) if arrays.holds_numbers(first) else lines
         if media_type == types.CSV:
             numbers = read_numbers(body, content_type, every_line_counts=self._every_line_counts)
             request.record_count = len(numbers)
-            return arrays.to_float32(numbers)
+            return self._read_numbers(numbers)
         if media_type == types.NPY:
-            self.note_doubt(NUMBERS_DIFFER)
+            self.refuse_in_doubt(NUMBERS_DIFFER)
             return arrays.to_tensor(arrays.read_npy(body))
         if media_type in types.SAFETENSORS_TYPES:
             return arrays.read_safetensors(body)
         if types.is_image_type(media_type):
-            self.note_doubt(
+            self.refuse_in_doubt(
                 "An image is a tensor in the pytorch dialect, and a Pillow image under `inputs` "
                 "in the huggingface dialect."
             )
@@ -133,65 +140,85 @@ class PyTorchDefaults(Defaults):
     def predict(self, data: Any, model: Any) -> Any:
         if not (self._file or isinstance(model, torch.nn.Module)):
             with torch.no_grad():
-                return call_pipeline(model, data)
-        data = self._to_arguments(data)
+                return self._call_function(model, data)
+        call = self._bind(data, model)
         try:
-            return self._forward(data, model)
+            try:
+                return self._forward(call, model)
+            except RuntimeError as error:
+                # TorchScript declares no tensor's type. The caller's spelling may tell it.
+                if not (self._arguments and _REFUSES_FLOATS.search(_reason_of(error))):
+                    raise
+                as_written = self._arguments.bind(data, as_written=True)
+                if _types_in(as_written) == _types_in(call):
+                    raise
+            return self._forward(as_written, model)
         except Exception as error:
             if _MISFITS.search(reason := _reason_of(error)):
-                raise BadInput(f"The model cannot take {_describe(data)}: {reason}") from error
+                raise BadInput(f"The model cannot take {_describe(call)}: {reason}") from error
             raise
 
     def predict_batch(self, items: list[Any], model: Any) -> list[Any]:
-        return self._batcher.predict(items, lambda data: self.predict(data, model))
+        return self._batcher.predict(items, lambda data: snapshot(self.predict(data, model)))
 
-    def _to_arguments(self, data: Any) -> Any:
-        """A script's own `input_fn` may give anything. Only a file's model must have tensors."""
-        if isinstance(data, torch.Tensor | NamedTensors) or not self._file:
-            return data
-        if isinstance(data, bytes) and data:
-            return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    def _call_function(self, function: Any, data: Any) -> Any:
+        if type(data) is not NamedTensors:
+            return call_pipeline(function, data)
+        named = self._to_device(dict(data))
+        parameters = named.pop(PARAMETERS, {})
+        inputs = named.popitem()[1] if len(named) == 1 else named
+        return call_pipeline(function, {"inputs": inputs, PARAMETERS: parameters})
+
+    def _bind(self, data: Any, model: Any) -> Call:
+        if self._arguments:
+            return self._arguments.bind(data)
+        if type(data) is not NamedTensors and not self._file:
+            return (data,), {}  # A script's own `input_fn` may give anything.
         if not isinstance(data, Mapping):
-            return arrays.to_float32(data) if isinstance(data, list | str | bytes) else data
-        named = {
-            name: value if isinstance(value, torch.Tensor) else arrays.to_float32(value)
-            for name, value in data.items()
-        }
-        return named.popitem()[1] if len(named) == 1 else named
+            return (fit(data, torch.Tensor),), {}
+        named = {name: fit(each, torch.Tensor) for name, each in data.items() if name != PARAMETERS}
+        parameters = data.get(PARAMETERS) or {}
+        if parameters and (self._file or named.keys() & parameters):
+            raise BadInput("The model does not take these parameters.")
+        declared = () if self._file else inspect.signature(model.forward).parameters
+        if named.keys() & declared:
+            return (), named | parameters
+        if (places := places_of(named)) and max(places) < len(places):
+            return tuple(places[place] for place in sorted(places)), parameters
+        if len(named) == 1 and not places:
+            return tuple(named.values()), parameters
+        return (), named | parameters
 
-    def _forward(self, data: Any, model: Any) -> Any:
+    def _forward(self, call: Call, model: Any) -> Any:
         """Floats are converted only once the model has complained of their type.
 
         One that takes them as they are may make ids of them, which 16 bits would round.
         """
-        data = self._to_device(data)
-        kinds = _types_in(data)
-        wanted = self._conversions.get(kinds, ())
+        if self._device:
+            positional, named = call
+            call = tuple(map(self._to_device, positional)), self._to_device(named)
+        kinds = _types_in(call)
+        # Among several, a price that happens to be whole could be taken for the ids.
+        has_several_floats = sum(kind.is_floating_point for kind in kinds) > 1
+        key = frozenset(kinds), has_several_floats
+        wanted = self._conversions.get(key, ())
+        invoke = partial(self._file.call, model) if self._file else model
         while True:
-            fitted = _fit(data, wanted) if wanted else data
-            if kinds not in self._conversions:  # It may change its input before it complains.
+            fitted = _convert(call, wanted) if wanted else call
+            if key not in self._conversions:  # It may change its input before it complains.
                 fitted = _map_tensors(fitted, torch.clone)
             try:
                 with torch.no_grad():
-                    prediction = self._call(model, fitted)
+                    prediction = invoke(*fitted[0], **fitted[1])
             except (RuntimeError, IndexError, ValueError) as error:
                 dtype = self._type_asked_for(error)
-                if dtype is None or dtype in wanted or kinds <= {dtype}:
+                is_unclear = dtype is torch.int64 and has_several_floats
+                if dtype is None or is_unclear or dtype in wanted or set(kinds) <= {dtype}:
                     raise
                 wanted = (*wanted, dtype)
             else:
-                self._conversions[kinds] = wanted
+                self._conversions[key] = wanted
                 return prediction
-
-    def _call(self, model: Any, data: Any) -> Any:
-        if type(data) is NamedTensors:
-            numbered = [_NUMBERED_INPUT.fullmatch(name) for name in data]
-            if all(numbered):
-                order = sorted((int(each[1]), each[0]) for each in numbered if each)
-                return model(*(data[name] for _, name in order))
-            if not self._file:
-                return model(**data)
-        return self._file.call(model, data) if self._file else model(data)
 
     def _type_asked_for(self, error: Exception) -> torch.dtype | None:
         reason = _reason_of(error)
@@ -212,12 +239,13 @@ def _reason_of(error: Exception) -> str:
     return str(error).strip().rpartition("\nRuntimeError: ")[2]
 
 
-def _types_in(data: Any) -> frozenset[torch.dtype]:
-    values = data.values() if isinstance(data, dict) else [data]
-    return frozenset(each.dtype for each in values if isinstance(each, torch.Tensor))
+def _types_in(data: Any) -> tuple[torch.dtype, ...]:
+    kinds: list[torch.dtype] = []
+    _map_tensors(data, lambda tensor: kinds.append(tensor.dtype))
+    return tuple(kinds)
 
 
-def _fit(data: Any, wanted: tuple[torch.dtype, ...]) -> Any:
+def _convert(data: Any, wanted: tuple[torch.dtype, ...]) -> Any:
     """Whole numbers are taken out first, while they are still exact."""
     for dtype in sorted(wanted, key=lambda each: each.is_floating_point):
         data = _map_tensors(data, partial(arrays.convert, dtype=dtype))
@@ -228,35 +256,39 @@ def _is_row(record: Any) -> bool:
     return isinstance(record, list) and bool(record) and arrays.holds_numbers(record)
 
 
-def _stack(lines: Lines) -> torch.Tensor:
+def _stack(lines: Lines, read: Callable[[Any], Any]) -> Any:
     """Lines of numbers are the rows of one tensor, as in CSV."""
     with suppress(BadInput):
-        return arrays.to_float32(lines.records)
+        return read(lines.records)
     first = None
     for record, number in zip(*lines, strict=True):
         try:
-            shape = tuple(arrays.to_float32(record).shape)
+            shape = tuple(read(record).shape)
         except BadInput as error:
             raise BadInput(f"Line {number}: {error}") from None
         if shape != (first := shape if first is None else first):
             raise BadInput(
                 f"Line {number} has shape {shape}, but line {lines.numbers[0]} has {first}."
             )
-    return arrays.to_float32(lines.records)
+    return read(lines.records)
 
 
 def _map_tensors(data: Any, convert: Any) -> Any:
     if isinstance(data, torch.Tensor):
         return convert(data)
+    if type(data) in (list, tuple):
+        return type(data)(_map_tensors(each, convert) for each in data)
     if isinstance(data, dict):
-        mapped = {k: convert(v) if isinstance(v, torch.Tensor) else v for k, v in data.items()}
+        mapped = {name: _map_tensors(value, convert) for name, value in data.items()}
         return NamedTensors(mapped) if type(data) is NamedTensors else mapped
     return data
 
 
-def _describe(data: Any) -> str:
-    if isinstance(data, torch.Tensor):
-        return f"{str(data.dtype).removeprefix('torch.')} of shape {tuple(data.shape)}"
-    if isinstance(data, dict):
-        return ", ".join(f"{name} as {_describe(value)}" for name, value in data.items()) or "{}"
-    return f"a {type(data).__name__}"
+def _describe(call: Call) -> str:
+    def describe(value: Any) -> str:
+        if isinstance(value, torch.Tensor):
+            return f"{str(value.dtype).removeprefix('torch.')} of shape {tuple(value.shape)}"
+        return f"a {type(value).__name__}"
+
+    named = (f"{name[:100]} as {describe(value)}" for name, value in call[1].items())
+    return ", ".join([*map(describe, call[0]), *named]) or "{}"

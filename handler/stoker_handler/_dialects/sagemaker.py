@@ -1,14 +1,13 @@
 """SageMaker's inference.py: calling its functions in order, and the defaults where it has none."""
 
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from stoker_handler._codecs.forms import FORM_TYPES, read_form
-from stoker_handler._codecs.inference_requests import InferenceRequest
-from stoker_handler._codecs.json_ import write_json
-from stoker_handler._codecs.replies import write_item
+from stoker_handler._codecs.bodies import contents_of, write_body
+from stoker_handler._codecs.forms import FORM_TYPES, by_name, form_fields
+from stoker_handler._codecs.inference_requests import InferenceRequest, NamedTensors
+from stoker_handler._codecs.json_ import read_json
 from stoker_handler._codecs.text import read_text
 from stoker_handler._context import Context
 from stoker_handler._dialects.checked_ids import check_ids_on_the_gpu
@@ -23,8 +22,11 @@ from stoker_handler._dialects.open_inference import (
 )
 from stoker_handler._dialects.pipelines import is_pipeline
 from stoker_handler._dialects.script import Script
+from stoker_handler._dialects.snapshots import snapshot_between_records
 from stoker_handler._errors import BadInput, RequestError, UnsupportedMediaType
+from stoker_handler._layout import is_from_the_hub
 from stoker_handler._media_types import CSV, JSON, bare_type, preferred_type
+from stoker_handler._open_inference import SAGEMAKER_TYPE
 from stoker_handler._protocol import HandlerRequest, Result
 from stoker_handler._remedies import naming_remedies
 
@@ -41,8 +43,7 @@ class ScriptHandler:
         self._script = script
         self._defaults = defaults
         self._model: Any = None
-        # It may be one that reads and writes that protocol itself.
-        self._reads_v2 = "transform_fn" in script or script.mentions("input_fn", "(?i)triton")
+        self.reads_instances = defaults.reads_instances
         self.reads_rows = self.dialect == "pytorch" and not script.keys() & _OWN_CODECS
         self.always_batches = "batch_predict_fn" in script
 
@@ -72,7 +73,7 @@ class ScriptHandler:
                 self._model = self._call("model_fn", context, model_dir)
             else:
                 self._model = self._defaults.load(context)
-            if self._defaults.is_guessed and "input_fn" not in self._script:
+            if self._defaults.is_presumed:
                 self._reconsider_dialect()
             self._defaults.adopt(self._model, context)
             if self._defaults.calls_model and context.device.type == "cuda":
@@ -81,10 +82,13 @@ class ScriptHandler:
                 self._call("model_warmup_fn", context, model_dir, self._model)
 
     def _reconsider_dialect(self) -> None:
-        """Only the Hugging Face toolkit's defaults could call a pipeline."""
-        if self._defaults.calls_model and is_pipeline(self._model):
-            self._defaults = HuggingFaceDefaults(self._defaults.folder, self._script)
+        """The load may have imported transformers. Only that toolkit called a pipeline."""
+        defaults, script = self._defaults, self._script
+        if defaults.calls_model and "input_fn" not in script and is_pipeline(self._model):
+            self._defaults = HuggingFaceDefaults(defaults.folder, script)
             self.dialect, self.reads_rows = self._defaults.dialect, False
+        elif "transformers" in script.imports() or is_from_the_hub(defaults.folder):
+            defaults.is_in_doubt = True
 
     def check_health(self, context: Context) -> None:
         if "health_fn" not in self._script:
@@ -103,16 +107,21 @@ class ScriptHandler:
             raise TypeError(f"batch_predict_fn gave a {type(predictions).__name__}, not a list")
         if len(predictions) != count:
             raise ValueError(f"batch_predict_fn gave {len(predictions)} results for {count} items")
-        return predictions
+        return [snapshot_between_records(each, context) for each in predictions]
 
     def signature(self) -> dict[str, Any]:
         return self._defaults.signature() if self._defaults.calls_model else {}
 
     def decode(self, request: HandlerRequest, context: Context) -> Any:
-        if request.operation == "infer" or (has_sagemakers_type(request) and not self._reads_v2):
-            if "transform_fn" in self._script:
+        script = self._script
+        if request.operation == "infer" or (
+            has_sagemakers_type(request) and not script.reads_bodies
+        ):
+            if "transform_fn" in script:
                 raise cannot_take_tensors("A transform_fn")
             context._runtime.enter_step("input_fn")
+            if "input_fn" in script:
+                return self._offer_tensors(read_tensors(request), context)
             return self._defaults.take_tensors(read_tensors(request))
         if "transform_fn" in self._script:
             return *_body_and_type(request), self._accept_of(request)
@@ -133,21 +142,42 @@ class ScriptHandler:
             refusal.is_inferred = True
             raise refusal from error
 
+    def _offer_tensors(self, tensors: NamedTensors, context: Context) -> Any:
+        """An input_fn may scale what it reads, so it is never passed over."""
+        refusal = BadInput(
+            "The script's input_fn does not take a dict of named tensors. Call it at /invocations."
+        )
+        try:
+            data = self._call("input_fn", context, tensors, SAGEMAKER_TYPE)
+        except (BadInput, MemoryError):
+            raise
+        except Exception as error:
+            refusal.is_inferred = True
+            raise refusal from error
+        if data is None:
+            raise refusal
+        return self._defaults.take_tensors(data) if data is tensors else data
+
     def predict(self, data: Any, context: Context) -> Any:
         if "transform_fn" in self._script:
-            return self._call("transform_fn", context, self._model, *data)
-        if "predict_fn" in self._script:
-            return self._call("predict_fn", context, data, self._model)
-        context._runtime.enter_step("predict_fn")
-        return self._defaults.predict(data, self._model)
+            prediction = self._call("transform_fn", context, self._model, *data)
+        elif "predict_fn" in self._script:
+            prediction = self._call("predict_fn", context, data, self._model)
+        else:
+            context._runtime.enter_step("predict_fn")
+            prediction = self._defaults.predict(data, self._model)
+        return snapshot_between_records(prediction, context)
 
     def encode(self, prediction: Any, request: HandlerRequest, context: Context) -> Result:
         if type(request.reply_plan) is InferenceRequest:
             context._runtime.enter_step("output_fn")
+            if "output_fn" in self._script:
+                prediction = _value_in(self._call("output_fn", context, prediction, JSON))
             return write_tensors(prediction, request, request.model_name or context.model_name)
         if "output_fn" in self._script:
             output = self._call("output_fn", context, prediction, self._accept_of(request))
             return self._to_result(output, request)
+        prediction = contents_of(prediction)
         if "transform_fn" in self._script or isinstance(prediction, Iterator):
             return self._to_result(prediction, request)
         context._runtime.enter_step("output_fn")
@@ -156,14 +186,13 @@ class ScriptHandler:
         return body
 
     def _read_as_hugging_face(self, request: HandlerRequest) -> Any:
-        """Text or sound for a script that may, after all, have been written for that toolkit."""
+        """Text or sound, which only one of the toolkits could read, so no choice is made."""
         defaults = self._defaults
-        is_in_doubt = defaults.is_guessed and self.dialect == "pytorch" and not defaults.calls_model
-        content_type = bare_type(request.header("Content-Type"))
-        if (
-            is_in_doubt
-            and "transformers" in sys.modules
-            and content_type.startswith(("text/", "audio/"))
+        is_in_doubt = (
+            defaults.is_in_doubt and self.dialect == "pytorch" and not defaults.calls_model
+        )
+        if is_in_doubt and bare_type(request.header("Content-Type")).startswith(
+            ("text/", "audio/")
         ):
             with suppress(RequestError):
                 return HuggingFaceDefaults(defaults.folder, self._script).read(request)
@@ -191,20 +220,32 @@ class ScriptHandler:
         if isinstance(output, tuple) and self._is_body_and_type(output):
             output, content_type = output[:2]
             request.set_reply_header("Content-Type", content_type)
-            if content_type == JSON and hasattr(output, "tolist"):
-                return write_json(output)
-        elif not (request.reply_headers and request.reply_header("Content-Type")):
-            request.set_reply_header("Content-Type", preferred_type(self._accept_of(request)))
-        return _to_chunks(output) if isinstance(output, Iterator) else write_item(output)
+        return write_body(output, request, preferred_type(self._accept_of(request)))
 
     def _is_body_and_type(self, output: tuple[Any, ...]) -> bool:
-        if len(output) < 2 or isinstance(output[0], bytes | bytearray | Iterator):
-            return len(output) > 1
-        self._defaults.note_doubt(
+        if len(output) < 2:
+            return False
+        if not isinstance(output[1], str | None):
+            if self._defaults.unpacks_tuples and not self._defaults.is_in_doubt:
+                raise TypeError("A returned tuple must be a body and its content type.")
+            return False
+        if isinstance(output[0], bytes | bytearray | memoryview | Iterator):
+            return True
+        self._defaults.refuse_in_doubt(
             "A returned tuple was a body and its type under AWS's PyTorch toolkit, and a JSON "
             "array under its Hugging Face toolkit."
         )
         return self._defaults.unpacks_tuples
+
+
+def _value_in(output: Any) -> Any:
+    """What an output_fn has written as JSON, or has left for Stoker to write."""
+    is_typed = isinstance(output, tuple) and len(output) > 1 and isinstance(output[1], str)
+    output = contents_of(output[0] if is_typed else output)
+    if isinstance(output, str | bytes):
+        with suppress(BadInput):
+            return read_json(output.encode() if isinstance(output, str) else output)
+    return output
 
 
 def _body_and_type(request: HandlerRequest) -> tuple[str | bytearray, str | None]:
@@ -213,16 +254,9 @@ def _body_and_type(request: HandlerRequest) -> tuple[str | bytearray, str | None
     if content_type in (JSON, CSV):
         return read_text(request.body), content_type
     if content_type and content_type.startswith(FORM_TYPES):
-        with suppress(BadInput, KeyError):  # A script can be left to read any other form itself.
-            return read_form(request.body, content_type)["body"].value, content_type
+        bodies = []
+        with suppress(BadInput):  # A script can be left to read any other form itself.
+            bodies = [each for each in form_fields(request.body, content_type) if each[0] == "body"]
+        if bodies:
+            return by_name(bodies)["body"].value, content_type
     return request.body, content_type
-
-
-def _to_chunks(items: Iterator[Any]) -> Iterator[bytes]:
-    """Text and bytes go out as they are. Anything else is a line of JSON."""
-    try:
-        for item in items:
-            is_raw = isinstance(item, str | bytes | bytearray)
-            yield bytes(write_item(item)) if is_raw else write_json(item) + b"\n"
-    finally:
-        getattr(items, "close", lambda: None)()

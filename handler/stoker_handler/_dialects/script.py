@@ -4,16 +4,22 @@ import difflib
 import importlib.util
 import inspect
 import logging
-import re
-from collections.abc import Callable
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from stoker_handler._dialects.user_modules import add_to_path, import_entry
 from stoker_handler._errors import LoadError
-from stoker_handler._layout import MANIFEST, find_script, refuse_lost_script, script_module
+from stoker_handler._layout import (
+    MANIFEST,
+    find_script,
+    refuse_lost_script,
+    script_module,
+    sharing_store,
+)
+from stoker_handler._outline import outline_of
 
 # The arguments of each function, not counting the optional context.
 _ARGUMENTS = {
@@ -36,55 +42,55 @@ _log = logging.getLogger("stoker")
 class Script(dict[str, Callable[..., Any]]):
     """A script's functions by name. A model with no script has an empty one, with no path."""
 
-    def __init__(self, module: ModuleType | None = None) -> None:
+    def __init__(
+        self, module: ModuleType | None = None, earlier_modules: Iterable[str] = ()
+    ) -> None:
         super().__init__(
             (name, function) for name in _ARGUMENTS if (function := getattr(module, name, None))
         )
         self.path = module.__file__ if module else None
+        self.outline = outline_of(Path(self.path) if self.path else None)
+        self._earlier_modules = set(earlier_modules or sys.modules)
+        self.reads_bodies = "input_fn" in self or "transform_fn" in self
         self.takes_context = {name for name in self if _takes_context(name, self[name])}
         if "transform_fn" in self and (chain := _CHAIN & self.keys()):
             raise LoadError(f"transform_fn cannot be combined with {', '.join(sorted(chain))}.")
         if module:
-            self._report_unused(module)
+            self._refuse_unused(module)
 
-    def mentions(self, function: str, pattern: str) -> bool:
-        """Whether it has the function, in a file whose text matches."""
-        with suppress(KeyError, OSError, TypeError):
-            defined = self[function]
-            return bool(
-                re.search(pattern, inspect.getsource(inspect.getmodule(defined) or defined))
-            )
-        return False
+    def imports(self) -> set[str]:
+        """The modules that it names, and those that it has brought in so far."""
+        return self.outline.imports | (sys.modules.keys() - self._earlier_modules)
 
-    def _report_unused(self, module: ModuleType) -> None:
-        """A misspelt function would otherwise give way to a default without a word."""
+    def _refuse_unused(self, module: ModuleType) -> None:
+        """A default would otherwise answer in place of a misspelt function."""
         own = [
             name
             for name, value in vars(module).items()
             if callable(value) and getattr(value, "__module__", None) == module.__name__
         ]
-        missing = [name for name in _ARGUMENTS if name not in self]
-        doubts = [
-            f"{name} is never called: is it meant to be {nearest[0]}?"
-            for name in own
-            if name not in _ARGUMENTS
-            and (nearest := difflib.get_close_matches(name, missing, 1, cutoff=0.87))
-        ]
+        missing = _ARGUMENTS.keys() - self.keys() - (_CHAIN if "transform_fn" in self else set())
+        for name in sorted(set(own) - _ARGUMENTS.keys() - self.outline.used):
+            nearest = difflib.get_close_matches(name.lower(), missing, 1, cutoff=0.87)
+            if nearest and not name.startswith("_"):
+                raise LoadError(
+                    f"{name}, in {self.path}, is never called: is it meant to be {nearest[0]}? "
+                    f"If not, call it _{name}."
+                )
         if not self:
             # A training script is often the entry point too, and may leave it all to the defaults.
             unused = f"{self.path} defines no model_fn, nor any other function that Stoker calls."
             if "handle" in own or any(hasattr(getattr(module, name), "handle") for name in own):
                 raise LoadError(f"{unused} A TorchServe handler needs a {MANIFEST}.")
-            if doubts:
-                raise LoadError(" ".join([unused, *doubts]))
             _log.warning("%s The defaults serve the model.", unused)
-        for doubt in doubts:
-            _log.warning("%s: %s", self.path, doubt)
 
 
 def import_script(folder: Path) -> Script:
     name, roots = script_module(), [folder / "code", folder]
-    if path := find_script(folder):
+    path = find_script(folder)
+    if not path and (store := sharing_store()):
+        path, roots = find_script(store), [*roots, store / "code"]
+    if path:
         path = path.parent if path.name == "__init__.py" else path.with_suffix("")
         if "/" in name or path.name == name:  # A file's name, not a package's module.
             name, roots = path.name, [path.parent, *roots]
@@ -92,7 +98,8 @@ def import_script(folder: Path) -> Script:
     if not path and not _is_importable(name):
         refuse_lost_script(folder)
         return Script()
-    return Script(import_entry(name, folder))
+    earlier_modules = set(sys.modules)
+    return Script(import_entry(name, folder), earlier_modules)
 
 
 def _is_importable(name: str) -> bool:

@@ -75,10 +75,10 @@ def _map(function: Callable[..., torch.Tensor], *items: Any) -> Any:
 
 def _kind(item: Any) -> tuple[Any, ...] | None:
     if type(item) is NamedTensors:
-        rows = {len(tensor) if tensor.ndim > 1 else None for tensor in item.values()}
+        rows = {len(each) if _kind(each) and each.ndim > 1 else None for each in item.values()}
         is_joinable = len(rows) == 1 and None not in rows
         return tuple((name, _kind(each)) for name, each in item.items()) if is_joinable else None
-    if not isinstance(item, torch.Tensor) or not item.ndim:
+    if not isinstance(item, torch.Tensor) or not item.ndim or not item.numel():
         return None
     return item.ndim, item.shape[1:] if item.ndim > 1 else item.shape, item.dtype
 
@@ -112,7 +112,7 @@ def _share_out(output: Any, rows: int, split: Callable[[torch.Tensor], Any]) -> 
         return [dict(zip(output, part, strict=True)) for part in parts]
     if isinstance(output, list | tuple) and output:
         shares = zip(*(_share_out(each, rows, split) for each in output), strict=True)
-        return [list(share) if isinstance(output, list) else share for share in shares]
+        return list(map(getattr(output, "_make", type(output)), shares))
     raise _NotRows
 
 

@@ -5,19 +5,22 @@ import importlib.util
 import inspect
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from stoker_handler._codecs.forms import FORM_TYPES, Field, read_form, read_query
+import torch
+
+from stoker_handler._codecs.bodies import TEXT, contents_of, write_body
+from stoker_handler._codecs.forms import FORM_TYPES, Field, by_name, form_fields, query_fields
 from stoker_handler._codecs.json_ import read_json
-from stoker_handler._codecs.replies import write_item
 from stoker_handler._codecs.text import read_text
 from stoker_handler._context import Context
 from stoker_handler._dialects.foreign import as_refusal
 from stoker_handler._dialects.open_inference import cannot_take_tensors
+from stoker_handler._dialects.snapshots import snapshot_between_records
 from stoker_handler._dialects.user_modules import add_to_path, import_entry
 from stoker_handler._errors import BadInput, HandlerNotFound, LoadError, RequestError
 from stoker_handler._layout import list_files, read_model_config
@@ -48,6 +51,7 @@ class TorchServeHandler:
         context.model_yaml_config = read_model_config(folder, manifest)
         context.system_properties["limit_max_image_pixels"] = _is_on("TS_LIMIT_MAX_IMAGE_PIXELS")
         self._decodes = _is_on("TS_DECODE_INPUT_REQUEST")
+        self.reads_instances = bool(os.environ.get("TS_SERVICE_ENVELOPE"))
         _log.info(
             "JSON and text reach the handler %s. TS_DECODE_INPUT_REQUEST=%s changes that.",
             *(("decoded", "false") if self._decodes else ("as a bytearray", "true")),
@@ -97,7 +101,7 @@ class TorchServeHandler:
                 f"The handler must return a list with an item for each of its {count} requests, "
                 f"but returned {what}."
             )
-        return outputs
+        return [snapshot_between_records(output, context) for output in outputs]
 
     def signature(self) -> dict[str, Any]:
         return {}
@@ -111,24 +115,25 @@ class TorchServeHandler:
             return {"body": read_json(request.body)}
         context._runtime.enter_step("handle")
         content_type = request.header("Content-Type") or ""
-        fields = read_query(request.query) if request.query else {}
-        if bare_type(content_type) in FORM_TYPES:
-            fields |= read_form(request.body, content_type)
-        else:
-            fields["body"] = Field(request.body, content_type)
+        is_form = bare_type(content_type) in FORM_TYPES
+        sent = (
+            form_fields(request.body, content_type)
+            if is_form
+            else [("body", Field(request.body, content_type))]
+        )
+        fields = by_name(query_fields(request.query) + sent if request.query else sent)
         request.field_types = {name: bare_type(each.content_type) for name, each in fields.items()}
         return {name: self._value_of(field) for name, field in fields.items()}
 
     def encode(self, output: Any, request: HandlerRequest, context: Context) -> Result:
+        if isinstance(output := contents_of(output), Iterator):
+            return RequestError(f"The handler's result cannot be sent: a {type(output).__name__}.")
+        is_binary = isinstance(output, bytes | torch.Tensor)
+        content_type = BINARY if is_binary else TEXT if isinstance(output, str) else JSON
         try:
-            body = write_item(output)
+            return write_body(output, request, content_type)
         except (TypeError, ValueError) as error:
             return RequestError(f"The handler's result cannot be sent: {error}.")
-        if not request.reply_header("Content-Type"):
-            is_binary = body is output or type(output).__module__.startswith("torch")
-            text_type = "text/plain; charset=utf-8" if isinstance(output, str) else JSON
-            request.set_reply_header("Content-Type", BINARY if is_binary else text_type)
-        return body
 
     def _value_of(self, field: Field) -> Any:
         if self._decodes:

@@ -32,5 +32,6 @@ def check(data):
     head, _, binary = data.partition(b"\n")
     with suppress(BadInput, NotAcceptable):
         tensors, request = read_inference_request(bytearray(head + binary), len(head))
-        assert 0 < sum(len(each.ravel()) for each in tensors.values()) < len(data)
+        tensors.pop("parameters", None)
+        assert sum(len(each.ravel()) for each in tensors.values()) < len(data)
         json.loads(write_inference_reply(tensors, request, "model")[0])

@@ -23,6 +23,10 @@ HEAVY = """
     def model_fn(model_dir): return b"1" * ({} << 20)
     def predict_fn(data, model): return len(model) >> 20
 """
+SHARED = """
+    def model_fn(model_dir): return open(model_dir + "/weights.txt").read()
+    def predict_fn(data, model): return ["shared", model]
+"""
 GATED = """
     import pathlib, time
     def model_fn(model_dir):
@@ -43,6 +47,7 @@ def store(tmp_path_factory):
     write_files(store, {"broken/inference.py": "raise ValueError('no weights')"})
     write_files(store, {"gated/inference.py": GATED})
     make_model(store / "puppet", "puppet")
+    write_files(store, {"code/inference.py": SHARED, "bare/weights.txt": "7"})
     return store
 
 
@@ -60,6 +65,11 @@ def server(running):
 
 def call(server, name, **headers):
     return server.post("{}", JSON, path=f"/models/{name}/invoke", headers=headers)
+
+
+def test_the_stores_script_serves_only_the_models_that_have_none(server, store):
+    assert [server.load(name, store / name).status for name in ("bare", "a")] == [200, 200]
+    assert [call(server, name).json for name in ("bare", "a")] == [["shared", "7"], ["a", "a"]]
 
 
 def test_a_models_whole_life(server, store):

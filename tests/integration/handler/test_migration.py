@@ -47,6 +47,10 @@ def test_the_other_servers_routes_reach_the_model(server, route):
     assert answer["python"].rpartition("/")[0] == answer["ours"].rpartition("/")[0]
 
 
+def test_the_root_answers_a_health_probe(server):
+    assert (server.get("/").status, server.get("/").json) == (200, server.get("/ping").json)
+
+
 def test_a_handlers_fields_can_be_searched_but_cannot_pass_for_ours(server):
     request_id = server.post('{"inputs": 1}', JSON).request_id
     logged = server.event("handler_output", logger="app", request_id=request_id)["fields"]

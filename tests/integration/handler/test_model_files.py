@@ -178,8 +178,9 @@ def test_a_call_that_is_tried_again_starts_from_the_same_input(load):
 
 def test_a_number_that_would_arrive_as_another_is_refused(load):
     model = load({"m.pt2": exported(torch.nn.ReLU(), torch.ones(1, dtype=torch.int64))})
-    assert model.post([2**24 - 1]).json == [2**24 - 1]
-    assert "Send them as integers" in model.post([2**24 + 1]).message
+    assert model.post([2**53 + 1]).json == [2**53 + 1]
+    assert "does not fit int64" in model.post([1.5]).message
+    assert "Send them as integers" in model.post(npy(np.float32([2**24])), NPY).message
     assert model.post(npy(np.int64([2**24 + 1])), NPY).json == [2**24 + 1]
     model = load({"model.pt": torchscript(torch.nn.Linear(1, 1).half())})
     assert "too large for the model's torch.float16" in model.post([1e5]).message

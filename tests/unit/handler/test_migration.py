@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from stoker_handler._errors import LoadError
+from stoker_handler._media_types import BINARY
 from tests.harness import PHOTO
 from tests.local_handler import JSON, NPY, request, torchserve_files
 from tests.unit.handler.test_scripts import DESCRIBE, DOUBLE, NO_MODEL, TRANSFORMERS_CONFIG
@@ -62,10 +63,10 @@ def test_a_child_python_can_import_the_handlers_modules(load):
     assert load({"code/inference.py": source, "code/tool.py": "print(7)"}).post({}).body == b"7\n"
 
 
-# Guessing the toolkit.
+# Telling the toolkit.
 
 
-def test_an_import_alone_does_not_change_how_a_body_is_read(load, stand_in, caplog):
+def test_an_import_alone_does_not_change_how_a_body_is_read(load, stand_in):
     model = load({"code/inference.py": "import transformers\n" + DESCRIBE} | stand_in)
     assert model.post({"a": 1}).json == ["dict", []]
     assert (
@@ -73,31 +74,64 @@ def test_an_import_alone_does_not_change_how_a_body_is_read(load, stand_in, capl
         == model.post("inputs\nhi", "text/csv").json
         == ["dict", []]
     )
-    assert not caplog.messages
-    assert model.post([[1, 2]]).json == model.post([[1, 2]]).json == ["Tensor", [1, 2]]
-    (warning,) = caplog.messages
-    assert "STOKER_DIALECT" in warning
-
-
-def test_a_script_that_looks_for_inputs_gets_them(load, stand_in):
-    source = f"import transformers\n{NO_MODEL}def predict_fn(data, model): return data['inputs']"
-    assert load({"code/inference.py": source} | stand_in).post("hi", "text/plain").json == "hi"
 
 
 @pytest.mark.parametrize(
-    ("files", "dialect", "warnings"),
+    "source",
     [
-        ({"config.json": TRANSFORMERS_CONFIG}, "auto", 1),
-        ({"config.json": TRANSFORMERS_CONFIG}, "pytorch", 0),
-        ({}, "auto", 0),
+        "import transformers\n" + DESCRIBE,
+        DESCRIBE + "def model_fn(folder): import transformers",
+        DESCRIBE + "def model_fn(folder): __import__('transformers')",
     ],
 )
-def test_a_tuple_draws_a_warning_only_where_the_toolkit_is_in_doubt(
-    load, stand_in, caplog, files, dialect, warnings
-):
-    model = load({"code/inference.py": TUPLE} | files, dialect=dialect)
-    assert model.post("1").json == model.post("1").json == 1
-    assert len(caplog.messages) == warnings
+def test_a_body_that_the_toolkits_read_differently_needs_the_dialect(load, stand_in, source):
+    files = {"code/inference.py": source} | stand_in
+    model = load(files)
+    for answer in (model.post([[1, 2]]), model.post(PHOTO.read_bytes(), "image/jpeg")):
+        assert (answer.status, "STOKER_DIALECT" in answer.message) == (500, True)
+    assert load(files, dialect="pytorch").post([[1, 2]]).json == ["Tensor", [1, 2]]
+    assert load(files, dialect="huggingface").post([[1, 2]]).json == ["list", []]
+
+
+@pytest.mark.parametrize(
+    ("line", "dialect"),
+    [
+        ("def text_of(data): return data['inputs']", "huggingface"),
+        ("def text_of(data): return data.pop('inputs', data)", "huggingface"),
+        ("# It used to read data['inputs'].", "pytorch"),
+        ("NOTE = \"data['inputs']\"", "pytorch"),
+    ],
+)
+def test_code_tells_the_toolkit_and_comments_do_not(load, stand_in, line, dialect):
+    files = {"code/inference.py": f"import transformers\n{DESCRIBE}{line}"} | stand_in
+    assert load(files).handler.dialect == dialect
+
+
+@pytest.mark.parametrize(
+    ("more", "dialect", "expected"),
+    [
+        ("", "pytorch", 1),
+        ("", "huggingface", ["1", JSON]),
+        ("from stoker_handler import BadInput", "auto", 1),
+        ("def model_warmup_fn(folder, model): pass", "auto", 1),
+        ("def output_fn(result, accept): return b'1', accept", "auto", 1),
+        ("def output_fn(result, accept): return [1], [2]", "auto", [[1], [2]]),
+        ("", "auto", None),
+    ],
+)
+def test_a_tuple_is_refused_only_where_the_toolkit_is_in_doubt(load, more, dialect, expected):
+    files = {"code/inference.py": f"{TUPLE}\n{more}", "config.json": TRANSFORMERS_CONFIG}
+    answer = load(files, dialect=dialect).post("1")
+    assert answer.json == expected if expected else "STOKER_DIALECT" in answer.message
+
+
+def test_variables_that_the_java_servers_hid_stay_hidden(load, monkeypatch):
+    for name in ("DB_SECRET", "DB_SECRET_NAME"):
+        monkeypatch.setenv(name, "1")
+    monkeypatch.setenv("TS_BLACKLIST_ENV_VARS", ".*SECRET|.*PASS")
+    source = "import os\nSEEN = [name for name in os.environ if name.startswith('DB_SECRET')]\n"
+    model = load(f"{source}{NO_MODEL}def predict_fn(data, model): return SEEN")
+    assert model.post({}).json == ["DB_SECRET_NAME"]
 
 
 # Inference Endpoints.
@@ -124,14 +158,103 @@ def test_an_endpoint_handler_answers_in_place_of_the_default_pipeline(load, monk
     }
 
 
+ECHOING = "class EndpointHandler(str):\n    def __call__(self, data): return repr(data)\n"
+SOUND = {"inputs": "UklGRg==", "parameters": {}}
+
+
+@pytest.mark.parametrize(
+    ("environ", "sent", "expected"),
+    [
+        ({"HF_TASK": "audio-classification"}, [SOUND], "{'inputs': b'RIFF', 'parameters': {}}"),
+        ({"HF_TASK": "audio-classification"}, [{"inputs": "UklGRg=="}], "{'inputs': 'UklGRg=='}"),
+        ({"HF_TASK": "custom"}, [SOUND], repr(SOUND)),
+        ({"HF_TASK": "image-to-text"}, [PHOTO.read_bytes(), BINARY], "{'inputs': <PIL.Image."),
+        ({"HF_TASK": "custom"}, [b"RIFF", BINARY], "{'inputs': b'RIFF'}"),
+        ({"DEFAULT_CONTENT_TYPE": JSON}, [{"inputs": 1}, None], "{'inputs': 1}"),
+    ],
+    ids=["sound", "no parameters", "no sound", "image", "bytes", "no type"],
+)
+def test_an_endpoint_handler_gets_what_its_toolkit_gave(load, monkeypatch, environ, sent, expected):
+    for name, value in environ.items():
+        monkeypatch.setenv(name, value)
+    assert load({"handler.py": ECHOING}).post(*sent).json.startswith(expected)
+
+
+def test_an_endpoints_other_variables_are_read(load, monkeypatch):
+    monkeypatch.setenv("HF_DEFAULT_PIPELINE_NAME", "speech.py")
+    monkeypatch.setenv("HF_TASK", "automatic-speech-recognition")
+    monkeypatch.setenv("DEFAULT_ACCEPT", BINARY)
+    model = load({"speech.py": ECHOING})
+    assert model.post({"inputs": 1}).body == b"{'inputs': 1}"
+    assert "in base64" in model.post(SOUND | {"inputs": "a path.wav"}).message
+
+
+# Which code answers.
+
+WRAPPER = "import handler\n" + DESCRIBE
+
+
+@pytest.mark.parametrize(
+    ("files", "dialect"),
+    [
+        ({"inference.py": "def label_of(score): pass  # def model_fn("}, "endpoints"),
+        ({"code/inference.py": "from numpy import *"}, "endpoints"),
+        ({"handler.py": "from real import *", "real.py": ECHOING}, "endpoints"),
+        ({"handler.py": "from real import EndpointHandler", "real.py": ECHOING}, "endpoints"),
+        ({"handler.py": b"\xef\xbb\xbf" + ECHOING.replace("\n", "\r\n").encode()}, "endpoints"),
+        ({"code/inference.py": WRAPPER}, "pytorch"),
+        ({"code/inference.py": DESCRIBE, "handler.py": "# No EndpointHandler."}, "pytorch"),
+    ],
+)
+def test_the_file_that_defines_a_handler_answers(load, files, dialect):
+    model = load({"model.pt": DOUBLE, "handler.py": ECHOING} | files)
+    expected = "{'inputs': [1]}" if dialect == "endpoints" else ["dict", []]
+    assert (model.handler.dialect, model.post({"inputs": [1]}).json) == (dialect, expected)
+
+
+def test_between_two_handlers_only_the_dialect_chooses(load):
+    files = {"code/inference.py": DESCRIBE, "handler.py": ECHOING}
+    with pytest.raises(LoadError, match=r"inference\.py and .*handler\.py.*STOKER_DIALECT"):
+        load(files)
+    assert load(files, dialect="endpoints").post({"inputs": 1}).json == "{'inputs': 1}"
+    assert load(files, dialect="pytorch").post({"inputs": 1}).json == ["dict", []]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"1/model.py": "class TritonPythonModel: ..."},
+        {"predict.py": "import cog\nclass Predictor(cog.BasePredictor): ..."},
+        {"src/endpoint.py": ECHOING},
+        {"handler.py": "class EndPointHandler: ..."},
+        {"code/serve.py": "def model_fn(folder:"},
+        {"code/inference.py": "", "code/serve.py": DESCRIBE},
+        {"code/inference.py": "class Service:\n    def predict_fn(self, data, model): ..."},
+        {"code/inference.py": "if __name__ == '__main__':\n    def predict_fn(data, model): ..."},
+    ],
+)
+def test_bare_weights_answer_beside_a_handler_only_if_asked_to(load, files):
+    with pytest.raises(LoadError, match=r"a handler, but Stoker would not call it.*STOKER_DIALECT"):
+        load({"model.pt": DOUBLE} | files)
+    assert load({"model.pt": DOUBLE} | files, dialect="pytorch").post([1]).json == [2]
+
+
+def test_a_handler_that_is_not_valid_python_fails_with_its_own_error(load):
+    with pytest.raises(SyntaxError):
+        load({"model.pt": DOUBLE, "handler.py": ECHOING + "  oops("})
+
+
+def test_a_handler_that_is_only_talked_about_stops_nothing(load):
+    notes = '"""\ndef model_fn(folder): ...\nclass EndpointHandler: ...\n"""'
+    assert load({"model.pt": DOUBLE, "train.py": notes}).post([1]).json == [2]
+
+
 @pytest.mark.parametrize(
     ("files", "dialect", "named"),
     [
-        ({"code/inference.py": DESCRIBE, "handler.py": ENDPOINT}, "auto", "handler.py"),
+        ({"code/inference.py": DESCRIBE, "handler.py": ENDPOINT}, "pytorch", "handler.py"),
         ({"code/inference.py": DESCRIBE, "inference.py": DESCRIBE}, "auto", "inference.py"),
         ({"code/inference.py": DESCRIBE, "old.mar": ""}, "auto", "old.mar"),
-        ({"model.pt": DOUBLE, "handler.py": ENDPOINT}, "pytorch", "handler.py"),
-        ({"model.pt": DOUBLE, "1/model.py": "class TritonPythonModel: ..."}, "auto", "model.py"),
         (
             torchserve_files("def handle(d, c): ...") | {"code/inference.py": DESCRIBE},
             "auto",

@@ -88,10 +88,11 @@ def test_a_training_script_leaves_it_all_to_the_defaults_and_the_log_says_so(loa
     assert "The defaults serve the model" in caplog.text
 
 
-def test_a_misspelt_function_is_pointed_out(load, caplog):
-    load(script("def predict_fun(data, model): pass\ndef predict(data): pass"))
-    (warning,) = caplog.messages
-    assert warning.endswith("predict_fun is never called: is it meant to be predict_fn?")
+def test_no_default_answers_in_place_of_a_misspelt_function(load):
+    with pytest.raises(LoadError, match=r"predict_fun, in .* is it meant to be predict_fn\?"):
+        load(script("def predict_fun(data, model): pass"))
+    helpers = "def input_fn2(x): return x\ndef _output_fn(): pass\ndef predict(data): pass\n"
+    assert load(script(f"{helpers}def predict_fn(d, m): return input_fn2(7)")).post({}).json == 7
 
 
 @pytest.mark.parametrize(
@@ -160,6 +161,13 @@ def test_what_output_fn_returns_decides_the_reply(load, returned, accept, body, 
     model = load(f"import torch\n{DESCRIBE}def output_fn(prediction, accept): return {returned}")
     answer = model.post("1", accept=accept)
     assert (answer.body, answer.content_type) == (body, content_type)
+
+
+def test_of_a_form_only_the_body_field_must_be_single(load):
+    model = load(script("def transform_fn(model, body, kind, accept): return body"))
+    form = "application/x-www-form-urlencoded"
+    assert model.post("tag=1&tag=2&body=3", form).body == b"3"
+    assert model.post("body=1&body=2", form).status == 400
 
 
 def test_the_default_accept_variable_is_honoured(load, monkeypatch):

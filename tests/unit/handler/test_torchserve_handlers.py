@@ -74,6 +74,23 @@ def test_bodies_and_fields_have_torchserves_types(
     assert load(torchserve_files(ECHO)).post(body, content_type).body.decode() == repr(expected)
 
 
+def test_a_field_that_is_given_twice_is_refused_and_not_lost(load):
+    model = load(torchserve_files("def handle(rows, context): return rows and ['ok'] * len(rows)"))
+    body, content_type = multipart(scans=(b"front", "image/png"), other=(b"back", "image/png"))
+    form = "application/x-www-form-urlencoded"
+    *answers, same = model.batch(
+        request(body.replace(b'"other"', b'"scans"'), content_type),
+        request("scans=1&scans=2", form),
+        replace(request("scans=1", form), query="scans=2"),
+        replace(request("1"), query="scans=1&scans=2"),
+        request("scans=1&scans=1", form),
+    )
+    assert {(each.status, each.message[:32]) for each in answers} == {
+        (400, "The field 'scans' is given twice")
+    }
+    assert same.body == b"ok"
+
+
 def test_a_broken_form_fails_alone(load):
     body, content_type = multipart(data=b"1")
     requests = request(body[:-12], content_type), replace(request("1"), query="k=3")
