@@ -11,9 +11,10 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 SHORT_SOAK := --seconds 60 --least-requests 500 --least-faults 20
 CUDA_TESTS := $(sort $(wildcard tests/gpu/test_*.py) $(shell grep -rlE 'mark.cuda|either_device' --include='test_*.py' tests))
+FLOOR_TESTS := tests/unit tests/integration/front/test_open_inference.py tests/integration/handler/test_migration.py
 GPU_PATH := $(CURDIR)/container:$(CURDIR)/handler:$(CURDIR)/infra:$(CURDIR)/build/gpu-packages$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: serve serve-sam2 test test-unit test-cuda test-gpu gpu-wheels test-image soak soak-short fuzz lint docs bench bench-codecs bench-faults bench-many-models bench-peer-faults bench-replacement bench-sam2 bench-transform compat clean bytecode
+.PHONY: serve serve-sam2 test test-unit test-floors test-cuda test-gpu gpu-wheels test-image soak soak-short fuzz lint docs bench bench-codecs bench-faults bench-many-models bench-peer-faults bench-replacement bench-sam2 bench-transform compat clean bytecode
 
 serve: $(VENV)/.serve  ## Serve the segment example, or MODEL=folder
 	$(BIN)/stoker serve $(MODEL)
@@ -26,6 +27,10 @@ test: bytecode $(VENV)-triton/.installed  ## Every test that needs no GPU
 
 test-unit: $(VENV)/.dev  ## Only the quick tests, which start no server
 	$(BIN)/pytest tests/unit $(ARGS)
+
+test-floors: $(VENV)-floors/.installed  ## The quick tests and a few servers, on the lowest versions allowed
+	$(VENV)-floors/bin/python -m compileall -q container handler infra
+	$(VENV)-floors/bin/pytest -m "not cuda and not gpu" --numprocesses 2 --dist loadfile $(FLOOR_TESTS) $(ARGS)
 
 test-cuda: $(CUDA_VENV)/.installed  ## The GPU tests and a minute of the soak, on a simulated GPU
 	$(CUDA_VENV)/bin/python -m compileall -q container handler infra
@@ -118,6 +123,16 @@ $(CUDA_VENV)/.installed: pyproject.toml constraints.txt image/constraints.txt im
 	sed '/^torch==/d' constraints.txt > $(@D)/constraints.txt
 	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt --constraint image/constraints.txt \
 		$(CUDA_TORCH) --requirement image/requirements.txt --editable ".[cuda-tests]"
+	touch $@
+
+# pip cannot choose lowest versions. The tests' own packages come second, and may not move them.
+$(VENV)-floors/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet uv
+	$(@D)/bin/uv pip install --quiet --python $(@D) --resolution lowest-direct --editable .
+	$(@D)/bin/uv pip freeze --quiet --python $(@D) --exclude-editable > $(@D)/floors.txt
+	$(@D)/bin/uv pip install --quiet --python $(@D) --constraint $(@D)/floors.txt \
+		hypothesis pytest pytest-xdist --editable ".[mms,sagemaker,torchserve]"
 	touch $@
 
 # Triton's client wants an older greenlet than gevent does.

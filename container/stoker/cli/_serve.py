@@ -59,7 +59,9 @@ def _serve(source: str | None, flags: dict[str, str], log: Log) -> int:
             else:
                 model = prepare_model(source, Path(scratch), log, settings)
         settings = resolve(flags, os.environ, model.settings)
-        for warning in warnings_about(settings, os.environ):
+        for warning in warnings_about(
+            settings, os.environ, suits_hugging_face=model.suits_hugging_face
+        ):
             log.emit(LogEvent.SETTING_DOUBTFUL, message=warning)
         return run_arbiter(listener, partial(resolve, flags, os.environ), model, Path(scratch), log)
 

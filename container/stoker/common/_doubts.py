@@ -46,19 +46,25 @@ _INSTEAD = {
 }
 
 
-def warnings_about(settings: Settings, environ: Mapping[str, str]) -> list[str]:
-    return list(_doubts(settings, environ))
+def warnings_about(
+    settings: Settings, environ: Mapping[str, str], *, suits_hugging_face: bool = False
+) -> list[str]:
+    """`suits_hugging_face` is whether the model's files may have been made for that image."""
+    return list(_doubts(settings, environ, suits_hugging_face))
 
 
-def _doubts(settings: Settings, environ: Mapping[str, str]) -> Iterator[str]:
+def _doubts(
+    settings: Settings, environ: Mapping[str, str], suits_hugging_face: bool
+) -> Iterator[str]:
     for variable in unknown_variables(environ):
         nearest = nearest_variable(variable)
         yield f"{variable} is not a setting and is ignored. The nearest is {nearest}."
     for variable in _ignored_variables(environ):
         instead = [text for end, text in _INSTEAD.items() if variable.endswith(end)]
         yield " ".join([f"{variable} is another server's variable, and has no effect.", *instead])
-    is_hugging_face = settings.dialect == "huggingface" or any(
-        map(environ.get, ("HF_TASK", "HF_MODEL_ID"))
+    has_signs = suits_hugging_face or any(map(environ.get, ("HF_TASK", "HF_MODEL_ID")))
+    is_hugging_face = settings.dialect == "huggingface" or (
+        settings.dialect == "auto" and has_signs
     )
     timeout = environ.get("SAGEMAKER_MODEL_SERVER_TIMEOUT", "").strip()
     if is_hugging_face and timeout == f"{settings.deadline_s:g}":
@@ -66,8 +72,13 @@ def _doubts(settings: Settings, environ: Mapping[str, str]) -> Iterator[str]:
             f"SAGEMAKER_MODEL_SERVER_TIMEOUT is read as {timeout} seconds, but AWS's Hugging Face "
             "image read it as minutes. Set STOKER_DEADLINE_S instead."
         )
-    if is_on_runpod(environ) and environ.get("PORT_HEALTH", "") not in ("", str(settings.port)):
-        yield f"RunPod will ping PORT_HEALTH, but Stoker listens only on {settings.port}."
+    # RunPod's guide says that PORT_HEALTH defaults to PORT, and its API's schema says 80.
+    health_port = environ.get("PORT_HEALTH") or ("80" if environ.get("RUNPOD_ENDPOINT_ID") else "")
+    if is_on_runpod(environ) and health_port not in ("", str(settings.port)):
+        yield (
+            f"RunPod may ping port {health_port}, but Stoker listens only on {settings.port}. Set "
+            "both PORT and PORT_HEALTH to that."
+        )
     # Queueing is what marks an asynchronous endpoint: the host gives no sign of its own.
     is_real_time = settings.overload == "refuse" and not is_batch_transform(environ)
     if settings.deadline_s >= _HOST_LIMIT_S and is_real_time:

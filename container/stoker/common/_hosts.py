@@ -7,6 +7,7 @@ BUILT_DIR_VARIABLE = "BUILT_BY_STOKER"  # Where `stoker build` put a model's thi
 EMPTY_PLACEHOLDER = "__MAEVE_EMPTY_STRING_PLACEHOLDER__"
 # Cloud Run kills a container 10 s after SIGTERM, and the workers need some of that to exit.
 _CLOUD_RUN_DRAIN_S = "5"
+_RUNPOD_PORT = "80"  # Where its load balancer calls, unless the user sets PORT.
 
 
 def settings_from_host(environ: Mapping[str, str]) -> dict[str, tuple[str | None, str]]:
@@ -14,6 +15,8 @@ def settings_from_host(environ: Mapping[str, str]) -> dict[str, tuple[str | None
     is_on_cloud_run, settings = bool(environ.get("K_SERVICE")), {}
     if is_on_cloud_run or is_on_runpod(environ):
         settings["port"] = environ.get("PORT"), "PORT"
+    if environ.get("RUNPOD_ENDPOINT_ID") and not environ.get("PORT"):
+        settings["port"] = _RUNPOD_PORT, "RUNPOD_ENDPOINT_ID"
     if is_on_cloud_run:
         settings["drain_s"] = _CLOUD_RUN_DRAIN_S, "K_SERVICE"
     return settings

@@ -19,10 +19,12 @@ from stoker.model._unpack import open_model, without_suffix
 from stoker.system import Cgroup
 from stoker_handler._errors import LoadError
 from stoker_handler._layout import (
+    HUGGING_FACE_SERVER,
     SHARED_CODE_VARIABLE,
     find_endpoint_handler,
     find_script,
     is_clutter,
+    is_from_the_hub,
     read_manifest,
     sharing_store,
     trusts_remote_code,
@@ -114,7 +116,11 @@ def prepare_model(
     if str(Path(python).parent) not in os.get_exec_path():
         environ["PATH"] = os.pathsep.join([str(Path(python).parent), *os.get_exec_path()])
     alias = without_suffix(Path(source).absolute().name)
-    return Model(str(folder), config.name, config.settings, environ, config.version, python, alias)
+    imports = outline_of(find_script(folder)).imports & {"transformers", *HUGGING_FACE_SERVER}
+    return Model(
+        *(str(folder), config.name, config.settings, environ, config.version, python, alias),
+        suits_hugging_face=not config.is_torchserve and bool(imports or is_from_the_hub(folder)),
+    )
 
 
 def open_store(source: str, scratch: Path, log: Log) -> Model:

@@ -24,7 +24,9 @@ HANDLER = """
 @pytest.fixture(scope="module")
 def server(serve_for_module, tmp_path_factory):
     files = {"handler.py": HANDLER, "1.py": "def handle(data, context): ..."}
+    files["config.json"] = '{"transformers_version": "4.49.0"}'
     environ = {"PATH": "/usr/bin:/bin", "MMS_PRELOAD_MODEL": "true"}
+    environ["SAGEMAKER_MODEL_SERVER_TIMEOUT"] = "50"
     folder = write_files(tmp_path_factory.mktemp("model"), files)
     return serve_for_module(folder, environ=environ, preload="off", workers=2)
 
@@ -63,7 +65,13 @@ def test_a_handlers_fields_can_be_searched_but_cannot_pass_for_ours(server):
 def test_what_is_ignored_is_said_once(server):
     (warning,) = server.events("handler_output", logger="stoker")
     assert "1.py looks like a handler" in warning["message"]
-    assert "MMS_PRELOAD_MODEL" in server.event("setting_doubtful")["message"]
+    ignored, in_minutes = (each["message"] for each in server.events("setting_doubtful"))
+    assert ("MMS_PRELOAD_MODEL" in ignored, "as minutes" in in_minutes) == (True, True)
+
+
+@pytest.mark.parametrize("host", ["", "my_model:8080"])
+def test_a_host_name_that_compose_would_give_is_accepted(server, host):
+    assert Call(server.port, "GET", "/status", "", {"Host": host}).reply().status == 200
 
 
 @pytest.mark.parametrize("content_type", [JSON, "text/plain; charset=latin-1", "image/png"])

@@ -113,6 +113,18 @@ def test_a_timeout_that_was_in_minutes_draws_a_warning():
     assert warnings_about(resolve({}, environ), environ) == []
     (warning,) = warnings_about(resolve({}, environ), environ | {"HF_TASK": "fill-mask"})
     assert "minutes" in warning
+    assert warnings_about(resolve({}, environ), environ, suits_hugging_face=True) == [warning]
+    settled = resolve({"dialect": "pytorch"}, environ)
+    assert warnings_about(settled, environ, suits_hugging_face=True) == []
+
+
+@pytest.mark.parametrize(
+    ("ports", "is_doubtful"),
+    [({}, False), ({"PORT": "9"}, True), ({"PORT": "9", "PORT_HEALTH": "9"}, False)],
+)
+def test_runpod_must_ping_the_port_that_is_listened_on(ports, is_doubtful):
+    environ = {"RUNPOD_ENDPOINT_ID": "a"} | ports
+    assert len(warnings_about(resolve({}, environ), environ)) == is_doubtful
 
 
 @pytest.mark.parametrize(
@@ -121,6 +133,8 @@ def test_a_timeout_that_was_in_minutes_draws_a_warning():
         ({"PORT": "9"}, 8080, 503),
         ({"PORT": "9", "K_SERVICE": "a"}, 9, 503),
         ({"PORT": "9", "RUNPOD_POD_ID": "a"}, 9, 204),
+        ({"RUNPOD_POD_ID": "a"}, 8080, 204),
+        ({"RUNPOD_ENDPOINT_ID": "a"}, 80, 204),
         ({"PORT": "9", "K_SERVICE": "a", "STOKER_PORT": "7"}, 7, 503),
         ({"AIP_HTTP_PORT": "9"}, 9, 503),
     ],

@@ -325,6 +325,8 @@ def test_every_orientation_is_turned_as_pillow_turns_it(photo, format, orientati
 
 @pytest.mark.parametrize("format", ["AVIF", "JPEG2000", "PPM", "TGA", "QOI", "PCX"])
 def test_whatever_pillow_decodes_is_read(photo, format):
+    if format not in Image.registered_extensions().values() or format not in Image.SAVE:
+        pytest.skip(f"This Pillow cannot write {format}")
     assert images.read_image(saved(photo, format)).size == photo.size
 
 
