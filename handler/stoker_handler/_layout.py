@@ -218,18 +218,18 @@ def _looks_like_a_script(path: Path) -> bool:
     name = path.name.lower()
     if ".py" in name and difflib.get_close_matches(name, [_DEFAULT_PROGRAM], cutoff=0.85):
         return True
-    return _is_a_script(outline_of(path))
+    outline = outline_of(path)
+    return bool(outline.top_level & _SCRIPT_FUNCTIONS) or _is_for_torchserve(outline)
 
 
-def _is_a_script(outline: Outline) -> bool:
-    """For one of AWS's toolkits, or for TorchServe."""
-    functions = outline.defined & {*_SCRIPT_FUNCTIONS, "handle"}
-    return bool(functions) or "ts.torch_handler" in outline.imports
+def _is_for_torchserve(outline: Outline) -> bool:
+    return "handle" in outline.defined or "ts.torch_handler" in outline.imports
 
 
 def _is_a_handler(outline: Outline) -> bool:
     has_base = any(base.endswith(_OTHER_BASES) for base in outline.bases)
-    return _is_a_script(outline) or has_base or bool(outline.defined & _OTHER_CLASSES)
+    has_name = bool(outline.defined & (_SCRIPT_FUNCTIONS | _OTHER_CLASSES))
+    return has_base or has_name or _is_for_torchserve(outline)
 
 
 def _files(folder: Path) -> Iterator[Path]:

@@ -10,7 +10,8 @@ from pathlib import Path
 class Outline:
     is_broken: bool = False  # It is not valid Python, so nothing else is known.
     defined: set[str] = field(default_factory=set)  # Functions and classes, at any depth.
-    bound: set[str] = field(default_factory=set)  # Those, and what is assigned or imported.
+    top_level: set[str] = field(default_factory=set)  # Those outside any other statement.
+    bound: set[str] = field(default_factory=set)  # What is defined, assigned or imported.
     used: set[str] = field(default_factory=set)
     bases: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)  # Modules, and the packages that hold them.
@@ -29,11 +30,12 @@ def outline_of(path: Path | None) -> Outline:
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             outline.is_broken = True
             continue
+        outline.top_level.update(node.name for node in tree.body if hasattr(node, "name"))
         for node in ast.walk(tree):
             _note(node, outline)
             if isinstance(node, ast.ImportFrom) and node.module and node.names[0].name == "*":
-                other = each.parent / f"{node.module.replace('.', '/')}.py"
-                paths += [] if other in paths else [other]
+                module = each.parent.joinpath(*node.module.split("."))
+                paths += {module.with_suffix(".py"), module / "__init__.py"}.difference(paths)
     outline.bound |= outline.defined
     return outline
 

@@ -55,7 +55,7 @@ def _serve(source: str | None, flags: dict[str, str], log: Log) -> int:
         listener = open_port(settings, source, log)
         with startup_responder(listener):
             if settings.multi_model:
-                model = open_store(source, Path(scratch), log)
+                model = open_store(source, Path(scratch))
             else:
                 model = prepare_model(source, Path(scratch), log, settings)
         settings = resolve(flags, os.environ, model.settings)

@@ -22,6 +22,7 @@ from stoker_handler._layout import (
     HUGGING_FACE_SERVER,
     SHARED_CODE_VARIABLE,
     find_endpoint_handler,
+    find_other_handlers,
     find_script,
     is_clutter,
     is_from_the_hub,
@@ -94,9 +95,8 @@ def prepare_model(
 
     _prefetch(folder)
     python, requirements = sys.executable, find_requirements(folder, config, settings.dialect, log)
-    if (store := sharing_store()) and not (
-        requirements or _has_code(folder, config, settings.dialect)
-    ):
+    store = sharing_store()
+    if store and not (requirements or _has_code(folder, config, settings.dialect)):
         requirements = find_requirements(store, config, settings.dialect, log)
     if requirements:
         python = install_requirements(requirements, scratch / "environment", steps)
@@ -123,13 +123,19 @@ def prepare_model(
     )
 
 
-def open_store(source: str, scratch: Path, log: Log) -> Model:
+def open_store(source: str, scratch: Path) -> Model:
     """The store of a multi-model server. SageMaker makes its own only with the first model."""
     if not Path(source).is_dir() and source != default_source(is_store=True):
         raise StartError(f"With multi_model, MODEL is a folder of models, but {source} is not one.")
-    if find_script(Path(source)):
-        os.environ[SHARED_CODE_VARIABLE] = str(Path(source).resolve())
-    return Model(str(Path(source).resolve()), environ=_writable_caches(scratch))
+    store = Path(source).resolve()
+    if find_script(store):
+        os.environ[SHARED_CODE_VARIABLE] = str(store)
+    elif any(path.match("code/*.py") for path in find_other_handlers(store, store)):
+        raise StartError(
+            f"{store}/code has a handler that no model would use. To share it, call it "
+            "code/inference.py, or name it in SAGEMAKER_PROGRAM."
+        )
+    return Model(str(store), environ=_writable_caches(scratch))
 
 
 def _has_code(folder: Path, config: Config, dialect: str) -> bool:

@@ -59,17 +59,11 @@ def _write(value: Any, named: str | None, accepted: str, line_end: bytes) -> tup
     if isinstance(value, str):
         if media_type in _NEVER_TEXT:
             return value.encode(), types.JSON if value.startswith(("{", "[")) else TEXT
-        return value.encode(types.parameter_of(label, "charset") or "utf-8"), label
+        # Parsing the label would import Werkzeug in each new worker.
+        charset = None if label.lower().endswith("utf-8") else types.parameter_of(label, "charset")
+        return value.encode(charset or "utf-8"), label
     is_plain = not (hasattr(value, "tolist") or is_image(value))
-    is_text = media_type.startswith("text/") and media_type != types.CSV
-    is_lines = media_type in types.JSON_LINES_TYPES
-    holds_plain = is_lines or media_type == types.BINARY
-    if (
-        is_text
-        or types.is_json(media_type)
-        or (is_lines and line_end)
-        or (is_plain and holds_plain)
-    ):
+    if _holds_json(media_type, is_plain=is_plain, is_chunk=bool(line_end)):
         return write_json(value) + line_end, label
     if is_plain and not named:
         return write_json(value) + line_end, types.JSON
@@ -84,3 +78,12 @@ def _write(value: Any, named: str | None, accepted: str, line_end: bytes) -> tup
         f"The handler returned a {type(value).__name__}, which Stoker cannot write as "
         f"{media_type[:100]}. It must return the bytes."
     )
+
+
+def _holds_json(media_type: str, *, is_plain: bool, is_chunk: bool) -> bool:
+    """Arrays and images have better forms in some types than one JSON document."""
+    if media_type in types.JSON_LINES_TYPES:
+        return is_plain or is_chunk
+    if media_type == types.BINARY:
+        return is_plain
+    return "json" in media_type or (media_type.startswith("text/") and media_type != types.CSV)

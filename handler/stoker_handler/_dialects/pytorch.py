@@ -38,7 +38,7 @@ _MISFITS = re.compile(
     r"|argument #\d 'indices'|Kernel size can't be greater|Output size is too small"
     r"|forward\(\) (is missing|missing|got an unexpected|expected a|takes)|kwarg keyword mismatch"
     r"|Trying to flatten user inputs|Unknown keyword argument|input_handles\[|dtype mismatch"
-    r"|which is not in the valid range|Expected a value of type"
+    r"|which is not in the valid range|Expected a value of type|got multiple values"
 )
 
 

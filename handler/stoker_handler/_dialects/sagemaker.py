@@ -114,9 +114,8 @@ class ScriptHandler:
 
     def decode(self, request: HandlerRequest, context: Context) -> Any:
         script = self._script
-        if request.operation == "infer" or (
-            has_sagemakers_type(request) and not script.reads_bodies
-        ):
+        is_left_to_us = has_sagemakers_type(request) and not script.reads_bodies
+        if request.operation == "infer" or is_left_to_us:
             if "transform_fn" in script:
                 raise cannot_take_tensors("A transform_fn")
             context._runtime.enter_step("input_fn")
@@ -149,7 +148,7 @@ class ScriptHandler:
         )
         try:
             data = self._call("input_fn", context, tensors, SAGEMAKER_TYPE)
-        except (BadInput, MemoryError):
+        except (RequestError, MemoryError):
             raise
         except Exception as error:
             refusal.is_inferred = True
@@ -188,12 +187,9 @@ class ScriptHandler:
     def _read_as_hugging_face(self, request: HandlerRequest) -> Any:
         """Text or sound, which only one of the toolkits could read, so no choice is made."""
         defaults = self._defaults
-        is_in_doubt = (
-            defaults.is_in_doubt and self.dialect == "pytorch" and not defaults.calls_model
-        )
-        if is_in_doubt and bare_type(request.header("Content-Type")).startswith(
-            ("text/", "audio/")
-        ):
+        is_for_script = self.dialect == "pytorch" and not defaults.calls_model
+        is_readable = bare_type(request.header("Content-Type")).startswith(("text/", "audio/"))
+        if defaults.is_in_doubt and is_for_script and is_readable:
             with suppress(RequestError):
                 return HuggingFaceDefaults(defaults.folder, self._script).read(request)
         return None
@@ -231,6 +227,8 @@ class ScriptHandler:
             return False
         if isinstance(output[0], bytes | bytearray | memoryview | Iterator):
             return True
+        if self._defaults.is_in_doubt and bare_type(output[1]) != JSON:
+            return True  # A JSON array would not be of the type that it names.
         self._defaults.refuse_in_doubt(
             "A returned tuple was a body and its type under AWS's PyTorch toolkit, and a JSON "
             "array under its Hugging Face toolkit."

@@ -29,7 +29,7 @@ def snapshot(value: Any) -> Any:
         return bytes(value)
     if isinstance(value, np.ndarray | bytearray | io.BytesIO | io.StringIO) or is_image(value):
         return copy.copy(value)
-    if type(value) in (list, tuple) or hasattr(value, "_make"):
+    if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
         return getattr(value, "_make", type(value))(map(snapshot, value))
     if isinstance(value, MutableMapping):
         value = copy.copy(value)

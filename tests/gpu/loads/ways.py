@@ -44,7 +44,7 @@ def transform_fn(made, body, content_type, accept):
         answer = model(torch.linspace(-1, 1, 24).view(3, 8).to(next(model.parameters())))
     else:
         answer = model()
-    return json.dumps(answer, default=lambda each: each.tolist()), "application/json"
+    return json.dumps(answer, default=lambda each: each.tolist()).encode(), "application/json"
 
 
 def net(**options):

@@ -11,6 +11,8 @@ import boto3
 import psutil
 import pytest
 
+from stoker.common import StartError
+from stoker.model import open_store
 from tests.harness import STOKER, Call, is_running, make_model, wait_for
 from tests.local_handler import JSON, torchserve_files, write_files, zip_of
 
@@ -70,6 +72,12 @@ def call(server, name, **headers):
 def test_the_stores_script_serves_only_the_models_that_have_none(server, store):
     assert [server.load(name, store / name).status for name in ("bare", "a")] == [200, 200]
     assert [call(server, name).json for name in ("bare", "a")] == [["shared", "7"], ["a", "a"]]
+
+
+def test_a_stores_misnamed_script_stops_the_start(tmp_path):
+    write_files(tmp_path, {"code/serve.py": SHARED})
+    with pytest.raises(StartError, match="code has a handler that no model would use"):
+        open_store(str(tmp_path), tmp_path)
 
 
 def test_a_models_whole_life(server, store):
