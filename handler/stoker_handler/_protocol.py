@@ -16,7 +16,7 @@ DEFAULT_PAYLOAD_MB, MOST_PAYLOAD_MB = 6, 100
 Operation = Literal["invoke", "predict", "explain", "describe", "infer", "instances"]
 
 # A whole reply, the chunks of a stream, or the error of one request in a batch.
-Result = bytes | bytearray | Iterator[bytes] | Exception
+Result = bytes | Iterator[bytes] | Exception
 
 
 @dataclass(slots=True, eq=False)

@@ -41,7 +41,8 @@ def _admit(listener: socket.socket, closed: socket.socket) -> None:
 def _answer(connection: socket.socket) -> None:
     with connection, suppress(OSError):
         connection.settimeout(_PATIENCE_S)
-        answer = _answer_to(connection.recv(8192).partition(b" ")[2].partition(b" ")[0])
+        method, _, rest = connection.recv(8192).partition(b" ")
+        answer = _answer_to(method, rest.partition(b" ")[0])
         connection.sendall(b"".join(encode_reply(answer, must_close=True)))
         # Closing on an unread body would reset the connection, and the caller lose the answer.
         connection.shutdown(socket.SHUT_WR)
@@ -50,10 +51,10 @@ def _answer(connection: socket.socket) -> None:
             left_bytes -= len(piece)
 
 
-def _answer_to(target: bytes) -> Answer:
+def _answer_to(method: bytes, target: bytes) -> Answer:
     starting = Status()
     path = target.partition(b"?")[0].decode("latin-1").rstrip("/") or "/"
-    if path in health_paths(os.environ):
+    if path in health_paths(os.environ) and (method != b"POST" or path == "/ping"):
         return json_answer(*ping_reply(starting.state, starting.reason, os.environ))
     if path == "/status":
         return json_answer(200, starting)

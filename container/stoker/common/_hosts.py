@@ -29,8 +29,7 @@ def is_on_runpod(environ: Mapping[str, str]) -> bool:
 def health_paths(environ: Mapping[str, str]) -> set[str]:
     """Every path that answers as /ping does."""
     names = ["AIP_HEALTH_ROUTE", *(["HEALTH_CHECK_PATH"] if is_on_runpod(environ) else [])]
-    # Hugging Face's probes ask for the root. On RunPod, a POST to it could get the start's 204.
-    usual = ["/ping", "/health", *([] if is_on_runpod(environ) else ["/"])]
+    usual = ["/ping", "/health", "/"]  # Hugging Face's probes ask for the root.
     return {*usual, *(_path(environ[name]) for name in names if environ.get(name))}
 
 

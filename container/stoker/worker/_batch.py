@@ -132,7 +132,7 @@ class BatchRunner:
             return failed, bool(failed and find_out_of_memory(error))
         failed = []
         for request, result in zip(batch, results, strict=True):
-            if isinstance(result, bytes | bytearray):
+            if isinstance(result, bytes):
                 self._finish(request, result)
             elif not isinstance(result, Exception):
                 self._streams.append(Stream(request, result, interrupter))
@@ -177,7 +177,7 @@ class BatchRunner:
             self.replies.drop(request)
         return is_cancelled
 
-    def _finish(self, request: HandlerRequest, body: bytes | bytearray) -> None:
+    def _finish(self, request: HandlerRequest, body: bytes) -> None:
         try:
             self.replies.finish(request, body)
         except ValueError as error:

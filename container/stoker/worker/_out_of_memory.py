@@ -17,10 +17,10 @@ _MESSAGES = re.compile(
     r"|\(-4:Insufficient memory\)"  # OpenCV
 )
 _HOST_MESSAGES = re.compile(r"^(_Array)?MemoryError|^OSError|DefaultCPUAllocator|bad_alloc|OpenCV")
-_SIZE = r"(\d+(?:\.\d+)?) (bytes|[KMGT]iB)"
+_SIZE = r"(\d+\.?\d*) (bytes|[KMGTPE]iB)"
 _WANTED = re.compile(rf"(?:[Tt]ried|Unable) to allocate {_SIZE}")
 _UNUSED_RESERVE = re.compile(rf"{_SIZE} is reserved by PyTorch but unallocated")
-_UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
+_UNITS = ["bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"]
 # Less than this is the ordinary drift of a healthy process.
 NOTABLE_BYTES = 16 * MB
 
@@ -102,7 +102,7 @@ def diagnose(shortage: Shortage) -> Diagnosis:
 
 def _size_in(message: str, pattern: re.Pattern[str]) -> int:
     match = pattern.search(message)
-    return int(float(match[1]) * _UNITS[match[2]]) if match else 0
+    return int(float(match[1]) * 1024 ** _UNITS.index(match[2])) if match else 0
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -36,7 +36,7 @@ class Replies(Runtime):
         self._batch: list[HandlerRequest] = []
         self._began_at = self.work_s = 0.0
         self.may_stop_early = False  # The handler has raised, or has watched its deadline.
-        self._last_parts: list[tuple[_LastPart, bytes | bytearray]] = []
+        self._last_parts: list[tuple[_LastPart, bytes]] = []
         self._lock = threading.Lock()  # A handler may send chunks from its own threads.
 
     def begin(self, batch: list[HandlerRequest]) -> None:
@@ -50,7 +50,7 @@ class Replies(Runtime):
 
     # Ending a request. What is said is sent with the next `flush`.
 
-    def finish(self, request: HandlerRequest, body: bytes | bytearray) -> None:
+    def finish(self, request: HandlerRequest, body: bytes) -> None:
         if request.saw_cancellation:
             self.drop(request)
             return
@@ -78,7 +78,7 @@ class Replies(Runtime):
                 self._last_parts.clear()
                 self._channel.flush()
 
-    def _end(self, request: HandlerRequest, part: _LastPart, body: bytes | bytearray) -> None:
+    def _end(self, request: HandlerRequest, part: _LastPart, body: bytes) -> None:
         self.work_s = self.work_s or time.monotonic() - self._began_at
         request.was_cancelled, request.is_over = self._shared.is_cancelled(request.slot), True
         self._last_parts.append((part, body))

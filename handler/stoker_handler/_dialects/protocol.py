@@ -13,7 +13,6 @@ class Handler(Protocol):
     dialect: str
     path: str | None  # Of the user's code, if there is any.
     always_batches: bool  # Even a lone request goes to `predict_batch`.
-    takes_latecomers: bool
     reads_rows: bool  # It makes one tensor of JSON Lines of numbers, and answers a line for each.
     reads_instances: bool  # It takes Vertex AI's request whole, and writes the reply whole.
 

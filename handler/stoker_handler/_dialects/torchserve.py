@@ -43,7 +43,7 @@ _log = logging.getLogger("stoker")
 
 class TorchServeHandler:
     dialect = "torchserve"
-    can_preload = takes_latecomers = reads_rows = False
+    can_preload = reads_rows = False
     always_batches = True
 
     def __init__(self, folder: Path, manifest: dict[str, Any], context: Context) -> None:
