@@ -65,9 +65,17 @@ class Job:
             self._check_data_processing()
 
     @property
+    def reads_input(self) -> bool:
+        return self.input_filter != "$" or self.join_source == "Input"
+
+    @property
+    def processes_output(self) -> bool:
+        return self.output_filter != "$" or self.join_source == "Input"
+
+    @property
     def processes_data(self) -> bool:
         """Whether records are filtered or joined, and so have to be parsed."""
-        return (self.input_filter, self.join_source, self.output_filter) != ("$", "None", "$")
+        return self.reads_input or self.processes_output
 
     @property
     def deadline_s(self) -> float:
@@ -88,9 +96,9 @@ class Job:
     def _check_data_processing(self) -> None:
         input_type, reply_type = bare_type(self.content_type), bare_type(self.accept)
         needed = []
-        if self.input_filter != "$" or self.join_source == "Input":
+        if self.reads_input:
             needed.append(("--content-type", input_type))
-        if self.output_filter != "$" or self.join_source == "Input":
+        if self.processes_output:
             needed.append(("--accept", reply_type))
         for flag, media_type in needed:
             if media_type not in (CSV, JSON, JSON_LINES):

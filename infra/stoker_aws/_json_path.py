@@ -40,15 +40,16 @@ class JsonPath:
             self._steps.append(_step_of(token))
             position = token.end()
 
-    def select(self, value: Any) -> Any:
-        return _follow(self._steps, value)
+    def select(self, value: Any, opened: _Step = lambda value: value) -> Any:
+        """`opened` makes a list or dict of a value that is held in some other form."""
+        return _follow(self._steps, value, opened)
 
 
-def _follow(steps: list[tuple[_Step, bool]], value: Any) -> Any:
+def _follow(steps: list[tuple[_Step, bool]], value: Any, opened: _Step) -> Any:
     for index, (step, selects_several) in enumerate(steps):
-        value = step(value)
+        value = step(opened(value))
         if selects_several and (rest := steps[index + 1 :]):
-            return [_follow(rest, each) for each in _children(value)]
+            return [_follow(rest, each, opened) for each in _children(value)]
     return value
 
 

@@ -16,6 +16,7 @@ from stoker_aws._job import Job
 from stoker_aws._model_data import ModelData, parse_s3
 from stoker_aws._resources import Json, Place, given, is_archive, model, role, tag_list
 from stoker_aws._stack import BUCKET_TAG, MODE_TAG, Stack, StackFailed
+from stoker_handler._tables import SPLIT_TYPE_VARIABLE
 
 _POLL_S = 15
 _RUNNING = ("InProgress", "Stopping")
@@ -43,7 +44,8 @@ class TransformJob:
             "deadline_s": f"{job.deadline_s:g}",  # The host does not tell the container of it.
             "device": "cuda" if self.instance.gpus else "cpu",
         }
-        environment, _ = hosting.configure(settings, hosting.env)
+        variables = {SPLIT_TYPE_VARIABLE: job.split_type, **hosting.env}
+        environment, _ = hosting.configure(settings, variables)
         reads, writes = [data, _in_s3(job.input)], [_in_s3(job.output)]
         return {
             "AWSTemplateFormatVersion": "2010-09-09",

@@ -2,16 +2,14 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from stoker_handler._codecs.batch_rows import BatchRows
 from stoker_handler._codecs.json_ import write_json
-from stoker_handler._codecs.text import Body, cannot_skip, numbered_lines, read_text
+from stoker_handler._codecs.text import Body, numbered_lines, read_text
 from stoker_handler._errors import BadInput
-
-_EXCEL_HINT = re.compile(r'"?sep=(.)"?(?=[\r\n])')
-_QUOTED = re.compile(r'"[^"]*"')
+from stoker_handler._tables import EXCEL_HINT, QUOTED
 
 
 class Row(NamedTuple):
@@ -20,31 +18,31 @@ class Row(NamedTuple):
 
 
 def read_table(
-    body: Body, content_type: str | None, *, every_line_counts: bool
+    body: Body, content_type: str | None, batch: BatchRows | None = None
 ) -> tuple[Row, Iterator[Row]]:
     """The header and the rows of a table of text, whose quoted fields may span lines."""
-    text, delimiter = take_excel_hint(read_text(body, content_type), every_line_counts)
-    header_line = next(numbered_lines(text, every_line_counts=False), (1, ""))[1]
-    rows = _rows(text, delimiter or delimiter_of(header_line, ",;\t"), every_line_counts)
+    text, delimiter = take_excel_hint(read_text(body, content_type))
+    header_line = next(numbered_lines(text), (1, ""))[1]
+    rows = _rows(text, delimiter or delimiter_of(header_line, ",;\t"), batch)
     if not (header := next(rows, None)):
         raise BadInput("Expected a header and rows, but there are none.")
     return header, rows
 
 
-def _rows(text: str, delimiter: str, every_line_counts: bool) -> Iterator[Row]:
+def _rows(text: str, delimiter: str, batch: BatchRows | None) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
     first, line = None, 1
     try:
-        for fields in reader:
-            if every_line_counts and reader.line_num > line:
-                raise BadInput(f"Line {line}: in a batch transform a field cannot span lines.")
+        for position, fields in enumerate(reader, 1):
             if any(map(str.strip, fields)):
                 row = Row(line, fields)
+                if batch and not first:
+                    batch.header = position
                 first = first or row
                 check_width(row, first.line, len(first.fields))
                 yield row
-            elif every_line_counts:
-                raise cannot_skip(line, "is blank")
+            elif batch:
+                batch.gaps.append(position)
             line = reader.line_num + 1
     except csv.Error as error:
         raise BadInput(f"Line {line}: not CSV ({error}).") from None
@@ -79,18 +77,14 @@ def _cell(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else write_json(value).decode()
 
 
-def take_excel_hint(text: str, every_line_counts: bool) -> tuple[str, str | None]:
+def take_excel_hint(text: str) -> tuple[str, str | None]:
     """Excel's `sep=;` line becomes a blank one, so that the others keep their numbers."""
-    hint = _EXCEL_HINT.match(text)
-    if not hint or hint[1] in '"\r':
-        return text, None
-    if every_line_counts:
-        raise cannot_skip(1, "only names the delimiter")
-    return text[hint.end() :], hint[1]
+    hint = EXCEL_HINT.match(text)
+    return (text[hint.end() :], hint[1]) if hint else (text, None)
 
 
 def delimiter_of(line: str, candidates: str) -> str:
-    unquoted = _QUOTED.sub("x", line).strip()
+    unquoted = QUOTED.sub("x", line).strip()
     return next((each for each in candidates if each in unquoted), ",")
 
 

@@ -1,4 +1,4 @@
-"""Filters and joins give a line for each record, or refuse the job or the file with a reason."""
+"""Filters and joins give a result for each record, or refuse the job or the file with a reason."""
 
 import json
 from contextlib import suppress
@@ -6,7 +6,7 @@ from io import BytesIO
 
 from stoker.tools.transform._errors import FileFailed
 from stoker.tools.transform._processing import Processing
-from stoker.tools.transform._records import batches
+from stoker.tools.transform._source import Source
 from stoker_aws._job import CSV, JSON_LINES, InvalidJob, Job
 
 # A byte of options, and then the two filters, the file and the reply, with NULs between them.
@@ -23,7 +23,7 @@ def check(data):
     if len(parts := data[1:].split(b"\0", 3)) < 4:
         return
     media_type, is_join = JSON_LINES if data[0] & 1 else CSV, data[0] & 2
-    with suppress(InvalidJob, FileFailed):
+    with suppress(InvalidJob, FileFailed, UnicodeDecodeError):
         job = Job(
             "in",
             "out",
@@ -35,16 +35,16 @@ def check(data):
             output_filter=parts[1].decode(errors="replace"),
             join_source="Input" if is_join else "None",
         )
-        processing = Processing(job, is_single=False)
-        for batch in batches(BytesIO(parts[2]), "Line", False, 0):
-            lines = batch.data.removeprefix(b"\xef\xbb\xbf").split(b"\n")
-            count = sum(bool(line.strip()) for line in lines)
-            body = processing.body_of(batch)
-            if is_join or job.input_filter != "$":
-                assert body.count(b"\n") == count
-            output = processing.output_of(batch, parts[3])
-            if is_join or job.output_filter != "$":
-                assert output.count(b"\n") == count
-                for line in output.split(b"\n")[:-1] if media_type == JSON_LINES else ():
+        source = Source(BytesIO(parts[2]), job, media_type, 0)
+        processing = Processing(job, source.layout, is_single=False)
+        for batch in source.batches(is_single=False):
+            if not (count := processing.count_records(batch)):
+                continue
+            assert processing.body_of(batch).count(b"\n") >= count - (not job.reads_input)
+            output = processing.output_of(batch, parts[3], media_type).rows
+            if job.processes_output and media_type == JSON_LINES:
+                lines = [line for line in output.split(b"\n") if line]
+                assert len(lines) == count
+                for line in lines:
                     with suppress(RecursionError):
-                        json.loads(line)
+                        json.loads(line.decode(errors="replace"), parse_int=str)

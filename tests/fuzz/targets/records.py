@@ -5,8 +5,8 @@ from contextlib import suppress
 from io import BytesIO
 
 from stoker.tools.transform._errors import FileFailed
-from stoker.tools.transform._records import batches
-from stoker_aws._job import SPLIT_TYPES
+from stoker.tools.transform._source import Source
+from stoker_aws._job import SPLIT_TYPES, Job
 
 
 def _recordio(flag, content):
@@ -30,17 +30,21 @@ def check(data):
     split_type, is_single = SPLIT_TYPES[data[0] % 4], bool(data[0] & 4)
     limit_bytes, content = data[1], data[2:]
     with suppress(FileFailed):
-        found = list(batches(BytesIO(content), split_type, is_single, limit_bytes))
-        assert b"".join(batch.data for batch in found) == content
+        source = Source(
+            BytesIO(content), Job("in", "out", split_type=split_type), None, limit_bytes
+        )
+        found = list(source.batches(is_single))
+        assert b"".join(record for batch in found for record in batch.records) == content
         numbers = [number for batch in found for number in batch.numbers]
         assert numbers == list(range(1, len(numbers) + 1))
         for batch in found:
-            assert 0 < len(batch.data) <= (limit_bytes or len(content))
-            assert len(batch.records()) == len(batch.numbers)
+            size_bytes = sum(map(len, batch.records))
+            assert 0 < size_bytes <= (limit_bytes or len(content))
+            assert len(batch.records) == len(batch.numbers)
             if len(batch.numbers) == 1:
-                assert len(batch.unframed()) <= len(batch.data)
+                assert len(batch.unframed()) <= size_bytes
                 continue
             assert not is_single
             first, second = batch.halves()
-            assert first.records() + second.records() == batch.records()
-            assert len(first.records()) == len(first.numbers) > 0
+            assert first.records + second.records == batch.records
+            assert len(first.records) == len(first.numbers) > 0

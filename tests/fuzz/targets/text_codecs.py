@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 
 from stoker_handler._codecs import arrays
+from stoker_handler._codecs.batch_rows import BatchRows
 from stoker_handler._codecs.csv_ import read_table
 from stoker_handler._codecs.csv_numbers import read_numbers
 from stoker_handler._codecs.forms import read_form
@@ -27,34 +28,34 @@ SEEDS = [
 ]
 
 
-def _json(body, header, is_strict):
+def _json(body, header, in_batch):
     value = read_json(body, header)
     assert json.dumps(read_json(write_json(value))) == json.dumps(value)
     if arrays.holds_numbers(value):
         assert arrays.to_float32(value).numel()
 
 
-def _json_lines(body, header, is_strict):
-    lines = read_json_lines(body, header, every_line_counts=is_strict)
-    assert len(lines.records) == len(set(lines.numbers)) > 0
+def _json_lines(body, header, in_batch):
+    lines = read_json_lines(body, header, BatchRows() if in_batch else None)
+    assert len(lines.records) == len(set(lines.numbers)) >= (not in_batch)
 
 
-def _numbers(body, header, is_strict):
-    assert read_numbers(body, header, every_line_counts=is_strict).ndim == 2
+def _numbers(body, header, in_batch):
+    assert read_numbers(body, header, BatchRows() if in_batch else None).ndim == 2
 
 
-def _table(body, header, is_strict):
-    head, rows = read_table(body, header, every_line_counts=is_strict)
+def _table(body, header, in_batch):
+    head, rows = read_table(body, header, BatchRows() if in_batch else None)
     assert all(len(row.fields) == len(head.fields) for row in rows)
 
 
-def _form(body, header, is_strict):
+def _form(body, header, in_batch):
     fields = read_form(body, header)
     assert all(isinstance(name, str) for name in fields)
     assert sum(len(field.value) for field in fields.values()) <= len(body)
 
 
-def _accept(body, header, is_strict):
+def _accept(body, header, in_batch):
     preferred_type(header)
     assert choose_type(header, (JSON, CSV)) in (JSON, CSV)
 

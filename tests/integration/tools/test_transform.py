@@ -106,7 +106,7 @@ def test_each_file_gives_one_output_in_the_matching_folder(job):
     said = job.run(*CSV, "--max-payload-mb=1")
     assert job.outputs() == {
         "a.csv.out": sums(3000),
-        "deep/b c.csv.out": "3\n7\n",
+        "deep/b c.csv.out": "3\n\n7\n",
         "empty.csv.out": "",
     }
     assert said.startswith("3 files written")
@@ -115,7 +115,7 @@ def test_each_file_gives_one_output_in_the_matching_folder(job):
 def test_order_is_kept_when_a_later_record_finishes_first(job):
     job.put("a", f"wait,{job.root}/go\n1\n\n2\ntouch,{job.root}/go\n3\n")
     job.run(*CSV, SINGLE)
-    assert job.outputs() == {"a.out": "wait\n1\n2\ntouch\n3\n"}
+    assert job.outputs() == {"a.out": "wait\n1\n\n2\ntouch\n3\n"}
 
 
 def test_files_are_transformed_side_by_side(job):
@@ -344,3 +344,21 @@ def test_the_content_type_comes_from_the_suffix(job):
     said = job.run("--max-payload-mb=1", status=1)
     assert "large.jpg" in said and "--split-type" not in said
     assert job.outputs()["a.csv.out"].strip() == "10"
+
+
+def test_results_whose_columns_change_between_requests_are_not_run_together(job):
+    def container(environ, start_response):
+        body = environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+        start_response(
+            "404 No" if "execution" in environ["PATH_INFO"] else "200 OK",
+            [("Content-Type", "text/csv")],
+        )
+        return [b"cat,dog\n1,0\n" if b"1" in body else b"dog,cat\n1,0\n"]
+
+    job.put("a", "x\n1\n2\n")
+    with make_server("127.0.0.1", 0, container) as other:
+        threading.Thread(target=other.serve_forever, daemon=True).start()
+        job.target = f"--url=http://127.0.0.1:{other.server_port}"
+        said = job.run(*CSV, SINGLE, status=1)
+        other.shutdown()
+    assert "cat,dog" in said and "dog,cat" in said and not job.outputs()

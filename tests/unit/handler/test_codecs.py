@@ -37,12 +37,12 @@ TABLES = arrays_of.arrays(
 SHAPES = arrays_of.array_shapes(min_dims=0)
 
 
-def numbers(body, content_type=CSV, in_batch=False):
-    return csv_numbers.read_numbers(body, content_type, every_line_counts=in_batch).tolist()
+def numbers(body, content_type=CSV):
+    return csv_numbers.read_numbers(body, content_type).tolist()
 
 
-def lines(body, in_batch=False):
-    return json_.read_json_lines(body, None, every_line_counts=in_batch).records
+def lines(body):
+    return json_.read_json_lines(body, None).records
 
 
 def saved(image, format="PNG", **options):
@@ -64,7 +64,7 @@ def test_json_reads_the_same_in_any_encoding(value, encoding, end):
 def test_json_lines_keep_their_records_and_their_order(values, encoding, end, has_gaps):
     text = (end * (1 + has_gaps)).join(json.dumps(value, ensure_ascii=False) for value in values)
     assert lines((text + end).encode(encoding)) == values
-    assert lines(write_reply(values, JSON_LINES)[0], in_batch=True) == values
+    assert lines(write_reply(values, JSON_LINES)[0]) == values
 
 
 @given(TABLES, ENCODINGS, LINE_ENDS, st.sampled_from(",;\t"), st.booleans(), st.booleans())
@@ -77,19 +77,7 @@ def test_csv_reads_the_same_however_it_was_saved(table, encoding, end, mark, hea
 
 @given(TABLES)
 def test_csv_is_written_without_loss_and_a_line_a_row(table):
-    assert numbers(write_reply(table, CSV)[0], in_batch=True) == table.tolist()
-
-
-@given(st.lists(st.sampled_from(["1,2", "3.5,4", "", " ", ",", "a,b", "# c", "sep=,"]), min_size=1))
-def test_a_batch_transform_reads_every_csv_line_or_names_one(rows):
-    body = "".join(f"{row}\n" for row in rows).encode()
-    if all(row[:1].isdigit() for row in rows):
-        assert len(numbers(body, in_batch=True)) == len(rows)
-    else:
-        with pytest.raises(BadInput, match=r"^Line \d+") as refusal:
-            numbers(body, in_batch=True)
-        named = int(str(refusal.value).split()[1].rstrip(",:"))
-        assert not rows[named - 1][:1].isdigit()
+    assert numbers(write_reply(table, CSV)[0]) == table.tolist()
 
 
 @given(
@@ -129,7 +117,7 @@ def test_a_multipart_field_with_no_name_is_refused(value):
         (lines, b'[1, 2]\n{"a": null}\n'),
         (numbers, b'a;b\n"1,5";2\n3;4\n'),
         (
-            lambda body: [*csv_.read_table(body, CSV, every_line_counts=False)[1]],
+            lambda body: [*csv_.read_table(body, CSV)[1]],
             b'a,b\n"x\ny",z\n',
         ),
         (arrays.read_npy, npy(np.eye(2))),
@@ -163,6 +151,7 @@ def test_a_damaged_body_raises_nothing_but_bad_input(read, sound, data):
         (b"# from numpy.savetxt\n1e0,2", [[1, 2]]),
         (b"sep=;\r\n1;2", [[1, 2]]),
         (b"x1,x2\n1,2", [[1, 2]]),
+        ("Größe,Цена\n1,2".encode("cp1251", "replace"), [[1, 2]]),
         (b"a,b,\n1,2,", [[1, 2]]),
         (b"1.234;5.5", [[1.234, 5.5]]),
         (b"1,234;5", [[1.234, 5]]),
@@ -195,7 +184,9 @@ def test_csv_gives_rows_by_columns(body, expected):
         (b",a,b\n0,1,2", "may be a row index"),
         (b"0,1\n0.5,0.7", "header=present"),
         (b"a,b", "no row follows"),
-        (b"1,2\n\xff,4", "Line 2: the body is not UTF-8"),
+        (b"1,2\n\xff,4", "Line 2, column 1: .* is not a number"),
+        (b"#12,2\n3,4", "Line 1, column 1"),
+        (b"1,2,\n3,4,", "Line 1, column 3: the field is empty"),
         (b"", "there are none"),
     ],
 )
@@ -218,8 +209,6 @@ def test_a_declared_charset_is_used_and_an_unknown_one_refused():
 def test_json_faults_name_their_line():
     with pytest.raises(BadInput, match="Line 3, column 5"):
         lines(b"[1]\n\n[1, oops]\n")
-    with pytest.raises(BadInput, match="Line 2 is blank"):
-        lines(b"[1]\n\n[2]\n", in_batch=True)
     with pytest.raises(BadInput, match=r"Line 2.*send application/jsonlines"):
         json_.read_json(b"[1]\n[2]")
 
@@ -253,11 +242,11 @@ def test_a_long_csv_is_read_as_a_short_one_is(last):
     ("read", "body"),
     [
         (
-            lambda body: csv_numbers.read_numbers(body, CSV, every_line_counts=False),
+            lambda body: csv_numbers.read_numbers(body, CSV),
             b"1\n" * 200_000,
         ),
         (
-            lambda body: csv_numbers.read_numbers(body, CSV, every_line_counts=False),
+            lambda body: csv_numbers.read_numbers(body, CSV),
             b"1;2\n" * 50_000,
         ),
         (numbers, b"1" * 200_000 + b"x,2"),

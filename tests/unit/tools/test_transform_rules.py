@@ -1,7 +1,6 @@
-"""The pure parts of batch transform: options, parameters, records, filters and joins."""
+"""The pure parts of batch transform: options, parameters, records and filters."""
 
 import struct
-from contextlib import nullcontext
 from io import BytesIO
 
 import pytest
@@ -11,14 +10,12 @@ from hypothesis import strategies as st
 from stoker.common._settings import resolve
 from stoker.front.routes._sagemaker import execution_parameters
 from stoker.tools.transform._errors import FileFailed
-from stoker.tools.transform._processing import Processing
-from stoker.tools.transform._records import batches
+from stoker.tools.transform._source import Source
 from stoker_aws._job import InvalidJob, Job
 from stoker_aws._json_path import JsonPath, NoMatch
 
 LINES = {"split_type": "Line", "assemble_with": "Line"}
 CSV = LINES | {"content_type": "text/csv", "accept": "text/csv"}
-JSON_LINES = LINES | {"content_type": "application/jsonlines", "accept": "application/jsonlines"}
 JOIN = {"join_source": "Input"}
 
 
@@ -68,6 +65,10 @@ def test_execution_parameters_follow_the_job_and_keep_to_the_hosts_limit(
     assert tuple(execution_parameters(workers, resolve({}, environ), environ).values()) == expected
 
 
+def batches(file, split_type, is_single, limit):
+    return Source(file, Job("in", "out", split_type=split_type), None, limit).batches(is_single)
+
+
 def tfrecord(content):
     return struct.pack("<Q", len(content)) + b"crc1" + content + b"crc2"
 
@@ -95,10 +96,10 @@ def test_batches_hold_every_record_once_and_as_many_as_fit(split_type, contents,
     if is_cut and split_type == "Line":
         records.append(b"no newline")
     found = list(batches(BytesIO(b"".join(records)), split_type, False, limit))
-    assert [record for batch in found for record in batch.records()] == records
+    assert [record for batch in found for record in batch.records] == records
     assert [n for batch in found for n in batch.numbers] == list(range(1, len(records) + 1))
-    assert all(len(batch.data) <= limit for batch in found)
-    assert all(len(batch.data + records[batch.numbers[-1]]) > limit for batch in found[:-1])
+    assert all(len(b"".join(batch.records)) <= limit for batch in found)
+    assert all(len(b"".join([*b.records, records[b.numbers[-1]]])) > limit for b in found[:-1])
 
 
 @pytest.mark.parametrize(
@@ -155,82 +156,6 @@ def test_a_filter_selects_what_it_names(path, expected):
 def test_a_filter_that_does_not_fit_is_an_error(path):
     with pytest.raises(NoMatch):
         JsonPath(path).select({"row": [0, 1]})
-
-
-def process(data, reply, **options):
-    job = Job("in", "out", **options)
-    (batch,) = batches(BytesIO(data), job.split_type, False, 0)
-    processing = Processing(job, is_single=False)
-    return processing.body_of(batch), processing.output_of(batch, reply)
-
-
-def test_a_csv_join_changes_no_byte_of_a_field():
-    data = b'\xef\xbb\xbf"Lee, ""Al""",007,\r\n\r\n,"caf\xe9",1.50\r\n5" nail,2,3'
-    options = CSV | JOIN | {"input_filter": "$[1:]", "output_filter": "$[0,-1]"}
-    body, output = process(data, b'a\r\n"b,c"\r\nd', **options)
-    assert body == b'007,\n"caf\xe9",1.50\n2,3\n'
-    assert output == b'"Lee, ""Al""",a\n,"b,c"\n5" nail,d\n'
-
-
-def test_a_json_join_adds_a_member_or_wraps_the_record():
-    _, output = process('{"é": 1}\n[2]\n'.encode(), b"0.5\nNaN\n", **JSON_LINES | JOIN)
-    assert output.decode().splitlines() == [
-        '{"é":1,"SageMakerOutput":0.5}',
-        '{"SageMakerInput":[2],"SageMakerOutput":NaN}',
-    ]
-
-
-def test_an_unsplit_json_file_is_one_record_however_it_is_laid_out():
-    options = {"content_type": "application/json", "accept": "application/json"} | JOIN
-    body, output = process(b'{\n"x": [1]\n}', b"[\n2\n]", input_filter="$.x", **options)
-    assert (body, output) == (b"[1]", b'{"x":[1],"SageMakerOutput":[2]}')
-
-
-@pytest.mark.parametrize(
-    ("data", "reply", "options", "text"),
-    [
-        (b"1\n2\n", b"1\n", CSV | JOIN, "f, records 1 to 2: The reply has 1 line for 2"),
-        (b"1\n", b"", CSV | JOIN, "f, record 1: The reply has 0 lines for 1"),
-        (b'1\n2,"a\nb"\n', b"", CSV | JOIN, "f, record 2: It cannot be read: a quote"),
-        (b"1\r2\r", b"", CSV | JOIN, "f, record 1: It cannot be read: it holds a carriage"),
-        ("1,2\n".encode("utf-16"), b"", CSV | JOIN, "f: It is UTF-16"),
-        (b"1\n", b"", CSV | {"input_filter": "$[1:]"}, "f, record 1: --input-filter does not"),
-        (b"1\n2\n", b"1,2\n3\n", CSV | {"output_filter": "$[1]"}, "f, record 2: --output-filter"),
-        (b"1\n\n{\n", b"", JSON_LINES | JOIN, "f, record 3: It cannot be read: not JSON"),
-        (b"1\n2\n", b"1\nx\n", JSON_LINES | JOIN, "f, record 2: Its result cannot be read"),
-    ],
-)
-def test_a_record_that_cannot_be_filtered_or_joined_is_named(data, reply, options, text):
-    with pytest.raises(FileFailed) as raised:
-        process(data, reply, **options)
-    assert raised.value.describe("f").startswith(text)
-
-
-@pytest.mark.parametrize(
-    ("assemble_with", "reply", "output"),
-    [("None", b"a", b"a"), ("Line", b"a", b"a\n"), ("Line", b"a\n", b"a\n"), ("Line", b"", b"\n")],
-)
-def test_assembling_by_line_ends_a_reply_with_one_newline(assemble_with, reply, output):
-    assert process(b"x", reply, assemble_with=assemble_with)[1] == output
-
-
-@pytest.mark.parametrize(
-    ("data", "delimiter"),
-    [
-        (b"101;1,5;2,25\n", "semicolons"),
-        (b"id;text\na;b, c\n", "semicolons"),
-        (b"x\t1,5\ny\t2,5", "tabs"),
-        (b"1,Action;Comedy,3.5\n", None),
-        (b"1,a,3\n2,12;15;19,4\n", None),
-        (b'1,"2;3"\n', None),
-        (b"1,\t2\n", None),
-    ],
-)
-def test_only_a_file_with_commas_is_filtered_or_joined(data, delimiter):
-    processing, file = Processing(Job("in", "out", **CSV | JOIN), False), BytesIO(data)
-    with pytest.raises(FileFailed, match=delimiter) if delimiter else nullcontext():
-        processing.check_opening(file)
-    assert file.read() == data
 
 
 def test_a_dot_may_come_before_a_bracket():

@@ -65,11 +65,10 @@ class Container:
         raise JobFailed(f"/execution-parameters cannot be read: {body[:200]!r}")
 
     def invoke(
-        self, body: bytes, content_type: str | None, is_chunked: bool, max_retries: int
-    ) -> bytes:
-        """The reply's body. A 4xx is not retried, since the same input would get it again."""
-        named = {"Content-Type": content_type, "Accept": self._job.accept}
-        headers, retries = {name: value for name, value in named.items() if value}, 0
+        self, body: bytes, headers: dict[str, str], is_chunked: bool, max_retries: int
+    ) -> tuple[bytes, str | None]:
+        """The reply's body and type. A 4xx is not retried, since it would only come again."""
+        headers, retries = headers | ({"Accept": self._job.accept} if self._job.accept else {}), 0
         while True:
             try:
                 return self._invoke_once(body, headers, is_chunked)
@@ -83,9 +82,11 @@ class Container:
                     time.sleep(_FIRST_BACK_OFF_S * 3**retries)
             retries += 1
 
-    def _invoke_once(self, body: bytes, headers: dict[str, str], is_chunked: bool) -> bytes:
+    def _invoke_once(
+        self, body: bytes, headers: dict[str, str], is_chunked: bool
+    ) -> tuple[bytes, str | None]:
         chunks = (body[start : start + MB] for start in range(0, len(body), MB))
         sent = chunks if is_chunked else body
         with self._client.call("/invocations", sent, headers, self._job.timeout_s) as reply:
             raise_for_status(reply, least_bad_status=300)
-            return bytes(reply.data)
+            return bytes(reply.data), reply.headers.get("Content-Type")

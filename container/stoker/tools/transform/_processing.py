@@ -1,178 +1,189 @@
 """Filters and joins: from a batch to its request, and from the reply to its output. No I/O."""
 
-import json
-import re
-from codecs import BOM_UTF8
-from collections.abc import Callable, Iterator
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
+from stoker.tools.transform import _csv, _json
 from stoker.tools.transform._errors import FileFailed, counted, record_failed
 from stoker.tools.transform._records import Batch
-from stoker_aws import CSV, JSON_LINES, Job, JsonPath, NoMatch
-from stoker_handler._media_types import JSON, bare_type
+from stoker.tools.transform._source import Layout, to_bytes, to_text
+from stoker_aws import CSV, Job, JsonPath, NoMatch
+from stoker_handler._media_types import JSON, JSON_LINES_TYPES, bare_type, parameter_of
+from stoker_handler._tables import LAYOUT_HEADER, MARK_NAMES
 from stoker_handler._text import encoding_of
 
-_CSV_FIELD = re.compile(rb'(?:^|,)( *"(?:[^"]|"")*+"[^,]*|[^,]*)')
-_QUOTED = re.compile(rb'"[^"]*"')
-_NUMBER = re.compile(rb" *+[+-]?\d[\d.]*+(,\d++)?([eE][+-]?\d++)? *+")
-_OTHER_DELIMITERS = {"semicolons": re.compile(rb";"), "tabs": re.compile(rb"(?<![,\t])\t++(?!,)")}
-_OPENING_LINES, _OPENING_LINE_BYTES = 20, 2**20
-_OPEN_QUOTE = re.compile(rb' *"(?:[^"]|"")*+')
+
+class Output(NamedTuple):
+    header: bytes  # Every reply may answer the header, but the output has that answer once.
+    rows: bytes
 
 
 class Processing:
-    def __init__(self, job: Job, is_single: bool) -> None:
-        self._job = job
-        self._is_single = is_single
+    """Of one file."""
+
+    def __init__(self, job: Job, layout: Layout, is_single: bool) -> None:
+        self._job, self._layout, self._is_single = job, layout, is_single
         self._input_filter = JsonPath(job.input_filter)
         self._output_filter = JsonPath(job.output_filter)
-        self._input_format = _CSV if bare_type(job.content_type) == CSV else _JSON
-        self._reply_format = _CSV if bare_type(job.accept) == CSV else _JSON
-        parses_input = job.input_filter != "$" or job.join_source == "Input"
-        self._parses_csv = parses_input and self._input_format is _CSV
-        self._has_rows = job.split_type == "Line" and (
-            bare_type(job.content_type) in (CSV, JSON, JSON_LINES)
-        )
+        self._is_csv = bare_type(layout.content_type) == CSV
+        self._accepts_csv = bare_type(job.accept) == CSV
 
-    def is_blank(self, batch: Batch) -> bool:
-        """In CSV and JSON Lines, a blank line is no record."""
-        return self._has_rows and batch.data.isspace()
+    def count_records(self, batch: Batch) -> int:
+        blank = self._layout.blank
+        return sum(1 for row in batch.records if row.strip(blank))
 
-    def check_opening(self, file: IO[bytes]) -> None:
-        """Cutting another kind of CSV at its decimal commas would give wrong scores."""
-        if not self._parses_csv:
-            return
-        opening = [file.readline(_OPENING_LINE_BYTES) for _ in range(_OPENING_LINES)]
-        file.seek(0)
-        lines = [_QUOTED.sub(b"0", line).strip() for line in opening if line.strip()]
-        for name, delimiter in _OTHER_DELIMITERS.items():
-            if _is_divided_by(delimiter, lines):
-                raise FileFailed(
-                    f"Its fields seem to be separated by {name}, but filters and joins know only "
-                    f"commas, as on SageMaker. Save it with commas, and quote fields with {name}."
-                )
+    def _records_in(self, batch: Batch) -> dict[int, bytes]:
+        """By their numbers. In CSV and JSON Lines, a blank row is no record."""
+        numbered, blank = zip(batch.numbers, batch.records, strict=True), self._layout.blank
+        return {number: row for number, row in numbered if row.strip(blank)}
+
+    def headers_of(self, batch: Batch) -> dict[str, str]:
+        layout, told = self._layout, [self._job.split_type]
+        if layout.columns:
+            told += [f"columns={layout.columns}"]
+            if layout.header and (declared := parameter_of(layout.content_type, "header")):
+                told += [f"header={declared}"]
+            elif not layout.header and batch.numbers.start > 1:
+                told += ["header=absent"]
+            told += [f"decimal={MARK_NAMES[mark]}" for mark in layout.decimal_mark or ""]
+        named = {"Content-Type": layout.content_type, LAYOUT_HEADER: "; ".join(told)}
+        return {name: value for name, value in named.items() if value}
+
+    def numbers_by_line(self, batch: Batch) -> list[int]:
+        """For each line of the batch's request, the number of the file's row that it is from."""
+        layout = self._layout
+        numbers = [1] if layout.hint and not self._job.reads_input else []
+        for number, row in self._with_header(self._records_in(batch)).items():
+            numbers += [number] * len(row.splitlines())
+        return numbers
 
     def body_of(self, batch: Batch) -> bytes:
-        if self._job.input_filter == "$" and self._job.join_source == "None":
-            return batch.unframed() if self._is_single else batch.data
-        lines = []
-        for number, record in self._inputs(batch):
-            try:
-                value = self._input_format.read(record)
-                if self._job.input_filter != "$":
-                    record = self._input_format.write(self._input_filter.select(value))
-            except NoMatch as error:
-                raise record_failed(number, f"--input-filter does not fit: {error}.") from None
-            except ValueError as error:
-                raise record_failed(number, f"It cannot be read: {error}.") from None
-            lines.append(record)
-        return self._assemble(lines)
+        if not self._layout.blank and not self._job.reads_input:
+            return batch.unframed() if self._is_single else b"".join(batch.records)
+        rows = self._with_header(self._records_in(batch))
+        if not self._job.reads_input:
+            return b"".join([self._layout.hint, *rows.values()])
+        return self._assemble([self._filtered(*each) for each in rows.items()])
 
-    def output_of(self, batch: Batch, reply: bytes) -> bytes:
-        if self._job.output_filter == "$" and self._job.join_source == "None":
-            needs_newline = self._job.assemble_with == "Line" and not reply.endswith(b"\n")
-            return reply + b"\n" if needs_newline else reply
-        inputs, results = self._inputs(batch), self._results(batch, reply)
-        if len(results) != len(inputs):
-            reason = (
-                f"The reply has {counted(len(results), 'line')} for "
-                f"{counted(len(inputs), 'record')}. "
-                "A join or an output filter needs one for each."
+    def output_of(self, batch: Batch, reply: bytes, reply_type: str | None) -> Output:
+        job, records = self._job, self._records_in(batch)
+        reply_type = bare_type(job.accept if job.processes_output else reply_type)
+        is_text = reply_type.startswith("text/") or reply_type in (JSON, *JSON_LINES_TYPES)
+        is_changed = self._layout.hint or self._layout.header or len(records) < len(batch.records)
+        if job.processes_output or (is_changed and is_text):
+            is_csv = reply_type == CSV
+            if (results := self._results(reply, len(records), is_csv)) is not None:
+                return self._paired(batch, records, results)
+            if job.processes_output:
+                reason = (
+                    f"The reply has {counted(len(_rows(reply, is_csv)), 'line')} for "
+                    f"{counted(len(records), 'record')}. "
+                    "A join or an output filter needs one for each."
+                )
+                raise FileFailed(reason, batch.numbers)
+        needs_newline = job.assemble_with == "Line" and not reply.endswith(b"\n")
+        return Output(b"", reply + b"\n" if needs_newline else reply)
+
+    def output_of_blanks(self, batch: Batch) -> Output:
+        keeps_positions = self._job.assemble_with == "Line" and self._job.join_source != "Input"
+        return Output(b"", b"\n" * len(batch.records) * keeps_positions)
+
+    def _with_header(self, records: dict[int, bytes]) -> dict[int, bytes]:
+        layout = self._layout
+        return {layout.header_number: layout.header} | records if layout.header else records
+
+    def _filtered(self, number: int, row: bytes) -> str:
+        layout = self._layout
+        with _blaming(number, "--input-filter", "It"):
+            if not self._is_csv:
+                record = _json.checked(self._text_of(row))
+                return _json.text_of(self._input_filter.select(record, _json.opened))
+            whole = self._fields_of(row)
+            fields = _select(self._input_filter, whole)
+            if not any(map(_csv.bare, fields)) and any(map(_csv.bare, whole)):
+                # Or it would pass for an empty row, and get no result.
+                fields = ['""', *[""] * (len(fields) - 1)]
+            return _csv.with_commas(fields, layout.delimiter, layout.decimal_mark)
+
+    def _results(self, reply: bytes, count: int, is_csv: bool) -> list[str] | None:
+        """One for each record, after any for the header. None if the reply has another number."""
+        counts = (count, count + bool(self._layout.header))
+        if self._job.processes_output and counts == (1, 1) and not is_csv:
+            lines = self._job.split_type == "Line"  # One JSON document, however it is laid out.
+            return [to_text(reply.translate(None, b"\r\n") if lines else reply).strip()]
+        rows = _rows(reply, is_csv)
+        if self._layout.hint and not self._job.reads_input and rows[:1] == [""]:
+            del rows[0]
+        return rows if len(rows) in counts else None
+
+    def _paired(self, batch: Batch, records: dict[int, bytes], results: list[str]) -> Output:
+        layout, is_join = self._layout, self._job.join_source == "Input"
+        heading = results.pop(0) if len(results) > len(records) else None
+        if is_join and layout.header and results and heading is None:
+            with _blaming(next(iter(records)), "--output-filter", "Its result"):
+                width = len(_csv.fields_of(results[0], ","))
+            heading = ",".join(f"output_{n}" for n in range(width)) if width > 1 else "output"
+        lines = {
+            number: self._finished(number, row, result)
+            for (number, row), result in zip(records.items(), results, strict=True)
+        }
+        # Without a join, only its position ties a result to its record.
+        rows = [lines.get(number, "") for number in (lines if is_join else batch.numbers)]
+        if heading is None:
+            return Output(b"", self._assemble(rows))
+        heading = heading and self._finished(layout.header_number, layout.header, heading)
+        above = [""] * (layout.header_number - 1 - bool(layout.hint)) * (not is_join)
+        return Output(self._assemble([*above, heading]), self._assemble(rows))
+
+    def _finished(self, number: int, row: bytes, result: str) -> str:
+        job, layout = self._job, self._layout
+        if not job.processes_output:
+            return result
+        with _blaming(number, "--output-filter", "Its result"):
+            if not self._accepts_csv:
+                value = _json.checked(result).strip()
+                if job.join_source == "Input":
+                    value = _json.joined(self._text_of(row), value)
+                return _json.text_of(self._output_filter.select(value, _json.opened))
+            fields = _csv.fields_of(result, ",")
+            if job.join_source != "Input":
+                return ",".join(_select(self._output_filter, fields))
+            fields = _csv.as_in_file(fields, layout.delimiter, layout.decimal_mark)
+            return layout.delimiter.join(
+                _select(self._output_filter, self._fields_of(row) + fields)
             )
-            raise FileFailed(reason, batch.numbers)
-        return self._assemble(list(self._outputs(inputs, results)))
 
-    def _outputs(self, inputs: list[tuple[int, bytes]], results: list[bytes]) -> Iterator[bytes]:
-        read, write, join = self._reply_format
-        for (number, record), result in zip(inputs, results, strict=True):
-            try:
-                value = read(result)
-                if self._job.join_source == "Input":
-                    value = join(read(record), value)
-                yield write(self._output_filter.select(value))
-            except NoMatch as error:
-                raise record_failed(number, f"--output-filter does not fit: {error}.") from None
-            except ValueError as error:
-                raise record_failed(number, f"Its result cannot be read: {error}.") from None
+    def _fields_of(self, row: bytes) -> list[str]:
+        return _csv.fields_of(self._text_of(row), self._layout.delimiter)
 
-    def _inputs(self, batch: Batch) -> list[tuple[int, bytes]]:
-        data = batch.data
-        if batch.numbers.start == 1:
-            if encoding_of(data, "utf-8") in ("utf-16", "utf-32"):
-                raise FileFailed("It is UTF-16. Save it as UTF-8.")
-            data = data.removeprefix(BOM_UTF8)
-        if self._job.split_type != "Line":
-            return [(1, data)]
-        numbered = zip(batch.numbers, _lines(data), strict=False)
-        return [(number, line) for number, line in numbered if line.strip() or not self._has_rows]
+    def _text_of(self, record: bytes) -> str:
+        if self._job.split_type == "Line":
+            return to_text(record).rstrip("\r\n")
+        return record.decode(encoding_of(record), "surrogateescape")
 
-    def _results(self, batch: Batch, reply: bytes) -> list[bytes]:
-        is_one_document = len(batch.numbers) == 1 and self._reply_format is _JSON
-        return [reply] if is_one_document else _lines(reply)
-
-    def _assemble(self, records: list[bytes]) -> bytes:
-        return b"\n".join([*records, b""] if self._job.split_type == "Line" else records)
+    def _assemble(self, rows: list[str]) -> bytes:
+        return to_bytes("\n".join([*rows, ""] if self._job.split_type == "Line" else rows))
 
 
-def _is_divided_by(delimiter: re.Pattern[bytes], lines: list[bytes]) -> bool:
-    """Text in a comma file may hold it too: but not in every line, or not beside a number."""
-    rows = list(map(delimiter.split, lines))
-    if not rows or any(len(fields) == 1 for fields in rows):
-        return False
-    commas = {line.count(b",") for line in lines}
-    has_numbers = any(_NUMBER.fullmatch(field) for fields in rows for field in fields)
-    return has_numbers or len(commas) > 1 or commas == {0}
+def _rows(reply: bytes, is_csv: bool) -> list[str]:
+    lines = (f"{line}\n" for line in to_text(reply).removesuffix("\n").split("\n") if reply)
+    return [row.rstrip("\r\n") for row in (_csv.rows_of(lines, ",") if is_csv else lines)]
 
 
-def _lines(data: bytes) -> list[bytes]:
-    lines = data.removesuffix(b"\n").split(b"\n") if data else []
-    return [line.removesuffix(b"\r") for line in lines]
+def _select(path: JsonPath, fields: list[str]) -> list[str]:
+    if (selected := path.select(fields)) == []:
+        raise NoMatch("it selects no field")
+    return [selected] if isinstance(selected, str) else selected
 
 
-class _Format(NamedTuple):
-    read: Callable[[bytes], Any]
-    write: Callable[[Any], bytes]
-    join: Callable[[Any, Any], Any]
-
-
-def _read_csv(line: bytes) -> list[bytes]:
-    """Fields keep their quotes and their encoding, so a join changes no byte of them."""
-    if b"\r" in line:
-        raise ValueError("it holds a carriage return, and only LF or CRLF ends a line")
-    if b'"' not in line:
-        return line.split(b",")
-    # The pattern would take a leading comma for the start of the first field.
-    fields = _CSV_FIELD.findall(b" " + line)
-    fields[0] = fields[0][1:]
-    if any(map(_OPEN_QUOTE.fullmatch, fields)):
-        raise ValueError("a quote is not closed, and a field cannot span lines")
-    return fields
-
-
-def _write_csv(fields: bytes | list[bytes]) -> bytes:
-    if fields == []:
-        raise NoMatch("it selects no field. Fields are separated by commas")
-    return fields if isinstance(fields, bytes) else b",".join(fields)
-
-
-def _read_json(record: bytes) -> Any:
+@contextmanager
+def _blaming(number: int, flag: str, what: str) -> Iterator[None]:
     try:
-        return json.loads(record)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"not JSON at character {error.pos + 1} ({error.msg})") from None
+        yield
+    except NoMatch as error:
+        raise record_failed(number, f"{flag} does not fit: {error}.") from None
+    except ValueError as error:
+        raise record_failed(number, f"{what} cannot be read: {error}.") from None
     except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-
-
-def _write_json(value: Any) -> bytes:
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-    return text.encode(errors="backslashreplace")
-
-
-def _join_json(record: Any, result: Any) -> dict[str, Any]:
-    members = record if isinstance(record, dict) else {"SageMakerInput": record}
-    return members | {"SageMakerOutput": result}
-
-
-_CSV = _Format(_read_csv, _write_csv, lambda record, result: record + result)
-_JSON = _Format(_read_json, _write_json, _join_json)
+        raise record_failed(number, f"{what} is nested too deeply.") from None

@@ -4,13 +4,11 @@ import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from io import BytesIO
-from itertools import count
 from typing import IO
 
 from stoker.common import MB
 from stoker.tools.transform._errors import FileFailed, record_failed
 
-_GZIP_MAGIC = b"\x1f\x8b"
 _RECORDIO_MAGIC = struct.pack("<I", 0xCED7230A)
 _RECORDIO_LAST_PARTS = (0, 3)  # A whole record, and the end of one in several parts.
 _TFRECORD_HEAD_BYTES, _TFRECORD_TAIL_BYTES = 12, 4
@@ -20,106 +18,72 @@ _NO_LIMIT_BYTES = 2**62
 
 @dataclass(frozen=True)
 class Batch:
-    """Consecutive records, byte for byte as in their file."""
+    """Consecutive records, each with its framing or line end."""
 
     split_type: str
-    data: bytes
+    records: list[bytes]
     numbers: range
 
-    def records(self) -> list[bytes]:
-        return list(_records(BytesIO(self.data), self.split_type, _NO_LIMIT_BYTES))
-
     def halves(self) -> tuple["Batch", "Batch"]:
-        middle = len(self.numbers) // 2
-        cut = sum(map(len, self.records()[:middle]))
+        middle = len(self.records) // 2
         return (
-            Batch(self.split_type, self.data[:cut], self.numbers[:middle]),
-            Batch(self.split_type, self.data[cut:], self.numbers[middle:]),
+            Batch(self.split_type, self.records[:middle], self.numbers[:middle]),
+            Batch(self.split_type, self.records[middle:], self.numbers[middle:]),
         )
 
     def unframed(self) -> bytes:
         """A lone record as the host sends it, without its binary framing."""
+        (record,) = self.records
         if self.split_type == "TFRecord":
-            return self.data[_TFRECORD_HEAD_BYTES:-_TFRECORD_TAIL_BYTES]
+            return record[_TFRECORD_HEAD_BYTES:-_TFRECORD_TAIL_BYTES]
         if self.split_type == "RecordIO":
-            parts = _recordio_parts(BytesIO(self.data), _NO_LIMIT_BYTES)
+            parts = _recordio_parts(BytesIO(record), _NO_LIMIT_BYTES)
             return _RECORDIO_MAGIC.join(part[8 : 8 + size_bytes] for part, size_bytes in parts)
-        return self.data
+        return record
 
 
 def batches(
-    file: IO[bytes], split_type: str, is_single: bool, limit_bytes: int, *, has_records: bool = True
+    records: Iterator[bytes],
+    split_type: str,
+    is_single: bool,
+    limit_bytes: int,
+    *,
+    first_number: int = 1,
+    reserved_bytes: int = 0,
+    has_records: bool = True,
 ) -> Iterator[Batch]:
-    """A limit of 0 means none."""
-    limit_bytes = limit_bytes or _NO_LIMIT_BYTES
-    if split_type == "Line":
-        if file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC:
-            raise FileFailed("It is compressed. Use --compression-type Gzip.")
-        file.seek(0)
-    if split_type == "Line" and not is_single:
-        runs = _runs_of_lines(file, limit_bytes)
-    else:
-        runs = _runs(_records(file, split_type, limit_bytes), 0 if is_single else limit_bytes)
-    number = 1
+    """Each has as many records as fit beside `reserved_bytes`. A limit of 0 means none."""
+    room_bytes = (limit_bytes or _NO_LIMIT_BYTES) - reserved_bytes
+    run: list[bytes] = []
+    number, size_bytes = first_number, 0
     try:
-        for data, length in runs:
-            yield Batch(split_type, data, range(number, number + length))
-            number += length
-    except _TooLarge as error:
+        for record in records:
+            if run and (is_single or size_bytes + len(record) > room_bytes):
+                yield Batch(split_type, run, range(number, number + len(run)))
+                run, number, size_bytes = [], number + len(run), 0
+            if len(record) > room_bytes:
+                raise _TooLarge
+            run.append(record)
+            size_bytes += len(record)
+    except _BadFraming as error:
+        reason = f"It is not a whole {split_type} record: {error}."
+        raise record_failed(number + len(run), reason) from None
+    except _TooLarge:
         reason = f"It is over {limit_bytes / MB:g} MB. Raise --max-payload-mb"
         if split_type == "None":
             advice = ", or split it with --split-type" if has_records else ""
             raise FileFailed(f"{reason}{advice}.") from None
-        raise record_failed(error.number, f"{reason}.") from None
+        raise record_failed(number + len(run), f"{reason}.") from None
+    if run:
+        yield Batch(split_type, run, range(number, number + len(run)))
+
+
+def read_records(file: IO[bytes], split_type: str, limit_bytes: int) -> Iterator[bytes]:
+    return iter(lambda: _READERS[split_type](file, limit_bytes or _NO_LIMIT_BYTES), b"")
 
 
 class _TooLarge(Exception):
-    def __init__(self, number: int = 0) -> None:
-        self.number = number
-
-
-def _runs_of_lines(file: IO[bytes], limit_bytes: int) -> Iterator[tuple[bytes, int]]:
-    """As `_runs` would give them, without an object for each line."""
-    rest, lines = b"", 0
-    while data := rest + _read(file, limit_bytes + 1 - len(rest)):
-        cut = data.rfind(b"\n", 0, limit_bytes) + 1 if len(data) > limit_bytes else len(data)
-        if not cut:
-            raise _TooLarge(lines + 1)
-        data, rest = data[:cut], data[cut:]
-        length = data.count(b"\n") + (not data.endswith(b"\n"))
-        lines += length
-        yield data, length
-
-
-def _runs(records: Iterator[bytes], limit_bytes: int) -> Iterator[tuple[bytes, int]]:
-    """As many records as fit, and at least one, with their count."""
-    run: list[bytes] = []
-    size_bytes = 0
-    for record in records:
-        if run and size_bytes + len(record) > limit_bytes:
-            yield b"".join(run), len(run)
-            run, size_bytes = [], 0
-        run.append(record)
-        size_bytes += len(record)
-    if run:
-        yield b"".join(run), len(run)
-
-
-def _records(file: IO[bytes], split_type: str, limit_bytes: int) -> Iterator[bytes]:
-    for number in count(1):
-        try:
-            record = _READERS[split_type](file, limit_bytes)
-        except _TooLarge:
-            raise _TooLarge(number) from None
-        except _BadFraming as error:
-            raise record_failed(
-                number, f"It is not a whole {split_type} record: {error}."
-            ) from None
-        if len(record) > limit_bytes:
-            raise _TooLarge(number)
-        if not record:
-            return
-        yield record
+    pass
 
 
 class _BadFraming(Exception):

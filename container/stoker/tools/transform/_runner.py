@@ -18,16 +18,18 @@ from typing import IO, NamedTuple, cast
 
 from stoker.tools._client import CallFailed
 from stoker.tools.transform._container import Container
-from stoker.tools.transform._errors import FileFailed
+from stoker.tools.transform._errors import FileFailed, record_failed
 from stoker.tools.transform._plan import OUTPUT_SUFFIX, Plan, type_of_input
-from stoker.tools.transform._processing import Processing
-from stoker.tools.transform._records import Batch, batches
+from stoker.tools.transform._processing import Output, Processing
+from stoker.tools.transform._records import Batch
+from stoker.tools.transform._source import Source
 from stoker.tools.transform._storage import StoredFile
 from stoker_aws import Job
 
 # Statuses that one record can cause, and that come back quickly enough to search for it.
 _SEARCHABLE_STATUSES = (400, 422, 500)
-_TYPES_WITH_RECORDS = re.compile(r"^text/|jsonl|ndjson|record", re.IGNORECASE)
+# How Stoker's readers name the lines of a request.
+_LINE_NUMBER = re.compile(r"(?:(?<=bad_input: Line )|(?<=but line )|(?<=and line ))\d{1,9}\b")
 
 
 class Outcome(NamedTuple):
@@ -39,7 +41,6 @@ class Outcome(NamedTuple):
 @dataclass(eq=False)
 class _Task:
     file: StoredFile
-    content_type: str | None
     has_failed: bool = False
 
 
@@ -47,7 +48,7 @@ class _Step(NamedTuple):
     """A batch on its way, a failure to read one, or, as None, the end of a file."""
 
     task: _Task
-    output: "AsyncResult[bytes] | FileFailed | None"
+    output: "AsyncResult[Output] | FileFailed | None"
     records: int = 0
     read_bytes: int = 0  # Of the file as it is stored, up to the end of this batch.
 
@@ -58,7 +59,6 @@ class Runner:
         self._plan = plan
         self._container = container
         self.parameters = container.parameters()
-        self._processing = Processing(job, self.parameters.is_single)
 
     def run(self, on_progress: Callable[[int], None]) -> Generator[Outcome, None, None]:
         """Each file's outcome, in order. `on_progress` gets the input bytes dealt with so far."""
@@ -70,8 +70,9 @@ class Runner:
                 records, failure = 0, None
                 try:
                     with self._plan.destination.create(task.file.name + OUTPUT_SUFFIX) as output:
+                        header = None
                         for step in own_steps:
-                            _write(step, output)
+                            header = _write(step, output, header)
                             records += step.records
                             on_progress(done_bytes + step.read_bytes)
                 except FileFailed as error:
@@ -84,64 +85,74 @@ class Runner:
                 yield Outcome(task.file, records, failure)
 
     def _read(self, pool: ThreadPool) -> Generator[_Step, None, None]:
+        job, (_, is_single, limit_bytes) = self._job, self.parameters
         for file in self._plan.files:
-            task = _Task(file, self._job.content_type or type_of_input(file.name))
+            task = _Task(file)
             try:
-                with self._plan.source.open(task.file) as stored:
-                    for batch in self._batches(stored, task):
+                with self._plan.source.open(file) as stored:
+                    source = Source(self._unpacked(stored), job, self._type_of(file), limit_bytes)
+                    processing = Processing(job, source.layout, is_single)
+                    for batch in source.batches(is_single):
                         if task.has_failed:
                             break
-                        output = pool.apply_async(self._transform, (task, batch))
-                        yield _Step(task, output, len(batch.numbers), stored.tell())
+                        output = pool.apply_async(self._transform, (task, processing, batch))
+                        records = processing.count_records(batch)
+                        yield _Step(task, output, records, stored.tell())
                 yield _Step(task, None, 0, task.file.size_bytes)
             except FileFailed as failure:
                 yield _Step(task, failure)
-            except (OSError, EOFError, zlib.error) as error:
+            except (OSError, EOFError, zlib.error, UnicodeError) as error:
                 yield _Step(task, FileFailed(f"It cannot be read: {error}"))
 
-    def _batches(self, stored: IO[bytes], task: _Task) -> Iterator[Batch]:
+    def _unpacked(self, stored: IO[bytes]) -> IO[bytes]:
         if self._job.compression_type == "Gzip":
-            stored = cast(IO[bytes], gzip.GzipFile(mode="rb", fileobj=stored))
-        self._processing.check_opening(stored)
-        _, is_single, limit_bytes = self.parameters
-        has_records = not task.content_type or bool(_TYPES_WITH_RECORDS.search(task.content_type))
-        found = batches(
-            stored, self._job.split_type, is_single, limit_bytes, has_records=has_records
-        )
-        return (batch for batch in found if not self._processing.is_blank(batch))
+            return cast(IO[bytes], gzip.GzipFile(mode="rb", fileobj=stored))
+        return stored
+
+    def _type_of(self, file: StoredFile) -> str | None:
+        return self._job.content_type or type_of_input(file.name)
 
     # In the calling threads.
 
-    def _transform(self, task: _Task, batch: Batch) -> bytes:
-        if task.has_failed:
-            return b""
+    def _transform(self, task: _Task, processing: Processing, batch: Batch) -> Output:
+        if task.has_failed or not processing.count_records(batch):
+            return processing.output_of_blanks(batch)
         try:
-            return self._processing.output_of(batch, self._call(task, batch, self._job.max_retries))
+            reply = self._call(processing, batch, self._job.max_retries)
         except CallFailed as failure:
-            raise self._blame(task, batch, failure) from None
+            raise self._blame(processing, batch, failure) from None
+        return processing.output_of(batch, *reply)
 
-    def _call(self, task: _Task, batch: Batch, max_retries: int) -> bytes:
+    def _call(
+        self, processing: Processing, batch: Batch, max_retries: int
+    ) -> tuple[bytes, str | None]:
         is_chunked = not self.parameters.max_payload_bytes
-        body = self._processing.body_of(batch)
-        return self._container.invoke(body, task.content_type, is_chunked, max_retries)
+        body, headers = processing.body_of(batch), processing.headers_of(batch)
+        return self._container.invoke(body, headers, is_chunked, max_retries)
 
-    def _blame(self, task: _Task, batch: Batch, failure: CallFailed) -> FileFailed:
+    def _blame(self, processing: Processing, batch: Batch, failure: CallFailed) -> FileFailed:
         """Halve a failed batch for as long as one half fails in the same way."""
         while len(batch.numbers) > 1 and failure.status in _SEARCHABLE_STATUSES:
-            if not (found := self._failing_half(task, batch, failure.status)):
+            if not (found := self._failing_half(processing, batch, failure.status)):
                 break
             batch, failure = found
-        hint = " See --content-type." if failure.status == 415 else ""
-        is_split = self._job.split_type != "None"
-        return FileFailed(f"{failure}{hint}", batch.numbers if is_split else range(0))
+        reason = str(failure) + " See --content-type." * (failure.status == 415)
+        if self._job.split_type == "None":
+            return FileFailed(reason)
+        numbers = dict(enumerate(processing.numbers_by_line(batch), 1))
+        reason = _LINE_NUMBER.sub(lambda line: str(numbers.get(int(line[0]), line[0])), reason)
+        named = re.match(r"400 bad_input: Line (\d{1,18})\b", reason)
+        if named and int(named[1]) in numbers.values():  # It may be the header.
+            return record_failed(int(named[1]), reason)
+        return FileFailed(reason, batch.numbers)
 
     def _failing_half(
-        self, task: _Task, batch: Batch, status: int
+        self, processing: Processing, batch: Batch, status: int
     ) -> tuple[Batch, CallFailed] | None:
         for half in batch.halves():
             try:
-                if not self._processing.is_blank(half):
-                    self._call(task, half, max_retries=0)
+                if processing.count_records(half):
+                    self._call(processing, half, max_retries=0)
             except CallFailed as failure:
                 if failure.status == status:
                     return half, failure
@@ -162,8 +173,18 @@ def _read_ahead(steps: Iterator[_Step], length: int) -> Iterator[_Step]:
         yield waiting.popleft()
 
 
-def _write(step: _Step, output: IO[bytes]) -> None:
+def _write(step: _Step, file: IO[bytes], header: bytes | None) -> bytes | None:
+    """`header` is how the file's first reply answered its header, which this returns."""
     if isinstance(step.output, FileFailed):
         raise step.output
-    if step.output:
-        output.write(step.output.get())
+    if not step.output:
+        return header
+    output = step.output.get()
+    if header and output.header not in (header, b""):
+        raise FileFailed(
+            f"One request's results are headed {header[:200]!r}, and another's "
+            f"{output.header[:200]!r}. If the file has no header, add `; header=absent` to "
+            "--content-type."
+        )
+    file.write(output.rows if header else output.header + output.rows)
+    return output.header if header is None and step.records else header
