@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from stoker_handler._codecs.batch_rows import BatchRows
 from stoker_handler._codecs.images import is_image, write_image
 from stoker_handler._codecs.text import Body, numbered_lines, read_text
 from stoker_handler._errors import BadInput
@@ -37,14 +38,14 @@ def read_json(body: Body, content_type: str | None = None) -> Any:
     return _parse(read_text(body, content_type), first_line=1)
 
 
-def read_json_lines(body: Body, content_type: str | None, *, every_line_counts: bool) -> Lines:
+def read_json_lines(body: Body, content_type: str | None, batch: BatchRows | None = None) -> Lines:
     records, numbers = [], array("Q")
     text = read_text(body, content_type)
-    for number, line in numbered_lines(text, every_line_counts=every_line_counts):
+    for number, line in numbered_lines(text, batch):
         # Files that were joined end to end keep their byte-order marks.
         records.append(_parse(line.removeprefix("\ufeff"), number))
         numbers.append(number)
-    if not records:
+    if not records and not (batch and batch.gaps):
         raise BadInput("Expected one JSON value on each line, but there are no lines.")
     return Lines(records, numbers)
 

@@ -4,6 +4,7 @@ import codecs
 import re
 from collections.abc import Iterator
 
+from stoker_handler._codecs.batch_rows import BatchRows
 from stoker_handler._errors import BadInput, UnsupportedMediaType
 from stoker_handler._media_types import GZIP_MAGIC, parameter_of
 from stoker_handler._text import encoding_of
@@ -15,13 +16,13 @@ _CHARSETS = re.compile(r"utf-(8|16|32)|ascii|iso8859|cp\d|mac-|koi8|shift_jis|eu
 _BLOCK_CHARS = 64 * 1024
 
 
-def read_text(body: Body, content_type: str | None = None) -> str:
+def read_text(body: Body, content_type: str | None = None, errors: str = "strict") -> str:
     if body.startswith(GZIP_MAGIC):
         raise BadInput("Compressed bytes are not text. Send the body uncompressed.")
     charset = parameter_of(content_type, "charset")
     encoding = encoding_of(body, charset and _look_up(charset))
     try:
-        return body.decode(encoding)
+        return body.decode(encoding, errors)
     except UnicodeDecodeError as error:
         line = _with_line_feeds(body[: error.start].decode(encoding, "replace")).count("\n") + 1
         raise BadInput(
@@ -40,25 +41,18 @@ def line_blocks(text: str) -> Iterator[tuple[int, list[str]]]:
         start, number = end, number + len(lines)
 
 
-def numbered_lines(text: str, *, every_line_counts: bool) -> Iterator[tuple[int, str]]:
+def numbered_lines(text: str, batch: BatchRows | None = None) -> Iterator[tuple[int, str]]:
     """The lines that are not blank."""
     for first, lines in line_blocks(text):
         for number, line in enumerate(lines, first):
             if line.strip():
                 yield number, line
-            elif every_line_counts:
-                raise cannot_skip(number, "is blank")
+            elif batch:
+                batch.gaps.append(number)
 
 
 def _with_line_feeds(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def cannot_skip(number: int, what: str) -> BadInput:
-    return BadInput(
-        f"Line {number} {what}. A batch transform needs one output line for each input line, so "
-        "it cannot be skipped: remove it."
-    )
 
 
 def _look_up(charset: str) -> str:

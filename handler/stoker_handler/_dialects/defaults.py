@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from stoker_handler._codecs.batch_rows import BatchRows
 from stoker_handler._codecs.inference_requests import NamedTensors
 from stoker_handler._codecs.json_ import write_json
 from stoker_handler._codecs.replies import write_reply
 from stoker_handler._context import Context
 from stoker_handler._dialects.script import Script
-from stoker_handler._errors import BadInput, RequestError, UnsupportedMediaType
+from stoker_handler._errors import RequestError, UnsupportedMediaType
 from stoker_handler._layout import fetched_folder
 from stoker_handler._media_types import BINARY, CSV, JSON, JSON_LINES_TYPES, bare_type
 from stoker_handler._protocol import HandlerRequest
@@ -32,7 +33,6 @@ class Defaults(ABC):
     can_preload = False
     can_batch = False
     _readable: Sequence[str]
-    _reads_csv_header = False
     _to_json = staticmethod(write_json)
 
     def __init__(self, folder: Path, script: Script) -> None:
@@ -40,8 +40,6 @@ class Defaults(ABC):
         self.model_dir = fetched_folder() or str(folder)
         self.calls_model = not script.keys() & {"predict_fn", "batch_predict_fn", "transform_fn"}
         self.default_accept = os.environ.get("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT") or JSON
-        # A transform job joins output to input by line number.
-        self._every_line_counts = os.environ.get("SAGEMAKER_BATCH", "").lower() == "true"
 
     @abstractmethod
     def preload(self) -> None:
@@ -77,26 +75,26 @@ class Defaults(ABC):
         count = request.record_count
         sent_type = "" if count is None else bare_type(request.header("Content-Type"))
         accept = request.header("Accept")
+        batch = request.reply_plan if sent_type and type(request.reply_plan) is BatchRows else None
         if not accept or accept == "*/*":
-            is_in_kind = sent_type in JSON_LINES_TYPES or (sent_type and self._every_line_counts)
+            is_in_kind = sent_type in (_LINE_TYPES if batch else JSON_LINES_TYPES)
             accept = sent_type if is_in_kind else self.default_accept
             if isinstance(prediction, bytes):
                 accept = BINARY
-        sent_header = sent_type == CSV and self._reads_csv_header
+        if sent_type == "text/plain" and bare_type(accept) in (JSON, "text/plain"):
+            accept = JSON_LINES_TYPES[0]  # One document would not pair with the lines.
+        elif sent_type == "text/plain" and bare_type(accept) == CSV:
+            # A pipeline puts a lone text's result in a list.
+            prediction = [p[0] if isinstance(p, list) and len(p) == 1 else p for p in prediction]
         body, media_type = write_reply(
             prediction,
             accept,
             to_json=self._to_json,
             record_count=count,
-            with_header=sent_header if self._every_line_counts else None,
+            with_header=bool(batch.header) if batch else None,
         )
-        if self._every_line_counts and count is not None and media_type in _LINE_TYPES:
-            if sent_header and media_type != CSV:
-                raise BadInput(
-                    "Line 1 is a header, which would have no line in a JSON Lines reply. A batch "
-                    "transform needs one for each input line: accept text/csv, or send JSON Lines."
-                )
-            _check_lines(body, count + sent_header)
+        if batch and count is not None and media_type in _LINE_TYPES:
+            body = batch.align(body, count, is_headed=bool(batch.header) and media_type == CSV)
         return body, media_type
 
     def refuse_in_doubt(self, difference: str) -> None:
@@ -113,11 +111,3 @@ class Defaults(ABC):
         if self.is_presumed and self.dialect == "pytorch":
             text += " With STOKER_DIALECT=huggingface, text and audio are read too."
         return UnsupportedMediaType(text)
-
-
-def _check_lines(body: bytes, sent: int) -> None:
-    if (written := len(body.splitlines())) != sent:
-        raise RequestError(
-            f"The model's result makes {written} lines, but {sent} came in. A batch transform "
-            "needs one output line for each input line."
-        )

@@ -6,11 +6,12 @@ from typing import Any
 
 from stoker_handler import _media_types as types
 from stoker_handler._codecs import arrays
+from stoker_handler._codecs.batch_rows import BatchRows, start_batch_rows
 from stoker_handler._codecs.csv_ import read_table
 from stoker_handler._codecs.images import read_image
 from stoker_handler._codecs.inference_requests import PARAMETERS, NamedTensors
-from stoker_handler._codecs.json_ import read_json, read_json_lines, write_compact_json
-from stoker_handler._codecs.text import read_text
+from stoker_handler._codecs.json_ import Lines, read_json, read_json_lines, write_compact_json
+from stoker_handler._codecs.text import numbered_lines, read_text
 from stoker_handler._context import Context
 from stoker_handler._dialects import pipelines
 from stoker_handler._dialects.defaults import NUMBERS_DIFFER, Defaults
@@ -36,7 +37,6 @@ class HuggingFaceDefaults(Defaults):
         "audio/*",
         types.BINARY,
     )
-    _reads_csv_header = True
     _to_json = staticmethod(write_compact_json)
 
     def __init__(self, folder: Path, script: Script) -> None:
@@ -72,15 +72,22 @@ class HuggingFaceDefaults(Defaults):
                 self.refuse_in_doubt(NUMBERS_DIFFER)
             return value
         if media_type in types.JSON_LINES_TYPES:
-            lines = read_json_lines(body, content_type, every_line_counts=self._every_line_counts)
+            lines = read_json_lines(body, content_type, start_batch_rows(request))
             request.record_count = len(lines.records)
             return lines
         if media_type == types.CSV:
-            rows = self._read_rows(body, content_type)
+            rows = self._read_rows(body, content_type, start_batch_rows(request))
             request.record_count = len(rows)
             return {"inputs": rows}
         if media_type == "text/plain":
-            return {"inputs": read_text(body, content_type)}
+            text, batch = read_text(body, content_type), start_batch_rows(request)
+            if not (batch and batch.splits_by_line(text)):
+                return {"inputs": text}
+            # Among line feeds, a carriage return is part of somebody's sentence.
+            text = text.replace("\r\n", "\n").replace("\r", " ") if "\n" in text else text
+            texts = dict(numbered_lines(text, batch))
+            request.record_count = len(texts)
+            return Lines([{"inputs": each} for each in texts.values()], list(texts))
         if media_type == types.NPY:
             self.refuse_in_doubt(NUMBERS_DIFFER)
             return arrays.read_npy(body)
@@ -95,8 +102,10 @@ class HuggingFaceDefaults(Defaults):
     def take_tensors(self, tensors: NamedTensors) -> Any:
         return as_inputs(tensors) if self.calls_model else dict(tensors)
 
-    def _read_rows(self, body: bytearray, content_type: str | None) -> list[Any]:
-        header, rows = read_table(body, content_type, every_line_counts=self._every_line_counts)
+    def _read_rows(
+        self, body: bytearray, content_type: str | None, batch: BatchRows | None
+    ) -> list[Any]:
+        header, rows = read_table(body, content_type, batch)
         names = [name.strip() for name in header.fields]
         names = [name.lower() if name.lower() in _COLUMNS else name for name in names]
         records: list[Any] = []
@@ -104,9 +113,11 @@ class HuggingFaceDefaults(Defaults):
             named = (dict(zip(names, row.fields, strict=True)) for row in rows)
             records = [record.get("inputs", record) for record in named]
         if not records:
+            may_be_later = batch and batch.layout != "None" and not batch.told("columns")
+            advice = " SageMaker sends it in a file's first request alone." if may_be_later else ""
             raise BadInput(
                 f"Line {header.line} must be a header that names `inputs`, or `question` and "
-                "`context`, once each, and rows must follow it."
+                f"`context`, once each, and rows must follow it.{advice}"
             )
         return records
 

@@ -12,6 +12,7 @@ import torch
 
 from stoker_handler import _media_types as types
 from stoker_handler._codecs import arrays
+from stoker_handler._codecs.batch_rows import start_batch_rows
 from stoker_handler._codecs.csv_numbers import read_numbers
 from stoker_handler._codecs.images import image_to_tensor, read_image
 from stoker_handler._codecs.inference_requests import PARAMETERS, NamedTensors
@@ -113,15 +114,17 @@ class PyTorchDefaults(Defaults):
                 return value
             return self._read_numbers(value)
         if media_type in types.JSON_LINES_TYPES:
-            lines = read_json_lines(body, content_type, every_line_counts=self._every_line_counts)
+            lines = read_json_lines(body, content_type, start_batch_rows(request))
             request.record_count = len(lines.records)
+            if not lines.records:
+                return lines
             # Any row of numbers decides, so that text in the first one is refused like the rest.
             first = next((each for each in lines.records if _is_row(each)), lines.records[0])
             return _stack(lines, self._read_numbers) if arrays.holds_numbers(first) else lines
         if media_type == types.CSV:
-            numbers = read_numbers(body, content_type, every_line_counts=self._every_line_counts)
+            numbers = read_numbers(body, content_type, start_batch_rows(request))
             request.record_count = len(numbers)
-            return self._read_numbers(numbers)
+            return self._read_numbers(numbers) if len(numbers) else Lines([], ())
         if media_type == types.NPY:
             self.refuse_in_doubt(NUMBERS_DIFFER)
             return arrays.to_tensor(arrays.read_npy(body))

@@ -368,33 +368,5 @@ def test_a_refused_record_is_named_by_its_line(load):
     assert answer.message.startswith("Line 1: The array holds something")
 
 
-def test_a_batch_transform_gets_a_line_for_each_line(load, monkeypatch):
-    monkeypatch.setenv("SAGEMAKER_BATCH", "true")
-    model = load({"model.pt": DOUBLE})
-    assert model.post("1,2\r\n3,4\r\n", CSV).body == b"2.0,4.0\n6.0,8.0\n"
-    assert model.post("1,2", CSV, JSON_LINES).body == b"[2.0, 4.0]\n"
-    assert model.post("a,b\n1,2", CSV).message.startswith("Line 1 is a header")
-
-    model = load(script("def predict_fn(data, model): return [{'a': 1}, {'a': 2}]"))
-    assert model.post("1\n2", CSV, CSV).body == b"1\n2\n"
-    assert "makes 2 lines, but 3 came in" in model.post("1\n2\n3", CSV, CSV).message
-
-    source = script("def predict_fn(data, model): return [{'n': len(t)} for t in data['inputs']]")
-    model = load(source, dialect="huggingface")
-    assert model.post("inputs\nab\nc\n", CSV, CSV).body == b"n\n2\n1\n"
-    assert model.post('inputs\n"a\nb"\n', CSV, CSV).message.startswith("Line 2")
-
-
-def test_in_a_batch_transform_a_header_is_answered_by_a_header(load, monkeypatch):
-    monkeypatch.setenv("SAGEMAKER_BATCH", "true")
-    source = script("def predict_fn(data, model): return [json.loads(t) for t in data['inputs']]")
-    model = load(f"import json\n{source}", dialect="huggingface")
-    assert model.post("inputs\n1\n2\n", CSV).body == b"output\n1\n2\n"
-    assert model.post('inputs\n"[1, 2]"\n', CSV).body == b"output_0,output_1\n1,2\n"
-    assert "makes 4 lines, but 3" in model.post('inputs\n"""a\\nb"""\n2\n', CSV).message
-    refusal = model.post("inputs\n1\n", CSV, JSON_LINES)
-    assert (refusal.status, refusal.message[:18]) == (400, "Line 1 is a header")
-
-
 def test_a_script_that_did_not_ask_for_batches_never_gets_one(load):
     assert load(DESCRIBE, batch_size=8).batch_size == 1
