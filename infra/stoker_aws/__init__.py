@@ -20,7 +20,7 @@ from stoker_aws._job import (
     Job,
 )
 from stoker_aws._json_path import JsonPath, NoMatch
-from stoker_aws._model_data import ModelData, ModelStore, files_to_pack
+from stoker_aws._model_data import ModelData, ModelStore
 from stoker_aws._names import component_log_group
 from stoker_aws._report import WINDOW_MINUTES, report_on_endpoint
 from stoker_aws._resources import split_s3

@@ -7,17 +7,17 @@ import re
 import shlex
 import tarfile
 import tempfile
+import zipfile
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from stoker_aws import _names as names
 from stoker_aws._account import Account, AwsError, ignoring_errors
 from stoker_aws._resources import MB, Place, Text, given, is_archive, split_s3
 from stoker_handler._layout import is_clutter
+from stoker_handler._packing import MOST_SECRET_BYTES, CannotPack, Selection, is_secret
 
-_LEFT_OUT = frozenset((".git", ".venv", "__pycache__", ".ipynb_checkpoints", ".DS_Store"))
 _CLAIM_NAME = "bucket-in-use"
 _UPLOAD_NAME = re.compile(rf"[0-9a-f]{{32}}(/[^/]+)?\.tar\.gz|{_CLAIM_NAME}")
 _OUR_TAG = {"Key": "stoker:made-by", "Value": "stoker"}
@@ -39,6 +39,7 @@ class ModelData:
         self._path = Path(source)
         self._remote = parse_s3(source)
         self._files: dict[str, Path] = {}
+        self.notes: list[str] = []  # What was left out, for the user.
         if self._remote:
             bucket, key = self._remote
             if not key:
@@ -49,6 +50,8 @@ class ModelData:
         try:
             self._files = self._find_files()
             self._digest = _digest(self._files)
+        except CannotPack as error:
+            raise AwsError(str(error)) from None
         except OSError as error:
             raise AwsError(f"Cannot read the model: {error}") from None
 
@@ -84,13 +87,14 @@ class ModelData:
 
     def _find_files(self) -> dict[str, Path]:
         path = self._path
-        if self._is_packed:
-            _check_archive(path)
         if self._is_packed or (path.is_file() and path.suffix.lower() == ".mar"):
+            (_check_archive if self._is_packed else _check_mar)(path)
             return {path.name: path}
         if not path.is_dir():
             raise AwsError(f"{path} is not a folder, a .tar.gz, a .mar or an s3:// address.")
-        files = {file.relative_to(path).as_posix(): file for file in files_to_pack(path)}
+        selection = Selection(path)
+        files = {file.relative_to(path).as_posix(): file for file in selection.files()}
+        selection.report(self.notes.append)
         if not files:
             raise AwsError(f"The model folder {path} is empty.")
         return files
@@ -102,6 +106,7 @@ class ModelStore(ModelData):
     def __init__(self, source: str) -> None:
         self._remote = ModelData(source)._remote if parse_s3(source) else None
         self._models: dict[str, ModelData] = {}
+        self.notes = []
         if self._remote:
             return
         folder = Path(source)
@@ -110,7 +115,8 @@ class ModelStore(ModelData):
             if not is_clutter(path.name) and (path.is_dir() or name != path.name):
                 if f"{name}.tar.gz" in self._models:
                     raise AwsError(f"{folder} has two models called {name}.")
-                self._models[f"{name}.tar.gz"] = ModelData(str(path))
+                self._models[f"{name}.tar.gz"] = model = ModelData(str(path))
+                self.notes += [f"{name}: {note}" for note in model.notes]
         if not self._models:
             raise AwsError(f"{folder} holds no model: no folder, .tar.gz or .mar.")
         digests = sorted((name, model._digest) for name, model in self._models.items())
@@ -141,26 +147,34 @@ def _check_archive(path: Path) -> None:
     remedy = "Give its folder as MODEL, or pack it again: tar --dereference -czf"
     try:
         with gzip.open(path) as file, tarfile.open(fileobj=file, mode="r:") as tar:
-            link = next((member.name for member in tar if member.issym()), None)
+            link = None
+            for member in tar:
+                link = link or (member.name if member.issym() else None)
+                if member.isfile() and (content := tar.extractfile(member)):
+                    _refuse_secret(path, member.name, member.size, content)
     except (gzip.BadGzipFile, tarfile.TarError, EOFError, zlib.error):
         raise AwsError(f"{path} is cut short, or is not a gzipped tar archive. {remedy}") from None
     if link:
         raise AwsError(f"{link}, in {path}, is a link, which SageMaker refuses. {remedy}")
 
 
-def files_to_pack(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Links are followed, since the host refuses them and a Hugging Face cache is made of them."""
-    if folder.resolve() in above:
-        raise AwsError(f"{folder} is a link to a folder that holds it.")
-    for path in sorted(folder.iterdir()):
-        if path.name in _LEFT_OUT:
-            continue
-        if path.is_dir():
-            yield from files_to_pack(path, (*above, folder.resolve()))
-        elif path.is_file():
-            yield path
-        elif not path.exists():
-            raise AwsError(f"{path} is a link to nothing.")
+def _check_mar(path: Path) -> None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                with archive.open(member) as content:
+                    _refuse_secret(path, member.filename, member.file_size, content)
+    except (zipfile.BadZipFile, zlib.error, RuntimeError):
+        raise AwsError(f"{path} is cut short, or is not a zip archive, as a .mar is.") from None
+
+
+def _refuse_secret(archive: Path, name: str, size_bytes: int, content: IO[bytes]) -> None:
+    """An archive goes up as it is, so nothing can be left out of it."""
+    if size_bytes and is_secret(name, content.read() if size_bytes <= MOST_SECRET_BYTES else b""):
+        raise AwsError(
+            f"{name}, in {archive}, looks like a secret. Give the model's folder as MODEL, and "
+            "it is left out. To keep it, upload the archive yourself and give its s3:// address."
+        )
 
 
 def _mode(path: Path) -> int:

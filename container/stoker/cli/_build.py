@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from stoker._logs import printable
-from stoker.cli._aws import account_options
+from stoker.cli._aws import account_options, say
 from stoker.cli._options import EXAMPLE_NAMES, model_source
 from stoker.tools.build import Builder, BuildFailed
 
@@ -64,7 +64,7 @@ def build(
     """
     is_hub_only = options["hub_models"] and not (model or example or options["has_weights"])
     source = None if is_hub_only else model_source(model, example)
-    builder = Builder(environ={"AWS_PROFILE": profile} if profile else {}, **options)
+    builder = Builder(say, environ={"AWS_PROFILE": profile} if profile else {}, **options)
     name = Path(source or options["hub_models"][0]).resolve().name.partition(".tar")[0]
     tag = tag or re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip(".-")[:100] or "model"
     places = {"--region": region, "--registry": registry}

@@ -93,6 +93,8 @@ def deploy(
         deployment = Deployment(hosting=take_hosting(options), **options)
         is_store = deployment.settings.multi_model
         data = ModelStore(source) if is_store else ModelData(source)
+        for note in data.notes:
+            say(note)
         for warning in deployment.warnings:
             say(f"Warning: {warning}")
         if only_print:
@@ -121,6 +123,7 @@ def _build_image(
     if not model:
         say("Only one local model's requirements can be built in. Others are installed at start.")
     builder = Builder(
+        say,
         is_for_cpu=not deployment.gpus,
         has_huggingface=deployment.settings.dialect == "huggingface",
         environ={"AWS_PROFILE": profile} if profile else {},

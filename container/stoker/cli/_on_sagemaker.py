@@ -13,6 +13,7 @@ from stoker.cli._aws import (
     account_options,
     connect,
     hosting_options,
+    say,
     take_hosting,
     telling_errors,
 )
@@ -67,6 +68,8 @@ def _run_there(options: dict[str, Any]) -> None:
     with telling_errors():
         transform = TransformJob(job, take_hosting(options), options["instance_count"])
         data = ModelData(options["model"])
+    for note in data.notes:
+        say(note)
     with connect(options["region"], options["profile"]) as account:
         run_transform_job(account, transform, data)
     click.echo(f"The results are in {job.output}")

@@ -1,6 +1,6 @@
 """Turning the MODEL argument into a folder that a template can load."""
 
-from stoker.model._built import files_needed_by
+from stoker.model._built import HOSTS_MODEL_DIR, files_needed_by
 from stoker.model._model import Model
 from stoker.model._prefetch import weights_bytes
 from stoker.model._prepare import Contents, default_source, open_store, prepare_model, read_contents

@@ -15,10 +15,11 @@ _LIMIT_S = 24 * 3600.0
 
 def main() -> None:
     path, folder, log = Path(sys.argv[1]), Path(os.environ[BUILT_DIR_VARIABLE]), Log("text")
-    digest = digest_of(path)  # First, since pip may write beside the file.
+    model = folder / "requirements"
+    digest = digest_of(path, model)  # First, since pip may write beside the file.
     try:
         steps = Steps(log, _LIMIT_S, {**os.environ, "PIP_NO_CACHE_DIR": "1"})
-        install_requirements(path, folder / "environment", steps)
+        install_requirements(path, model, folder / "environment", steps)
     except StartError as error:
         sys.exit(str(error))
     finally:

@@ -40,10 +40,10 @@ def find_requirements(folder: Path, config: Config, dialect: str, log: Log) -> P
     return path if names_something else None
 
 
-def install_requirements(path: Path, environment: Path, steps: Steps) -> str:
-    """Install them, and return the interpreter that has them."""
+def install_requirements(path: Path, folder: Path, environment: Path, steps: Steps) -> str:
+    """Install those of the model in `folder`, and return the interpreter that has them."""
     if digest := built("digest"):
-        if digest.read_text() == digest_of(path):
+        if digest.read_text() == digest_of(path, folder):
             return str(digest.parent / "environment" / "bin" / "python")
         message = f"This image was built for other requirements than {path}. Build it again."
         steps.log.emit(LogEvent.IMAGE_OUTDATED, message=message)
@@ -65,7 +65,7 @@ def install_requirements(path: Path, environment: Path, steps: Steps) -> str:
     wheel_folders = sorted({wheel.parent for wheel in wheels_beside(path)})
     command = [python, "-P", "-m", "pip", "install", "--no-input", "--no-warn-script-location"]
     command += ["--progress-bar=off", f"--requirement={path.name}"]
-    command += [f"--find-links={folder}" for folder in wheel_folders]
+    command += [f"--find-links={each}" for each in wheel_folders]
     steps.run(f"pip install -r {path}", command, on_line, cwd=path.parent, environ=environ)
 
     installed = sorted(each.stem for each in packages.glob("*.dist-info"))

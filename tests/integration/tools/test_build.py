@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from stoker.model import files_needed_by
+from stoker_handler._packing import Selection
 from tests.harness import STOKER, clean_environ, make_model
 from tests.integration.model.test_requirements import wheel
 from tests.integration.stand_ins import DOCKER_STAND_IN, Script
@@ -62,8 +63,13 @@ def test_it_builds_stokers_image_and_then_one_with_only_what_pip_needs(build, mo
 
 
 def test_a_built_image_runs_no_pip_until_the_requirements_change(build, model, serve, tmp_path):
-    build(model, "--weights", "--base=mine")
+    private = {"code/wheels/notes": "", "code/wheels/.env": "KEY=1", ".aws/credentials": ""}
+    write_files(model, private | {".dockerignore": "**/notes"})
+    (model / "code" / "requirements.txt").write_text("--no-index -f wheels\n-r more/base.txt")
+    said = build(model, "--weights", "--base=mine").stderr
     built = tmp_path / "kept" / "context"
+    assert not {Path(name).name for name in files_in(built)} & {"notes", ".env", "credentials"}
+    assert all(name in said for name in ("wheels/notes", "wheels/.env", ".aws/"))
     (step,) = (line for line in (built / "Dockerfile").open() if line.startswith("RUN ["))
     _, *arguments = json.loads(step[4:].replace("/opt/stoker/built", str(built)))
     environ = {"BUILT_BY_STOKER": str(built), "SAGEMAKER_BASE_DIR": str(tmp_path / "absent")}
@@ -73,9 +79,19 @@ def test_a_built_image_runs_no_pip_until_the_requirements_change(build, model, s
     assert server.invoke("evaluate", expression="__import__('extra_thing').NAME").status == 200
     assert not server.events("requirements_installing")
 
+    assert not serve(model, environ=environ).events("requirements_installing")
+
     (model / "code" / "more" / "base.txt").write_text("extra_thing==1.0")
     server = serve(model, environ=environ)
     assert server.events("image_outdated") and server.events("requirements_installed")
+
+
+def test_pip_finds_a_package_that_is_named_by_its_path_on_sagemaker(build, model, tmp_path):
+    write_files(model, {"code/requirements.txt": "/opt/ml/model/code/own", "code/own/setup.py": ""})
+    build(model, "--base=mine")
+    context = tmp_path / "kept" / "context"
+    assert "requirements/code/own/setup.py" in files_in(context)
+    assert "source=requirements,target=/opt/ml/model," in (context / "Dockerfile").read_text()
 
 
 def test_a_hub_model_is_fetched_with_a_token_that_reaches_no_layer(build, script, model):
@@ -98,6 +114,8 @@ def test_a_mistake_is_named_before_anything_is_built(build, script, model, tmp_p
     shutil.copy(model / "code" / "more" / "base.txt", tmp_path)
     (model / "code" / "requirements.txt").write_text("-r ../../base.txt")
     assert "outside the model" in refusal(model)
+    (model / "code" / "requirements.txt").write_text("-i https://me:pw@example.invalid\nsix")
+    assert "needs code/requirements.txt, but it holds a secret" in refusal(model)
     assert not script.calls("buildx build")
 
 
@@ -109,11 +127,18 @@ def test_a_mistake_is_named_before_anything_is_built(build, script, model, tmp_p
         ("pkg>=1", set()),
         ("-rbase.pip", {"base.pip", "my sdists/a.tar.gz"}),
         ("a @ file:my sdists/a.tar.gz", {"my sdists/a.tar.gz"}),
+        ("a@file:///opt/ml/model/my%20sdists/a.tar.gz#egg=a", {"my sdists/a.tar.gz"}),
+        ("./my sdists/a.tar.gz \\\n    --hash=sha256:00", {"my sdists/a.tar.gz"}),
+        ("/opt/ml/model/pkg", {"pkg/a.py", "pkg/inner/build/b.py"}),
+        ("--no-index -f '/opt/ml/model/my sdists' --pre", {"my sdists/a.tar.gz"}),
+        ("-r more/list", {"more/list", "pkg/a.py", "pkg/inner/build/b.py"}),
+        ("/opt/ml/models/pkg", set()),
     ],
 )
 def test_the_files_that_requirements_name_are_found(tmp_path, line, needed):
     names = ["pkg/a.py", "pkg/inner/build/b.py", "pkg/build/c.py", "pkg/.ipynb_checkpoints/a.py"]
     files = {"requirements.txt": line, "base.pip": "--find-links='my sdists'"}
+    files |= {"more/list": "./pkg", "pkg/.env": "KEY=1"}
     write_files(tmp_path, dict.fromkeys([*names, "my sdists/a.tar.gz"], "") | files)
-    found = files_needed_by(tmp_path / "requirements.txt")
+    found = files_needed_by(tmp_path / "requirements.txt", tmp_path, Selection(tmp_path))
     assert {str(path.relative_to(tmp_path)) for path in found} == {"requirements.txt", *needed}

@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,13 +13,15 @@ import stoker_aws
 import stoker_handler
 from stoker._logs import Log
 from stoker.common import StartError
-from stoker.model import Contents, files_needed_by, read_contents
+from stoker.model import HOSTS_MODEL_DIR, Contents, files_needed_by, read_contents
 from stoker.tools.build._recipe import Recipe
+from stoker_handler._packing import IGNORE_FILE, CannotPack, Selection
 
 # Links to the project's own files, which a wheel holds as copies.
 _SOURCES = Path(__file__).parent / "sources"
 _PACKAGES = {"container": stoker, "handler": stoker_handler, "infra": stoker_aws}
 _REPOSITORY = "stoker"
+_LIST_SUFFIXES = (".txt", ".in", ".pip")
 
 
 class BuildFailed(Exception):
@@ -28,6 +30,7 @@ class BuildFailed(Exception):
 
 @dataclass(frozen=True)
 class Builder:
+    say: Callable[[str], None]
     base: str | None = None  # By default Stoker's own, which is built first.
     is_for_cpu: bool = False
     has_huggingface: bool = False
@@ -51,7 +54,7 @@ class Builder:
             recipe, contents = self._plan(model, scratch)
             target = [f"--tag={tag}", *(["--no-push"] if push_options is None else push_options)]
             self._run_script("--check", *target, repository)
-            own = f"--context={_lay_out_model(scratch / 'context', recipe, contents)}"
+            own = f"--context={_lay_out_model(scratch / 'context', recipe, contents, self.say)}"
             if not self.base:
                 kind = ["--cpu"] * self.is_for_cpu + ["--huggingface"] * self.has_huggingface
                 base = f"--context={_lay_out_base(scratch / 'base')}"
@@ -67,10 +70,16 @@ class Builder:
                 return recipe, None
             contents = read_contents(Path(model), scratch, log := Log("text", fd=2))
             log.flush()
-        except (ValueError, StartError) as error:
+            if path := contents.requirements:
+                needed = files_needed_by(path, contents.folder, Selection(contents.folder))
+                lists = (each for each in needed if each == path or each.suffix in _LIST_SUFFIXES)
+                recipe = replace(
+                    recipe,
+                    requirements=os.path.relpath(path, contents.folder),
+                    names_hosts_model_dir=any(map(_names_hosts_model_dir, lists)),
+                )
+        except (ValueError, StartError, CannotPack, OSError) as error:
             raise BuildFailed(str(error)) from None
-        if path := contents.requirements:
-            recipe = replace(recipe, requirements=os.path.relpath(path, contents.folder))
         return replace(recipe, has_script=contents.has_script), contents
 
     def _secrets(self, scratch: Path) -> list[str]:
@@ -96,32 +105,41 @@ class Builder:
 
 def _lay_out_base(context: Path) -> Path:
     """As the checkout has it, from wherever Stoker is installed."""
-    _copy(_files_in(_SOURCES), _SOURCES, context)
+    _copy(Selection(_SOURCES).files(), _SOURCES, context)
     for root, package in _PACKAGES.items():
         folder = Path(package.__path__[0])
-        files = (each for each in _files_in(folder) if _SOURCES not in each.parents)
+        files = (each for each in Selection(folder).files() if _SOURCES not in each.parents)
         _copy(files, folder, context / root / folder.name)
     return context
 
 
-def _lay_out_model(context: Path, recipe: Recipe, contents: Contents | None) -> Path:
+def _lay_out_model(
+    context: Path, recipe: Recipe, contents: Contents | None, say: Callable[[str], None]
+) -> Path:
     context.mkdir()
     (context / "Dockerfile").write_text(recipe.dockerfile())
-    if contents and contents.requirements:
-        needed = files_needed_by(contents.requirements)
-        if outside := [each for each in needed if contents.folder not in each.parents]:
-            raise BuildFailed(f"The requirements name {outside[0]}, which is outside the model.")
-        _copy(needed, contents.folder, context / "requirements")
-    if contents and recipe.has_weights:
-        _copy(_files_in(contents.folder), contents.folder, context / "model")
+    if not contents:
+        return context
+    folder = contents.folder
+    try:
+        selection = Selection(folder)
+        if contents.requirements:
+            needed = files_needed_by(contents.requirements, folder, selection)
+            if outside := [each for each in needed if folder not in each.parents]:
+                raise CannotPack(f"The requirements name {outside[0]}, which is outside the model.")
+            selection.require(needed)
+            needed += filter(Path.is_file, [folder / IGNORE_FILE])
+            _copy(needed, folder, context / "requirements")
+        if recipe.has_weights:
+            _copy(selection.files(), folder, context / "model")
+    except (CannotPack, OSError) as error:
+        raise BuildFailed(str(error)) from None
+    selection.report(say)
     return context
 
 
-def _files_in(folder: Path) -> Iterable[Path]:
-    try:
-        return list(stoker_aws.files_to_pack(folder))
-    except stoker_aws.AwsError as error:
-        raise BuildFailed(str(error)) from None
+def _names_hosts_model_dir(file: Path) -> bool:
+    return HOSTS_MODEL_DIR.encode() in file.read_bytes().replace(b"\0", b"")  # UTF-16 too.
 
 
 def _copy(files: Iterable[Path], source: Path, target: Path) -> None:

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from stoker.common import BUILT_DIR_VARIABLE
+from stoker.model import HOSTS_MODEL_DIR
 
 _BUILT = "/opt/stoker/built"
 # Each of these ends up in a Dockerfile, where other characters would have a meaning.
@@ -24,6 +25,7 @@ class Recipe:
     hub_models: tuple[str, ...] = ()
     has_weights: bool = False
     requirements: str | None = None  # The file's path in `requirements/`.
+    names_hosts_model_dir: bool = False  # The requirements do, so pip must find the files there.
     has_script: bool = False
 
     def __post_init__(self) -> None:
@@ -45,7 +47,11 @@ class Recipe:
         if self.requirements:
             path = f"{_BUILT}/requirements/{self.requirements}"
             install = ["python", "-m", "stoker.model._install", path]
-            lines += [f"COPY requirements {_BUILT}/requirements", f"RUN {json.dumps(install)}"]
+            mount = f"--mount=type=bind,source=requirements,target={HOSTS_MODEL_DIR},rw "
+            lines += [
+                f"COPY requirements {_BUILT}/requirements",
+                f"RUN {mount * self.names_hosts_model_dir}{json.dumps(install)}",
+            ]
         if self.hub_models:
             python = f"{_BUILT}/environment/bin/python" if self.requirements else "python"
             fetches = (f"{python} -m stoker.model._fetch hub {each}" for each in self.hub_models)

@@ -1,0 +1,61 @@
+"""What goes into an image or an upload, and what stays behind."""
+
+import tarfile
+
+import pytest
+
+from stoker_aws import AwsError, ModelData
+from stoker_handler._packing import CannotPack, Selection
+from tests.local_handler import write_files, zip_of
+
+KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\nmade up\n"
+
+
+def taken(folder):
+    return {path.relative_to(folder).as_posix() for path in Selection(folder).files()}
+
+
+@pytest.mark.parametrize(
+    ("rules", "left_out"),
+    [
+        ("*.md", {"a.md"}),
+        ("**/*.md", {"a.md", "docs/b.md", "docs/old/c.md"}),
+        ("# docs\n/docs/\n!docs/old", {"docs/b.md"}),
+        ("\ufeff./docs/*\r\n", {"docs/b.md", "docs/old/c.md"}),
+        ("*\n!docs\n*/old", {"a.md", "a.mdx", "docs/old/c.md"}),
+        ("[a-b].md?", {"a.mdx"}),
+        ("old", set()),
+    ],
+)
+def test_dockerignore_is_read_as_docker_reads_it(tmp_path, rules, left_out):
+    names = {"a.md", "a.mdx", "docs/b.md", "docs/old/c.md"}
+    write_files(tmp_path, dict.fromkeys(names, "") | {".dockerignore": rules.encode()})
+    assert taken(tmp_path) == names - left_out | {".dockerignore"}
+
+
+def test_a_secret_is_left_out_and_named_unless_a_line_asks_for_just_it(tmp_path):
+    secrets = dict.fromkeys([".env", "code/.env.local", ".aws/config", "code/prod.env"], "A=1")
+    secrets |= {"deploy.key": KEY, "code/token.txt": "hf_" + "a" * 34}
+    others = {".env.example": "", "credentials/a.py": "", "tls.py": KEY, "tokens.json": "{}"}
+    write_files(tmp_path, secrets | others)
+    assert taken(tmp_path) == set(others)
+    (note,) = ModelData(str(tmp_path)).notes
+    assert all(name.removesuffix("config") in note for name in secrets)
+    (tmp_path / ".dockerignore").write_text("!code\n!*.key\n!.env")
+    assert taken(tmp_path) == {*others, ".env", ".dockerignore"}
+
+
+@pytest.mark.parametrize("rule", ["code", "weights"])
+def test_a_model_is_never_packed_without_its_script_or_weights(tmp_path, rule):
+    write_files(tmp_path, {"code/inference.py": "", "weights/a.pt": "", ".dockerignore": rule})
+    with pytest.raises(CannotPack, match=f"The model needs {rule}/.* is in .dockerignore"):
+        taken(tmp_path)
+
+
+def test_an_archive_that_holds_a_secret_is_not_uploaded(tmp_path):
+    write_files(tmp_path, {"m/.env": "A=1", "m.mar": zip_of({"key.pem": KEY})})
+    with tarfile.open(tmp_path / "m.tar.gz", "w:gz") as tar:
+        tar.add(tmp_path / "m", ".")
+    for archive, name in (("m.tar.gz", ".env"), ("m.mar", "key.pem")):
+        with pytest.raises(AwsError, match=f"{name}, in .* looks like a secret"):
+            ModelData(str(tmp_path / archive))
