@@ -99,7 +99,7 @@ def prepare_model(
     if store and not (requirements or _has_code(folder, config, settings.dialect)):
         requirements = find_requirements(store, config, settings.dialect, log)
     if requirements:
-        python = install_requirements(requirements, scratch / "environment", steps)
+        python = install_requirements(requirements, folder, scratch / "environment", steps)
     hub_id = "" if settings.multi_model else os.environ.get("HF_MODEL_ID", "").strip()
     if hub_id and not config.is_torchserve and _wants_the_hubs_files(folder, settings.dialect):
         is_local = Path(hub_id).is_dir()
@@ -109,7 +109,7 @@ def prepare_model(
         if settings.dialect == "endpoints" and not find_endpoint_handler(folder, "endpoints"):
             folder = fetched
             if not requirements and (path := find_requirements(folder, config, "endpoints", log)):
-                python = install_requirements(path, scratch / "environment", steps)
+                python = install_requirements(path, folder, scratch / "environment", steps)
         elif not find_script(folder) and _has_script_to_run(fetched, hub_id):
             folder = fetched
     # So that `python`, to a handler's child process, is the handler's own.
