@@ -111,7 +111,7 @@ def is_header(first: list[str], below: list[list[str]]) -> bool:
     names = [bare(field).lower() for field in first if bare(field)]
     if "inputs" in names or {"question", "context"} <= set(names):
         return True
-    if not (below and names):
+    if not (below and names) or len(first) != len(below[0]):
         return False
     if len(names) > 1 and are_column_numbers(names) and "." in "".join(below[0]):
         return True  # It may be pandas', which the server can tell only beside a row.
