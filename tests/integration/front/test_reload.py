@@ -55,6 +55,25 @@ def test_an_edit_takes_over_while_a_call_goes_on_and_a_broken_one_changes_nothin
     assert server.process.wait(PATIENCE_S) == 0
 
 
+def test_linked_code_is_watched_and_outlives_a_broken_edit_and_a_crash(serve, tmp_path):
+    model = model_with(tmp_path, "WORD = 'a'")
+    (model / "code").rename(tmp_path / "checkout")
+    (model / "code").symlink_to(tmp_path / "checkout")
+    (model / "code" / "back").symlink_to(model)
+    server = serve(model, reload=True, preload="off")  # So each worker imports the code anew.
+    edit(model, "WORD = 'b'")
+    server.event("reloaded")
+    edit(model, "WORD = (")
+    server.event("reload_failed")
+    assert server.invoke("evaluate", expression="os._exit(1)").status == 500
+    assert word(server) == "b"
+
+    assert server.invoke("evaluate", expression="open('result', 'w').write('x')").status == 200
+    server.process.terminate()
+    assert server.process.wait(PATIENCE_S) == 0
+    assert (model / "result").read_text() == "x"
+
+
 def test_a_server_that_starts_on_broken_code_waits_for_an_edit(serve, tmp_path):
     model = model_with(tmp_path, "WORD = (")
     server = serve(model, reload=True, wait=False)
