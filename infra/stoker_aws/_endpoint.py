@@ -10,6 +10,7 @@ from stoker_aws._account import Account, AwsError, ignoring_denial, ignoring_err
 from stoker_aws._deployment import ASYNC, LIMITS, REALTIME, SCALE_TO_ZERO, SERVERLESS
 from stoker_aws._model_data import encryption, parse_s3
 from stoker_aws._resources import MB, Json, Place, given
+from stoker_handler._text import shortened
 
 _LONGEST_POLL_S = 10
 _OUR_ERROR = re.compile(rb'\{"error":\s*\{"code":\s*"(\w+)".*"request_id":\s*"[^"]*"\}\}')
@@ -163,4 +164,5 @@ def _async_failure(text: bytes) -> Exception:
     """The host may wrap the container's reply in words of its own, and keeps no status."""
     if match := _OUR_ERROR.search(text):
         return ModelError(0, match[0], match[1].decode())
-    return AwsError(f"The call failed: {' '.join(text[:2048].decode(errors='replace').split())}")
+    words = " ".join(text.decode(errors="replace").split())
+    return AwsError(f"The call failed: {shortened(words, 2048)}")

@@ -16,7 +16,7 @@ from stoker._logs import Log
 from stoker.arbiter import open_port, run_arbiter, startup_responder
 from stoker.cli._options import EXAMPLE_NAMES, EXAMPLES, setting_options
 from stoker.common import EMPTY_PLACEHOLDER, LogEvent, StartError, resolve, warnings_about
-from stoker.model import default_source, open_store, prepare_model
+from stoker.model import default_source, models_in, open_store, prepare_model
 
 
 @click.command()
@@ -57,6 +57,7 @@ def _serve(source: str | None, flags: dict[str, str], log: Log) -> int:
             if settings.multi_model:
                 model = open_store(source, Path(scratch))
             else:
+                _refuse_store(Path(source))
                 model = prepare_model(source, Path(scratch), log, settings)
         settings = resolve(flags, os.environ, model.settings)
         for warning in warnings_about(
@@ -64,6 +65,21 @@ def _serve(source: str | None, flags: dict[str, str], log: Log) -> int:
         ):
             log.emit(LogEvent.SETTING_DOUBTFUL, message=warning)
         return run_arbiter(listener, partial(resolve, flags, os.environ), model, Path(scratch), log)
+
+
+def _refuse_store(source: Path) -> None:
+    """Or it would fail later, for want of a handler, with advice that suits one model."""
+    if os.environ.get("HF_MODEL_ID"):  # The model is then elsewhere.
+        return
+    store = Path(default_source(is_store=True))
+    is_unused = str(source) == default_source() and not any(source.glob("*"))
+    if is_unused and any(store.glob("*")):
+        raise StartError(f"There is no model in {source}. To serve {store}, add --multi-model.")
+    if len(names := models_in(source)) > 1:
+        raise StartError(
+            f"{source} holds several models, such as {names[0]} and {names[1]}. Give MODEL as "
+            "one of them, or serve them all with --multi-model."
+        )
 
 
 def _scratch_folder() -> tempfile.TemporaryDirectory[str]:

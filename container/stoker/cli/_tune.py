@@ -30,6 +30,7 @@ from stoker.tools.tune import (
     Trial,
     draw_chart,
 )
+from stoker_handler._text import shortened
 
 _USUAL_TRIALS = 8
 _LEAST_TRIAL_S = 1.0
@@ -119,7 +120,7 @@ class _Tuning:
             try:
                 took_s = self._try(choice)
             except click.ClickException as error:
-                self._note(Trial(choice, problem=" ".join(error.message.split())[:300]))
+                self._note(Trial(choice, problem=shortened(" ".join(error.message.split()), 300)))
         return True
 
     def _try(self, choice: Choice | None) -> float:

@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from stoker_handler._text import shortened
+
 # SageMaker relays no more of an error's body than this.
 _BODY_LIMIT_BYTES = 2048
 
@@ -55,15 +57,16 @@ class Failure(Exception):
         self.status = self.status or STATUS_BY_CODE[self.code]
 
     def body(self, request_id: str) -> bytes:
-        message = encodable(self.message[:_BODY_LIMIT_BYTES])
+        limit_chars = _BODY_LIMIT_BYTES
         while True:
+            message = encodable(shortened(self.message, limit_chars))
             error = {"code": self.code, "message": message, "request_id": request_id}
             if "diagnosis" in self.details:  # So that a caller can choose to retry, or to shrink.
                 error |= {name: self.details[name] for name in ("diagnosis", "hint")}
             body = msgspec.json.encode({"error": error})
-            if len(body) <= _BODY_LIMIT_BYTES:
+            if len(body) <= _BODY_LIMIT_BYTES or not limit_chars:
                 return body
-            message = message[: len(message) * 7 // 8 - 3] + "..."
+            limit_chars = limit_chars * 7 // 8
 
 
 def encodable(text: str) -> str:

@@ -4,4 +4,4 @@ from stoker.model._built import HOSTS_MODEL_DIR, files_needed_by
 from stoker.model._model import Model
 from stoker.model._prefetch import weights_bytes
 from stoker.model._prepare import Contents, default_source, open_store, prepare_model, read_contents
-from stoker.model._store import find_in_store, path_in_store, refuse_outside_links
+from stoker.model._store import find_in_store, models_in, path_in_store, refuse_outside_links

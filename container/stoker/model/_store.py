@@ -5,6 +5,26 @@ from pathlib import Path
 
 from stoker.common import Failure
 from stoker.model._unpack import ARCHIVE_SUFFIXES, MODEL_SUFFIXES, without_suffix
+from stoker_handler._layout import MANIFEST, find_script, is_clutter
+
+_SIGNS_OF_A_MODEL = ("code", MANIFEST, "config.json", "model_index.json", "handler.py", "model.pt")
+
+
+def models_in(folder: Path) -> list[str]:
+    """Their names, unless the folder could be served as one model."""
+
+    def is_a_model(path: Path) -> bool:
+        return bool(find_script(path)) or any((path / name).exists() for name in _SIGNS_OF_A_MODEL)
+
+    try:
+        paths = sorted(path for path in folder.iterdir() if not is_clutter(path.name))
+        loose = [path for path in paths if path.suffix in (".mar", *MODEL_SUFFIXES)]
+        if is_a_model(folder) or len(loose) == 1 or any(path.suffix == ".py" for path in paths):
+            return []
+        suffixes = (*ARCHIVE_SUFFIXES, *MODEL_SUFFIXES)
+        return [path.name for path in paths if path.name.endswith(suffixes) or is_a_model(path)]
+    except OSError:
+        return []
 
 
 def path_in_store(store: Path, url: str) -> Path:

@@ -112,7 +112,10 @@ def _archive_in(folder: Path) -> Path | None:
     mars = [path for path in stored if path.suffix == ".mar" and not is_clutter(path.name)]
     if len(mars) > 1:
         names = ", ".join(path.name for path in mars)
-        raise StartError(f"{folder} holds several models: {names}. Give MODEL as one of them.")
+        raise StartError(
+            f"{folder} holds several models: {names}. Give MODEL as one of them, or serve the "
+            "folder that they are in with --multi-model."
+        )
     return mars[0] if mars else None
 
 

@@ -10,10 +10,12 @@ import urllib3
 from urllib3.exceptions import HTTPError, NewConnectionError, ReadTimeoutError
 
 from stoker._logs import printable
+from stoker_handler._text import shortened
 
 MOST_CONNECTIONS = 1000
 NO_REPLY = 0  # The status that SageMaker reports for a timeout or a broken connection.
 _CONTROL_TIMEOUT_S = 10
+_MOST_ERROR_BYTES, _MOST_SHOWN_CHARS = 2**20, 4096
 
 
 class CallFailed(click.ClickException):
@@ -70,7 +72,7 @@ class Client:
 
 def raise_for_status(reply: Any, least_bad_status: int = 400) -> None:
     if reply.status >= least_bad_status:
-        raise CallFailed(reply.status, describe_error(reply.status, reply.read(4096)))
+        raise CallFailed(reply.status, describe_error(reply.status, reply.read(_MOST_ERROR_BYTES)))
 
 
 def describe_error(status: int, body: bytes) -> str:
@@ -78,4 +80,4 @@ def describe_error(status: int, body: bytes) -> str:
     with suppress(ValueError, LookupError, TypeError):
         error = json.loads(body)["error"]
         text = f"{status} {error['code']}: {error['message']} (request {error['request_id']})"
-    return printable(text)
+    return printable(shortened(text, _MOST_SHOWN_CHARS))

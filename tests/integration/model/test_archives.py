@@ -2,6 +2,7 @@
 
 import io
 import os
+import subprocess
 import tarfile
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from moto.server import ThreadedMotoServer
 
 from stoker.common._errors import StartError
 from stoker.common._settings import Settings, resolve
+from stoker.model import models_in
+from tests.harness import PATIENCE_S, STOKER, clean_environ
 from tests.local_handler import torchserve_files, write_files, zip_of
 
 SCRIPT = {"code/inference.py": "def model_fn(model_dir): pass"}
@@ -230,3 +233,27 @@ def test_torchserves_configuration_becomes_settings(prepare, tmp_path, events):
 def test_what_stoker_cannot_do_is_refused_by_name(prepare, tmp_path, config, message):
     with pytest.raises(StartError, match=message):
         resolve({}, {}, prepare(write_files(tmp_path, torchserve_files("", config))).settings)
+
+
+@pytest.mark.parametrize(
+    ("names", "is_a_store"),
+    [
+        (["a/code/inference.py", "b/config.json", "README.md"], True),
+        (["a.tar.gz", "b.tar.gz"], True),
+        (["code/inference.py", "a/config.json", "b/config.json"], False),
+        (["model_index.json", "unet/config.json", "vae/config.json"], False),
+        (["a.mar", "old/model.pt", "older/model.pt"], False),
+    ],
+)
+def test_a_store_is_told_from_a_model_of_several_parts(tmp_path, names, is_a_store):
+    write_files(tmp_path, dict.fromkeys(names, ""))
+    assert len(models_in(tmp_path)) == (2 if is_a_store else 0)
+    if is_a_store:
+        done = subprocess.run(
+            [*STOKER, "serve", tmp_path, "--port=0"],
+            env=clean_environ(STOKER_HOST="127.0.0.1"),
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE_S,
+        )
+        assert done.returncode == 2 and "--multi-model" in done.stdout

@@ -13,6 +13,7 @@ from stoker.metrics import GROWTH, error_code, recycle_reason
 from stoker.tools.log_analysis._events import CONTINUATION, EPOCH
 from stoker.tools.log_analysis._lateness import Lateness
 from stoker.tools.log_analysis._leaks import GrowthTrail
+from stoker_handler._text import shortened
 
 _PERCENTILES = (50, 90, 99, 100)
 _LEAKS = {"host_growth": "host ", "gpu_growth": "GPU "}
@@ -209,7 +210,7 @@ class Summary:
 
 
 def _example(event: Event) -> str:
-    parts = [" ".join(str(event.get("message", "")).split())[:_MESSAGE_LIMIT_CHARS]]
+    parts = [shortened(" ".join(str(event.get("message", "")).split()), _MESSAGE_LIMIT_CHARS)]
     parts += [str(event["hint"])] if "hint" in event else []
     parts += [f"{name}={event[name]}" for name in ("where", "request_id", "time") if name in event]
     return "  ".join(parts).strip()

@@ -41,7 +41,7 @@ class Container:
     def await_ping(self, say: Callable[[str], None]) -> None:
         give_up_at, has_said_so = time.monotonic() + _START_LIMIT_S, False
         while (reply := self._client.get("/ping"))[0] != 200:
-            answer = f"{self._client.url}/ping answers {describe_error(reply[0], reply[1][:2048])}"
+            answer = f"{self._client.url}/ping answers {describe_error(*reply)}"
             if reply[0] < 500 or time.monotonic() > give_up_at:
                 raise JobFailed(answer)
             if not has_said_so:
