@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stoker_handler._errors import LoadError
+from stoker_handler._text import shortened
 
 _EXTRAS = {
     "ts": "torchserve",
@@ -43,7 +44,7 @@ def naming_remedies() -> Iterator[None]:
     except Exception as error:
         if not (remedy := remedy_for(error)):
             raise
-        cause = str(error).strip().partition("\n")[0][:300].rstrip(". ")
+        cause = shortened(str(error).strip().partition("\n")[0], 300).rstrip(". ")
         raise LoadError(f"{type(error).__name__}: {cause}. {remedy}") from error
 
 

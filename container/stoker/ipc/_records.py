@@ -13,6 +13,7 @@ from stoker.common import Level, encodable
 from stoker.ipc import _wire as wire
 from stoker.ipc._shared_state import read_record_mark
 from stoker_handler._calls import current_request_id
+from stoker_handler._text import shortened
 
 _MESSAGE_LIMIT_CHARS = 12_000
 _MOST_FIELDS, _FIELD_LIMIT_CHARS = 32, 400
@@ -39,11 +40,7 @@ def capture_output() -> None:
 
 
 def loggable(text: str) -> str:
-    """Cut in the middle if need be, since both ends of a traceback matter."""
-    if len(text) > _MESSAGE_LIMIT_CHARS:
-        half = _MESSAGE_LIMIT_CHARS // 2
-        text = f"{text[:half]} [cut] {text[-half:]}"
-    return encodable(text)
+    return encodable(shortened(text, _MESSAGE_LIMIT_CHARS))
 
 
 def write_record(record: wire.LogRecord | wire.Metric) -> None:
@@ -89,7 +86,7 @@ def _plain(value: object) -> Any:
         encoded = msgspec.json.encode(value, enc_hook=_as_number_or_text)
         if len(encoded) <= _FIELD_LIMIT_CHARS:
             return msgspec.Raw(encoded)
-    return encodable(str(value)[:_FIELD_LIMIT_CHARS])
+    return encodable(shortened(str(value), _FIELD_LIMIT_CHARS))
 
 
 def _as_number_or_text(value: Any) -> Any:

@@ -13,6 +13,7 @@ from stoker.common import encodable, to_mb
 from stoker.ipc import loggable
 from stoker.worker import _out_of_memory as oom
 from stoker_handler._errors import RequestError
+from stoker_handler._text import shortened
 
 # Not stoker_handler/examples/, which is user code.
 _OUR_FOLDERS = (f"{stoker.__path__[0]}/", f"{stoker_handler.__path__[0]}/_")
@@ -26,7 +27,7 @@ _MIXED_DEVICES = re.compile(
 
 def describe(error: BaseException, *, named: bool = True) -> str:
     try:
-        text = encodable(str(error)[:_TEXT_LIMIT_CHARS])
+        text = encodable(shortened(str(error), _TEXT_LIMIT_CHARS))
     except Exception:
         text = ""
     name = type(error).__name__

@@ -80,6 +80,10 @@ def test_a_stores_misnamed_script_stops_the_start(tmp_path):
         open_store(str(tmp_path), tmp_path)
 
 
+def test_an_unknown_route_is_told_one_that_a_store_has(server):
+    assert "POST to /models/NAME/invoke" in server.get("/nowhere").error["message"]
+
+
 def test_a_models_whole_life(server, store):
     assert (server.ping(), server.get("/models").json) == (200, {"models": []})
     missing = call(server, "x1"), server.get("/models/x1"), server.unload("x1")

@@ -47,11 +47,12 @@ def create_app(
         flask.register_blueprint(multi_model_routes(models, invoker))
     flask.register_blueprint(monitoring_routes(models, metrics))
     pings, vertex_path = health_paths(os.environ), vertex_predict_path(os.environ)
+    usual_route = "/models/NAME/invoke" if isinstance(models, Registry) else "/invocations"
 
     routes = flask.url_map.bind("")
 
     def explain(error: Exception, path: str) -> Answer:
-        failure, request_id = _as_failure(error, path), new_request_id()
+        failure, request_id = _as_failure(error, path, usual_route), new_request_id()
         log.emit_failure(failure, request_id=request_id)
         answer = (explain_in_v2 if f"{path}/".startswith("/v2/") else error_answer)(
             failure, request_id
@@ -121,12 +122,12 @@ def _environ(sent: HttpRequest, path: str) -> dict[str, Any]:
     }
 
 
-def _as_failure(error: Exception, path: str) -> Failure:
+def _as_failure(error: Exception, path: str, usual_route: str) -> Failure:
     match error:
         case Failure():
             return error
         case NotFound():
-            return Failure("not_found", f"There is no {path[:200]}. POST to /invocations.")
+            return Failure("not_found", f"There is no {path[:200]}. POST to {usual_route}.")
         case MethodNotAllowed():
             allowed = ", ".join(sorted(error.valid_methods or ()))
             return Failure("method_not_allowed", f"{path[:200]} takes {allowed}.")

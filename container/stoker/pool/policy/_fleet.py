@@ -25,6 +25,7 @@ from stoker.pool.policy._state import (
     WorkerState,
 )
 from stoker.pool.policy._template import Limit, TemplatePolicy
+from stoker_handler._text import shortened
 
 _LEAST_OVERDUE_S = 60.0
 _STUCK_AFTER_S = 60.0
@@ -339,8 +340,8 @@ class Fleet:
 
     def _distrust_deferred_loads(self, error: str) -> None:
         """The last net: a tensor may have been left on the host, unnoticed."""
-        first_line = error.partition("\n")[0][:200]
-        self.template.stop_deferring(f"a worker whose uploads were deferred raised {first_line!r}")
+        cause = shortened(" ".join(error.split()), 200)
+        self.template.stop_deferring(f"a worker whose uploads were deferred raised {cause!r}")
         for worker in self.workers:
             worker.is_outdated = worker.stage is PreforkStage.MODEL
 

@@ -10,6 +10,7 @@ from stoker.common import MB
 from stoker.tools._client import CallFailed, Client
 from stoker.tools.check._answers import Answer, AnswerReader
 from stoker.tools.check._record import Call, Sample
+from stoker_handler._text import shortened
 
 _PATIENCE_S = 30  # On top of the deadline, by which the server always answers.
 
@@ -41,7 +42,8 @@ class Caller:
         duration_s, answer = heard_at - started_at, reader.answer()
         if reply.status >= 400:
             code = str(answer.get("$.error.code", reply.status))
-            message = answer.get("$.error.message") or reader.head[:300].decode(errors="replace")
+            text = shortened(reader.head.decode(errors="replace"), 300)
+            message = answer.get("$.error.message") or text
             return Call(duration_s, duration_s, error=code, message=str(message)), {}
         is_stream = bool(reply.chunked)
         wait_s = longest_wait_s if is_stream else duration_s

@@ -21,6 +21,7 @@ from stoker.template.loading.deferral._storages import Storages
 from stoker.template.loading.deferral._tensor_calls import DispatchMode, FunctionMode, TensorCalls
 from stoker.template.loading.deferral._upload import upload
 from stoker.worker import describe
+from stoker_handler._text import shortened
 
 _WATCH_INTERVAL_S = 0.01
 _UNWIND_S = 3.0
@@ -78,7 +79,7 @@ class Deferral:
                 raise
             # It may be our doing, or for want of CUDA. If not, the ordinary load will say so.
             frames = list(walk_tb((error.__cause__ or error).__traceback__))
-            what = f"raised {describe(error)[:200]!r} with its uploads deferred"
+            what = f"raised {shortened(describe(error), 200)!r} with its uploads deferred"
             attempt.fail(what, "set preload=weights", attempt.where(reversed(frames)))
         attempt.check()
 
