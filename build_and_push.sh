@@ -140,7 +140,13 @@ prepare_repository() {
 # SageMaker refuses OCI manifests and indexes, which both engines make unless told otherwise.
 build() {
     local command=(podman build --format docker)
-    [[ $engine == podman ]] || command=(docker buildx build --provenance=false --output type=docker)
+    if [[ $engine == docker ]]; then
+        command=(docker buildx build --provenance=false --output 'type=docker,oci-mediatypes=false')
+        # Only the builder inside the daemon, which has its context's name, can build on a local
+        # image. A --builder among the options still comes first.
+        BUILDX_BUILDER=${BUILDX_BUILDER:-$(docker context show || echo default)}
+        export BUILDX_BUILDER
+    fi
     "${command[@]}" --tag "$1" "${build_options[@]}" "$context" >&2 ||
         fail "The build failed. Nothing was pushed."
 }

@@ -5,17 +5,16 @@ from dataclasses import dataclass, replace
 
 from stoker_aws import _model_data as model_data
 from stoker_aws import _names as names
-from stoker_aws._account import Account, AwsError, ignoring_denial, ignoring_errors
+from stoker_aws._account import Account, AwsError, ignoring_errors
 from stoker_aws._cloudwatch import Failed, Source, has_group, last_lines, now_ms
 from stoker_aws._deployed import Change, Deployed
 from stoker_aws._deployment import ASYNC, LIMITS, SCALE_TO_ZERO, Deployment
 from stoker_aws._hosting import check_name
 from stoker_aws._images import pin_image
 from stoker_aws._model_data import ModelData
-from stoker_aws._report import alarms_of
 from stoker_aws._resources import Json
 from stoker_aws._stack import BUCKET_TAG, MODE_TAG, Stack, StackFailed, State
-from stoker_aws._stack_template import ROLLBACK_ALARMS, endpoint_stack_template, log_groups
+from stoker_aws._stack_template import endpoint_stack_template, log_groups
 from stoker_aws._teardown import Teardown
 
 _SCALED_TYPE_TAG = "stoker:autoscaled-instance-type"
@@ -98,13 +97,6 @@ def _check_update(
                 f"{name} was deployed with {flag} {had[tag]}, which cannot be changed in place. "
                 f"Deploy under another --name, or run `stoker delete {name}` first."
             )
-    with ignoring_denial():
-        for alarm in alarms_of(account, name) if deployment.updates_in_steps else ():
-            if alarm["name"] in ROLLBACK_ALARMS and alarm["state"] == "ALARM":
-                raise AwsError(
-                    f"An alarm of {name} says that {alarm['meaning']}, so SageMaker would roll "
-                    "this update back. If the update is the cure, add --all-at-once."
-                )
     return before
 
 

@@ -100,7 +100,7 @@ class Deployment:
         return self.is_autoscaled or self.mode == SCALE_TO_ZERO
 
     @property
-    def updates_in_steps(self) -> bool:
+    def rolls_back(self) -> bool:
         return self.mode == REALTIME and not self.all_at_once
 
     @property

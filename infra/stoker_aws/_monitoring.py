@@ -15,6 +15,8 @@ _NAMESPACE, _DIMENSION = "Stoker", "endpoint"  # Of the metrics that the server 
 _NEAR_DEADLINE = 0.8
 _OLD_BACKLOG_S = 3600
 _RECYCLES_IN_FIVE_MINUTES = 10
+_ROLLBACK_ERROR_RATE = 0.01
+ROLLBACK_ALARMS = ("RollbackErrorsAlarm", "RollbackLatencyAlarm")
 
 
 class Series(NamedTuple):
@@ -52,7 +54,7 @@ def alarm(
 
 def alarms(deployment: Deployment) -> dict[str, Json]:
     """Errors and latency are the host's own figures, so they hold when the container is silent."""
-    name, deadline_s = deployment.name, deployment.settings.deadline_s
+    name = deployment.name
 
     def warn(trouble: str, series: Series, threshold: float) -> Json:
         description = f"{name}: {trouble}. See: stoker logs --endpoint {name} --summary"
@@ -65,7 +67,7 @@ def alarms(deployment: Deployment) -> dict[str, Json]:
         "LatencyAlarm": warn(
             "calls are near their deadline",
             sagemaker_series(deployment, "ModelLatency", "Average"),
-            round(deadline_s * _NEAR_DEADLINE * 1e6),  # In microseconds.
+            _near_deadline_us(deployment),
         ),
         "RecyclesAlarm": warn(
             "workers keep being replaced",
@@ -81,6 +83,29 @@ def alarms(deployment: Deployment) -> dict[str, Json]:
         expired = sagemaker_series(deployment, "ExpiredRequests", "Sum")
         resources["ExpiredAlarm"] = warn("calls have expired in the queue", expired, 1)
     return resources
+
+
+def rollback_alarms(deployment: Deployment, revision: str) -> dict[str, Json]:
+    """They watch only the new fleet, or a failing endpoint would roll back its own cure."""
+    config = {"EndpointConfigName": names.endpoint_config(deployment.name, revision)}
+    limits = {
+        "Invocation5XXErrors": _ROLLBACK_ERROR_RATE,  # Its average is the share of calls.
+        "ModelLatency": _near_deadline_us(deployment),
+    }
+    resources = {}
+    for key, (metric, limit) in zip(ROLLBACK_ALARMS, limits.items(), strict=True):
+        series = sagemaker_series(deployment, metric, "Average")
+        series = series._replace(dimensions={**series.dimensions, **config})
+        description = f"Rolls back an update of {deployment.name} on the new fleet's {metric}."
+        resources[key] = alarm(description, series, limit, None, period_s=300)
+        # An alarm that is changed in place keeps its state, so each revision gets new ones.
+        name = f"{names.stack(deployment.name)}-{key}-{revision}"
+        resources[key]["Properties"]["AlarmName"] = name
+    return resources
+
+
+def _near_deadline_us(deployment: Deployment) -> int:
+    return round(float(deployment.settings.deadline_s) * _NEAR_DEADLINE * 1e6)
 
 
 def dashboard(deployment: Deployment) -> Json:

@@ -28,3 +28,7 @@ def endpoint_log_group(name: str) -> str:
 
 def component_log_group(name: str) -> str:
     return f"/aws/sagemaker/InferenceComponents/{name}"
+
+
+def endpoint_config(name: str, revision: str) -> str:
+    return f"{name}-{revision}"

@@ -52,13 +52,13 @@ def report_on_endpoint(account: Account, name: str) -> Json:
         if not all("ModelName" in each for each in declared.values()):
             report["components"] = _components(sagemaker, name)
     with ignoring_denial():
-        report["alarms"] = alarms_of(account, name)
+        report["alarms"] = _alarms(account, name)
     with ignoring_denial():
         report["metrics"] = _metrics(account, name)
     return report
 
 
-def alarms_of(account: Account, name: str) -> list[Json]:
+def _alarms(account: Account, name: str) -> list[Json]:
     """CloudFormation names them after the stack, which may be the start of another's name."""
     prefix, client = f"{names.stack(name)}-", account.client("cloudwatch")
     return [

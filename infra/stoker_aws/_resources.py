@@ -117,6 +117,8 @@ def role(
     reads: list[Place],
     writes: list[Place],
     more_images: Iterable[str] = (),
+    *,
+    reads_alarms: bool = False,
 ) -> dict[str, Json]:
     """A role for just these places, each taken as a prefix, unless the user has brought one."""
     if hosting.role:
@@ -151,6 +153,8 @@ def role(
         models = [join("arn:", PARTITION, ":s3:::", bucket, f"/{keys}") for keys in _MODEL_KEYS]
         kept = [*models, *map(_objects, reads)]
         statements.append({"Effect": "Deny", "Action": ["s3:PutObject"], "Resource": kept})
+    if reads_alarms:  # SageMaker watches an update's alarms with this role.
+        statements.append(_allow(["cloudwatch:DescribeAlarms"], ["*"]))
     if hosting.kms_key:
         actions = ["kms:CreateGrant", "kms:Decrypt", "kms:DescribeKey", "kms:Encrypt"]
         statements.append(_allow([*actions, "kms:GenerateDataKey"], [hosting.kms_key]))

@@ -7,7 +7,7 @@ from stoker_aws import _names as names
 from stoker_aws._account import AwsError
 from stoker_aws._deployed import Deployed
 from stoker_aws._deployment import ASYNC, REALTIME, SCALE_TO_ZERO, SERVERLESS, Deployment
-from stoker_aws._monitoring import alarms, dashboard
+from stoker_aws._monitoring import ROLLBACK_ALARMS, alarms, dashboard, rollback_alarms
 from stoker_aws._resources import (
     Json,
     Place,
@@ -24,9 +24,8 @@ from stoker_aws._resources import (
 from stoker_aws._scaling import scaling
 
 _DOWNLOAD_TIMEOUT_S = 1800
-_CANARY_PERCENT = 50  # The most that is allowed, and so the one that suits the smallest fleet.
+_CANARY_PERCENT = 50  # The most that is allowed, and so the one that suits two instances.
 _WATCH_S = 360  # An alarm's period, and a minute for its metric to arrive.
-ROLLBACK_ALARMS = ("ErrorsAlarm", "LatencyAlarm", "RecyclesAlarm")
 
 
 def endpoint_stack_template(
@@ -54,21 +53,26 @@ def endpoint_stack_template(
         writes = [Place(bucket, "")]  # SageMaker tests the role on the whole bucket.
     groups = log_groups(name, mode)
     served = model(hosting, data, deployment.environment, is_store=is_store)
-    config, endpoint = _endpoint_config(deployment, bucket), _endpoint(deployment)
+    config, endpoint = _endpoint_config(deployment, bucket), _endpoint(deployment, before)
+    guards = {}
     if mode == REALTIME:
         # SageMaker refuses to update an endpoint to the config that it has. So any change to the
         # endpoint must replace the config, as a new name does.
         digest = hashlib.sha256(json.dumps([served, config, endpoint], sort_keys=True).encode())
-        config["Properties"]["EndpointConfigName"] = f"{name}-{digest.hexdigest()[:12]}"
+        revision = digest.hexdigest()[:12]
+        config["Properties"]["EndpointConfigName"] = names.endpoint_config(name, revision)
+        guards = rollback_alarms(deployment, revision) if deployment.rolls_back else {}
+    images = [image for image, _ in sources]
     resources = {
         **{key: _log_group(deployment, group) for key, group in groups.items()},
-        **role(hosting, groups.values(), reads, writes, [image for image, _ in sources]),
+        **role(hosting, groups.values(), reads, writes, images, reads_alarms=mode == REALTIME),
         "Model": served,
         "EndpointConfig": config,
         "Endpoint": endpoint,
         **({"Component": _component(deployment)} if mode == SCALE_TO_ZERO else {}),
         **scaling(deployment),
         **alarms(deployment),
+        **guards,
         "Dashboard": dashboard(deployment),
     }
     earlier = [{"Image": image, "Model": place.url} for image, place in sources[1:]]
@@ -103,8 +107,10 @@ def _async_place(name: str, bucket: Text, folder: str) -> Place:
     return Place(bucket, names.async_prefix(name) + folder)
 
 
-def _endpoint(deployment: Deployment) -> Json:
-    is_realtime = deployment.mode == REALTIME
+def _endpoint(deployment: Deployment, before: Deployed | None) -> Json:
+    is_realtime, fewest = deployment.mode == REALTIME, deployment.fewest_instances
+    if before and deployment.is_autoscaled:  # It keeps its size until the update is over.
+        fewest = min(fewest, before.options.get("--min-instances", fewest))
     return resource(
         "SageMaker::Endpoint",
         # Or SageMaker would make the groups first, to be kept for ever.
@@ -113,19 +119,23 @@ def _endpoint(deployment: Deployment) -> Json:
         EndpointConfigName={"Fn::GetAtt": ["EndpointConfig", "EndpointConfigName"]},
         # An update must not shrink an endpoint that has scaled out under load.
         RetainAllVariantProperties=(is_realtime and deployment.is_autoscaled) or None,
-        DeploymentConfig=_guardrails() if deployment.updates_in_steps else None,
+        DeploymentConfig=_guardrails(fewest) if deployment.rolls_back else None,
         Tags=tag_list(deployment.hosting.tags),
     )
 
 
-def _guardrails() -> Json:
+def _guardrails(fewest_instances: int) -> Json:
+    """A canary is at most half of the instances, so one instance cannot have any."""
+    canary = (
+        {"Type": "CAPACITY_PERCENT", "Value": _CANARY_PERCENT} if fewest_instances > 1 else None
+    )
     return {
         "BlueGreenUpdatePolicy": {
-            "TrafficRoutingConfiguration": {
-                "Type": "CANARY",
-                "CanarySize": {"Type": "CAPACITY_PERCENT", "Value": _CANARY_PERCENT},
-                "WaitIntervalInSeconds": _WATCH_S,
-            },
+            "TrafficRoutingConfiguration": given(
+                Type="CANARY" if canary else "ALL_AT_ONCE",
+                CanarySize=canary,
+                WaitIntervalInSeconds=_WATCH_S,
+            ),
             "TerminationWaitInSeconds": _WATCH_S,
         },
         "AutoRollbackConfiguration": {

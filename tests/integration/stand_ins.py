@@ -12,6 +12,8 @@ DIGEST = f"sha256:{1:064}"
 DOCKER_STAND_IN = """#!/bin/bash
 echo "$*" >> "${0%/*}/calls"
 [[ -n $FAIL_AT && $* == "$FAIL_AT"* ]] && exit 1
+[[ $1 == context ]] && echo desktop-linux
+[[ $2 == build ]] && echo "builder $BUILDX_BUILDER" >> "${0%/*}/calls"
 [[ $1 == login ]] && cat > "${0%/*}/password"
 [[ $2 == imagetools ]] &&
     printf 'Name: x\\nMediaType: %s\\nDigest:    sha256:%064d\\n' "$MEDIA_TYPE" 1

@@ -104,9 +104,22 @@ def test_no_push_builds_the_cpu_image_without_aws(script):
     script.add("docker", DOCKER_STAND_IN)
     assert script.run("--cpu", "--no-push", "--", "--no-cache").stdout == "stoker:cpu\n"
     (build,) = script.calls("buildx build")
-    for word in ("--provenance=false", "linux/amd64", "ubuntu:24.04", "--no-cache"):
+    for word in (
+        "--provenance=false",
+        "oci-mediatypes=false",
+        "linux/amd64",
+        "ubuntu:24.04",
+        "--no-cache",
+    ):
         assert word in build
     assert "The build failed" in script.refusal("--no-push", FAIL_AT="buildx build")
+
+
+def test_docker_builds_in_its_daemon_unless_the_user_names_a_builder(script):
+    script.add("docker", DOCKER_STAND_IN)
+    script.run("--no-push", BUILDX_BUILDER="")
+    script.run("--no-push", BUILDX_BUILDER="mine")
+    assert script.calls("builder") == ["builder desktop-linux", "builder mine"]
 
 
 def test_a_push_creates_the_repository_and_logs_in_without_showing_the_password(script):

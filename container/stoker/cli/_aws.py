@@ -37,6 +37,17 @@ account_options = _together(
     click.option("--profile", help="An AWS profile."),
 )
 
+engine_options = _together(
+    click.option("--engine", type=click.Choice(["docker", "podman"]), help="[default: either]"),
+    click.option(
+        "--engine-option",
+        "engine_options",
+        multiple=True,
+        metavar="OPTION",
+        help="Passed to each build, as in --engine-option=--network=host. Repeatable.",
+    ),
+)
+
 HOSTING_OPTIONS = [field.name for field in fields(Hosting) if field.name != "configure"]
 hosting_options = _together(
     click.option("--image", metavar="URI", help="An image in ECR, as from `stoker build --push`."),

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from stoker._logs import printable
-from stoker.cli._aws import account_options, say
+from stoker.cli._aws import account_options, engine_options, say
 from stoker.cli._options import EXAMPLE_NAMES, model_source
 from stoker.tools.build import Builder, BuildFailed
 
@@ -34,14 +34,7 @@ from stoker.tools.build import Builder, BuildFailed
     help="Build on the image with the packages of AWS's Hugging Face image.",
 )
 @click.option("--base", metavar="IMAGE", help="An image of Stoker's to build on, instead.")
-@click.option("--engine", type=click.Choice(["docker", "podman"]), help="[default: either]")
-@click.option(
-    "--engine-option",
-    "engine_options",
-    multiple=True,
-    metavar="OPTION",
-    help="Passed to each build, as in --engine-option=--network=host. Repeatable.",
-)
+@engine_options
 @click.option("--push", is_flag=True, help="Push it to ECR.")
 @click.option("--registry", metavar="HOST", help="Push here, instead of to ECR's own address.")
 @click.option("--print", "only_print", is_flag=True, help="Print the Dockerfile instead.")

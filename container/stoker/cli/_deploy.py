@@ -1,6 +1,7 @@
 """`stoker deploy` and `stoker delete`."""
 
 import json
+import re
 import sys
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from stoker._logs import printable
 from stoker.cli._aws import (
     account_options,
     connect,
+    engine_options,
     hosting_options,
     say,
     take_hosting,
@@ -37,6 +39,8 @@ from stoker_aws import (
 _NOT_FOR_ENDPOINTS = ("host", "port", "log_format", "endpoint_name", "reload")
 # Stands for the image that is yet to be built, while the options are checked.
 _UNBUILT_IMAGE = "000000000000.dkr.ecr.us-east-1.amazonaws.com/stoker"
+_PROTECTIONS = ("--kms-key", "--network-isolation", "--subnet")
+_SECRET_NAME = re.compile("TOKEN|SECRET|PASSWORD|KEY|CREDENTIAL|URL", re.IGNORECASE)
 
 
 @click.command()
@@ -45,6 +49,7 @@ _UNBUILT_IMAGE = "000000000000.dkr.ecr.us-east-1.amazonaws.com/stoker"
 @click.option("--name", required=True, help="The endpoint's name.")
 @click.option("--mode", type=click.Choice(list(LIMITS)), default="realtime", show_default=True)
 @hosting_options
+@engine_options
 @click.option("--min-instances", type=click.IntRange(0), help="[default: 1 if realtime, else 0]")
 @click.option("--max-instances", type=click.IntRange(1), help="[default: 2]")
 @click.option(
@@ -63,7 +68,7 @@ _UNBUILT_IMAGE = "000000000000.dkr.ecr.us-east-1.amazonaws.com/stoker"
 @click.option(
     "--all-at-once",
     is_flag=True,
-    help="Update a realtime endpoint in one step, ignoring its alarms.",
+    help="Update a realtime endpoint in one step, with no wait and no rollback on alarms.",
 )
 @click.option("-y", "--yes", is_flag=True, help="Do not ask before an update removes a setting.")
 @click.option("--print", "only_print", is_flag=True, help="Print the template, and call no AWS.")
@@ -87,6 +92,11 @@ def deploy(
     source = model_source(model, example)
     flags = {name: options.pop(name) for name in DECLARATIONS if name in options}
     options["env"] |= {variable_of(name): text for name, text in flags.items() if text}
+    engine = {name: options.pop(name) for name in ("engine", "engine_options")}
+    if options["image"] and any(engine.values()):
+        raise click.UsageError(
+            "--engine and --engine-option are for a build, and --image skips it."
+        )
     if must_build := not (options["image"] or only_print):
         options["image"] = _UNBUILT_IMAGE
     with telling_errors():
@@ -104,10 +114,10 @@ def deploy(
             return
     with connect(region, profile) as account:
         local = source if data.is_local and not is_store else None
-        build = partial(_build_image, account, profile, deployment, local) if must_build else None
+        build = partial(_build_image, account, profile, deployment, local, **engine)
         try:
-            review = partial(_review, deployment, may_ask=not yes and sys.stdin.isatty())
-            deploy_endpoint(account, deployment, data, build, review)
+            review = partial(_review, deployment, is_agreed=yes)
+            deploy_endpoint(account, deployment, data, build if must_build else None, review)
         except KeyboardInterrupt:
             say("\nWhatever CloudFormation has begun goes on. `stoker delete` removes it.")
             raise
@@ -118,7 +128,7 @@ def deploy(
 
 
 def _build_image(
-    account: Account, profile: str | None, deployment: Deployment, model: str | None
+    account: Account, profile: str | None, deployment: Deployment, model: str | None, **engine: Any
 ) -> str:
     if not model:
         say("Only one local model's requirements can be built in. Others are installed at start.")
@@ -127,6 +137,7 @@ def _build_image(
         is_for_cpu=not deployment.gpus,
         has_huggingface=deployment.settings.dialect == "huggingface",
         environ={"AWS_PROFILE": profile} if profile else {},
+        **engine,
     )
     try:
         return builder.build(model, "stoker", deployment.name, [f"--region={account.region}"])
@@ -143,21 +154,26 @@ def _flags_left_out() -> set[str]:
     } - {"--image", "--ami"}  # These two have defaults that move on.
 
 
-def _review(deployment: Deployment, changes: list[Change], *, may_ask: bool) -> None:
+def _review(deployment: Deployment, changes: list[Change], *, is_agreed: bool) -> None:
     """A setting that goes back to the mode's default is as good as removed."""
     if changes:
         say("This update changes:")
     lost = []
     for name, before, after in changes:
-        before_text, after_text = ("not set" if each is None else each for each in (before, after))
+        is_hidden = not name.startswith(("-", "STOKER_")) and _SECRET_NAME.search(name)
+        before_text, after_text = (
+            "not set" if each is None else "****" if is_hidden else each for each in (before, after)
+        )
         say(f"  {name}: {before_text} -> {after_text}")
         is_default = name in deployment.environment and name not in deployment.hosting.env
         # Its default rises with the workers.
         is_raised = name == "--concurrency" and (after or 0) > (before or 0)
         if after is None or is_default or (name in _flags_left_out() and not is_raised):
             lost.append(name)
-    if lost and may_ask:
+    if lost and not is_agreed and sys.stdin.isatty():
         click.confirm(printable(f"It removes {', '.join(lost)}. Go on?"), abort=True, err=True)
+    elif not is_agreed and (protections := [name for name in lost if name in _PROTECTIONS]):
+        raise AwsError(f"It would remove {', '.join(protections)}. Give that again, or add --yes.")
     elif lost:
         say(f"Warning: it removes {', '.join(lost)}.")
 

@@ -8,6 +8,7 @@ import re
 import subprocess
 import tarfile
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 from botocore.stub import ANY
@@ -42,6 +43,10 @@ def deploy(cloud, model, push_image):
 def container(moto):
     [model] = moto.sagemaker.list_models()["Models"]
     return moto.sagemaker.describe_model(ModelName=model["ModelName"])["PrimaryContainer"]
+
+
+def deployed(moto):
+    return moto.cloudformation.get_template(StackName="stoker-seg")["TemplateBody"]["Resources"]
 
 
 def unpacked(moto, url):
@@ -108,7 +113,8 @@ def test_packing_follows_links_and_leaves_out_clutter(moto, deploy, model, tmp_p
     (model / "model.safetensors").symlink_to(tmp_path / "blob")
     (model / ".git").mkdir()
     (model / ".git" / "config").touch()
-    deploy()
+    (model / ".env").write_text("KEY=made-up")
+    assert "Left out, as secrets: .env." in deploy().stderr
     files = unpacked(moto, container(moto)["ModelDataUrl"])
     assert set(files) == {"code/inference.py", "code/puppet.py", "model.safetensors"}
     assert files["model.safetensors"] == b"weights"
@@ -288,30 +294,71 @@ def test_without_an_image_one_is_built_and_pushed(cloud, moto, model, monkeypatc
     flags = ["--name=seg", "--instance-type=ml.m5.large"]
     assert "give --image" in cloud.refusal("deploy", model, *flags)
     script.add("docker", DOCKER_STAND_IN)
-    cloud.run("deploy", model, *flags)
+    assert "give --image" in cloud.refusal("deploy", model, *flags, "--engine=podman")
+    cloud.run("deploy", model, *flags, "--engine-option=--pull")
     base, own = script.calls("buildx build")
+    assert "--pull" in base and "--pull" in own
     assert "--tag stoker:cpu" in base and "/stoker:seg" in own
     assert container(moto)["Image"] == IMAGE.replace(":latest", f"@{DIGEST}")
 
 
-def raise_alarm(moto, name="seg"):
-    alarm = f"stoker-{name}-ErrorsAlarm-x1"
+def raise_alarm(moto):
+    alarm = "stoker-seg-ErrorsAlarm-x1"
     moto.cloudwatch.put_metric_alarm(
         AlarmName=alarm,
-        AlarmDescription=f"{name}: calls are failing. See: stoker logs",
+        AlarmDescription="seg: calls are failing. See: stoker logs",
         EvaluationPeriods=1,
         ComparisonOperator="GreaterThanThreshold",
     )
     moto.cloudwatch.set_alarm_state(AlarmName=alarm, StateValue="ALARM", StateReason="")
 
 
-def test_an_update_that_its_alarm_would_roll_back_names_the_way_out(cloud, moto, deploy):
+def test_a_failing_endpoint_can_be_updated(moto, deploy):
     deploy()
-    raise_alarm(moto, "seg-2")
-    deploy("--workers=2")
     raise_alarm(moto)
-    assert "--all-at-once" in deploy("--workers=3", how=cloud.refusal)
-    deploy("--workers=3", "--all-at-once")
+    assert "UPDATE_COMPLETE" in deploy("--workers=3").stderr
+
+
+def test_an_update_has_a_canary_only_once_there_are_two_instances(moto, deploy):
+    def routing_after(*options):
+        deploy(*options)
+        endpoint = deployed(moto)["Endpoint"]["Properties"]
+        return endpoint["DeploymentConfig"]["BlueGreenUpdatePolicy"]["TrafficRoutingConfiguration"]
+
+    two = ("--min-instances=2", "--max-instances=4")
+    kinds = [routing_after(*options)["Type"] for options in ((), two, (*two, "--workers=2"))]
+    assert kinds == ["ALL_AT_ONCE", "ALL_AT_ONCE", "CANARY"]
+
+
+def test_an_update_shows_no_secret_and_drops_no_protection_unasked(cloud, deploy):
+    deploy("--network-isolation", "--env=HF_TOKEN=first")
+    assert "would remove --network-isolation" in deploy(how=cloud.refusal)
+    said = deploy("--yes", "--env=HF_TOKEN=second").stderr
+    assert "HF_TOKEN: **** -> ****" in said and "UPDATE_COMPLETE" in said
+
+
+@pytest.mark.parametrize("release", ["76126b2", "acdf4f2"])
+@pytest.mark.parametrize("is_updated", [False, True])
+def test_an_earlier_releases_stack_updates_and_deletes(cloud, moto, deploy, release, is_updated):
+    stack = json.loads((Path(__file__).parent / "stacks" / f"{release}.json").read_text())
+    moto.s3.create_bucket(Bucket=BUCKET)
+    moto.s3.put_bucket_tagging(Bucket=BUCKET, Tagging={"TagSet": stack["bucket_tags"]})
+    moto.s3.put_object(Bucket=BUCKET, Key=stack["upload"], Body=b"")
+    moto.cloudformation.create_stack(
+        StackName="stoker-seg",
+        TemplateBody=json.dumps(stack["template"]),
+        Tags=stack["tags"],
+        Capabilities=["CAPABILITY_IAM"],
+    )
+    if is_updated:
+        assert "UPDATE_COMPLETE" in deploy("--workers=2").stderr
+        assert container(moto)["Environment"]["STOKER_WORKERS"] == "2"
+        # CloudFormation cannot change a resource's type, and would replace one that is renamed.
+        now = deployed(moto)
+        for name, resource in stack["template"]["Resources"].items():
+            assert now[name]["Type"] == resource["Type"]
+    cloud.run("delete", "seg", "--yes")
+    assert inventory(moto) == dict.fromkeys(inventory(moto), 0)
 
 
 def test_status_shows_an_endpoints_instances_alarms_and_metrics(cloud, moto, deploy):

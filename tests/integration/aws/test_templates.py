@@ -74,6 +74,7 @@ def test_every_template_passes_cfn_lint(template, tmp_path):
     templates = [
         *(template(mode) for mode in MODES),
         *(template(mode, *options, *VPC, "--bucket=mine") for mode in MODES[:3]),
+        template("realtime", "--min-instances=2"),
         template("serverless", *options, source="s3://mine/model.tar.gz"),
         template(
             "realtime", f"--role={ROLE}", "--instance-type=ml.m5.large", source="s3://mine/m/"
@@ -332,15 +333,28 @@ def test_a_component_on_a_gpu_has_a_spare_instance_for_its_update(template):
     assert parts(whole)["ScalingTarget"]["MaxCapacity"] == 1
 
 
-def test_a_realtime_update_goes_in_steps_and_rolls_back_on_the_stacks_alarms(template):
-    found = parts(template("realtime"))
+@pytest.mark.parametrize(("fewest", "kind"), [(1, "ALL_AT_ONCE"), (2, "CANARY")])
+def test_a_realtime_update_rolls_back_on_the_new_fleets_alarms_alone(template, fewest, kind):
+    whole = template("realtime", f"--min-instances={fewest}")
+    found = parts(whole)
     config = found["Endpoint"]["DeploymentConfig"]
-    routing = config["BlueGreenUpdatePolicy"]["TrafficRoutingConfiguration"]
+    policy = config["BlueGreenUpdatePolicy"]
+    routing = policy["TrafficRoutingConfiguration"]
+    assert (routing["Type"], "CanarySize" in routing) == (kind, fewest > 1)
     alarms = [
         found[each["AlarmName"]["Ref"]] for each in config["AutoRollbackConfiguration"]["Alarms"]
     ]
-    assert routing["Type"] == "CANARY" and len(alarms) == 3
-    assert all(routing["WaitIntervalInSeconds"] > alarm["Period"] for alarm in alarms)
+    assert [(each["MetricName"], each["Statistic"], each["Threshold"]) for each in alarms] == [
+        ("Invocation5XXErrors", "Average", 0.01),
+        ("ModelLatency", "Average", 46_400_000),
+    ]
+    name = found["EndpointConfig"]["EndpointConfigName"]
+    for alarm in alarms:
+        assert {"Name": "EndpointConfigName", "Value": name} in alarm["Dimensions"]
+        assert alarm["AlarmName"].endswith(name.removeprefix("seg"))
+        assert alarm["Period"] < routing["WaitIntervalInSeconds"]
+        assert alarm["Period"] < policy["TerminationWaitInSeconds"]
+    assert "cloudwatch:DescribeAlarms" in grants(whole)
     assert "DeploymentConfig" not in parts(template("realtime", "--all-at-once"))["Endpoint"]
 
 

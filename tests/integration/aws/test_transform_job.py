@@ -108,6 +108,7 @@ def test_every_option_of_a_local_run_reaches_the_job(cloud, moto, command, push_
     assert models[0]["ModelName"] == named[0]["ModelName"]
     assert models[0]["PrimaryContainer"]["Image"] == push_image.address
     variables = models[0]["PrimaryContainer"]["Environment"]
+    assert variables["TRANSFORM_SPLIT_TYPE"] == "Line"
     assert (variables["STOKER_DEADLINE_S"], variables["STOKER_WORKERS"]) == ("1190", "2")
 
 

@@ -91,7 +91,7 @@ class ReloadingModel(OneModel):
             watch_filter=lambda change, path: is_watched(path),
             step=_QUIET_MS,
             ignore_permission_denied=True,
-            # An edit may come before the watch has begun, replace the whole folder, or be behind a link.
+            # An edit may come before the watch, replace the whole folder, or be behind a link.
             yield_on_timeout=True,
             rust_timeout=2000,
         )
