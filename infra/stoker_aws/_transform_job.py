@@ -2,23 +2,27 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from stoker_aws import _model_data as model_data
 from stoker_aws import _names as names
-from stoker_aws._account import Account, AwsError, explaining, ignoring_errors
+from stoker_aws._account import Account, AwsError, explaining, ignoring_denial, ignoring_errors
 from stoker_aws._cloudwatch import Failed, Source, last_lines
 from stoker_aws._deploy import Removal
 from stoker_aws._hosting import Hosting
 from stoker_aws._images import pin_image
 from stoker_aws._instances import DEFAULT_INSTANCE_TYPE, Instance
-from stoker_aws._job import Job
+from stoker_aws._job import CSV, Job
 from stoker_aws._model_data import ModelData, parse_s3
 from stoker_aws._resources import Json, Place, given, is_archive, model, role, tag_list
 from stoker_aws._stack import BUCKET_TAG, MODE_TAG, Stack, StackFailed
+from stoker_handler._media_types import bare_type
 from stoker_handler._tables import SPLIT_TYPE_VARIABLE
 
 _POLL_S = 15
+_CheckFile = Callable[[str, bytes], None]
+_FILES_CHECKED, _OPENING = 10, f"bytes=0-{2**20 - 1}"
 _RUNNING = ("InProgress", "Stopping")
 
 
@@ -96,13 +100,18 @@ class TransformJob:
         )
 
 
-def run_transform_job(account: Account, transform: TransformJob, data: ModelData) -> None:
-    """Submit the job and follow it to its end. An interruption stops it."""
+def run_transform_job(
+    account: Account, transform: TransformJob, data: ModelData, check_csv: _CheckFile
+) -> None:
+    """Submit the job and follow it to its end. An interruption stops it.
+
+    `check_csv` gets the name and opening of a few files that the host would parse, and may raise.
+    """
     name = f"transform-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
     if not is_archive(data.place(name, "").key):
         raise AwsError("A transform job needs a .tar.gz. Give one, or a local model to pack.")
     hosting = replace(transform.hosting, image=pin_image(account, transform.hosting.image))
-    _check_input(account, transform)
+    _check_input(account, transform, check_csv)
     bucket = hosting.bucket or model_data.default_bucket(account)
     place, stack = data.place(name, bucket), Stack(account, name)
     if data.is_local and not hosting.bucket:
@@ -132,14 +141,19 @@ def run_transform_job(account: Account, transform: TransformJob, data: ModelData
         raise Failed(message, last_lines(account, Source.of_transform_job(name), 0))
 
 
-def _check_input(account: Account, transform: TransformJob) -> None:
+def _check_input(account: Account, transform: TransformJob, check_csv: _CheckFile) -> None:
     """Instances take minutes to start, and are paid for even if they find nothing to do."""
     bucket, prefix = _in_s3(transform.job.input)
     count = transform.instance_count
     listing = account.client("s3").list_objects_v2(Bucket=bucket, Prefix=prefix)
-    files = sum(not each["Key"].endswith("/") for each in listing.get("Contents", ()))
-    if not files:
+    objects = [each for each in listing.get("Contents", ()) if not each["Key"].endswith("/")]
+    if not (files := len(objects)):
         raise AwsError(f"There are no files at {transform.job.input}.")
+    if transform.job.reads_input and bare_type(transform.job.content_type) == CSV:
+        for key in [each["Key"] for each in objects if each["Size"]][:_FILES_CHECKED]:
+            with ignoring_denial():
+                found = account.client("s3").get_object(Bucket=bucket, Key=key, Range=_OPENING)
+                check_csv(key, found["Body"].read())
     if files < count:
         account.say(
             f"Warning: SageMaker gives each file to one instance, so {count - files} of the "

@@ -1,8 +1,11 @@
 """`stoker transform --on-sagemaker`: the local command's options, sent to SageMaker instead."""
 
+import zlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import fields
-from functools import wraps
+from functools import partial, wraps
+from io import BytesIO
 from typing import Any
 
 import click
@@ -17,8 +20,8 @@ from stoker.cli._aws import (
     take_hosting,
     telling_errors,
 )
-from stoker.tools.transform import type_of_input
-from stoker_aws import InvalidJob, Job, ModelData, TransformJob, run_transform_job
+from stoker.tools.transform import FileFailed, Source, type_of_input
+from stoker_aws import AwsError, InvalidJob, Job, ModelData, TransformJob, run_transform_job
 
 _ONLY_THERE = ("instance_count", "region", "profile", *HOSTING_OPTIONS)
 _ON_BOTH = ("model", "workers", *(field.name for field in fields(Job)))
@@ -55,6 +58,19 @@ def _refuse(names: Iterable[str], reason: str) -> None:
             raise click.UsageError(f"{parameter.opts[0]} {reason}.")
 
 
+def _check_csv(job: Job, name: str, opening: bytes) -> None:
+    """The host would cut another kind of CSV at its decimal commas, and give wrong scores."""
+    with suppress(zlib.error, UnicodeError, FileFailed):  # The job will say what is wrong.
+        if job.compression_type == "Gzip":
+            opening = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(opening, 2**20)
+        delimiter = Source(BytesIO(opening), job, job.content_type, 0).layout.delimiter
+        if delimiter != ",":
+            raise AwsError(
+                f"{name} has {delimiter!r} between its fields, but SageMaker's filters and joins "
+                "know only commas. Save it with commas, or run the job here."
+            )
+
+
 def _run_there(options: dict[str, Any]) -> None:
     if not options["model"]:
         raise click.UsageError("--on-sagemaker needs --model.")
@@ -71,5 +87,5 @@ def _run_there(options: dict[str, Any]) -> None:
     for note in data.notes:
         say(note)
     with connect(options["region"], options["profile"]) as account:
-        run_transform_job(account, transform, data)
+        run_transform_job(account, transform, data, partial(_check_csv, job))
     click.echo(f"The results are in {job.output}")

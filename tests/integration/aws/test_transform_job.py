@@ -52,6 +52,13 @@ def test_a_job_is_submitted_and_tidied_up_after(cloud, moto, command):
     assert_nothing_is_left(moto)
 
 
+def test_a_join_that_sagemaker_would_misread_is_not_submitted(cloud, moto, command):
+    moto.s3.put_object(Bucket="data", Key="in/b.csv", Body=b"7;1,5;2\n")
+    options = "--content-type=text/csv --split-type=Line --assemble-with=Line --input-filter=$[1:]"
+    assert "in/b.csv has ';' between" in cloud.refusal(*command, *options.split())
+    assert_nothing_is_left(moto)
+
+
 def test_every_option_of_a_local_run_reaches_the_job(cloud, moto, command, push_image):
     request = {
         "TransformJobName": ANY,

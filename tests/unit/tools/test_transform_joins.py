@@ -123,6 +123,7 @@ def test_an_unsplit_json_file_is_one_record_however_it_is_laid_out():
     ("data", "reply", "options", "text"),
     [
         (b"1\n2\n", b"1\n", CSV | JOIN, "f, records 1 to 2: The reply has 1 line for 2"),
+        (b"x\n1\n2\n", b"score\n5\n", CSV | JOIN, "f, records 2 to 3: The reply has 2 lines"),
         (b"1\n", b"", CSV | JOIN, "f, record 1: The reply has 0 lines for 1"),
         (b'1\n2,"a\nb\n', b"", CSV | JOIN, "f, record 2: It cannot be read: a quote"),
         (b"7;8\n1.200;3\n", b"", CSV | JOIN, "f, record 2: It cannot be read: '1.200' may be"),

@@ -79,7 +79,7 @@ class Processing:
                 reason = (
                     f"The reply has {counted(len(_rows(reply, is_csv)), 'line')} for "
                     f"{counted(len(records), 'record')}. "
-                    "A join or an output filter needs one for each."
+                    "A join or an output filter needs one for each, besides any header."
                 )
                 raise FileFailed(reason, batch.numbers)
         needs_newline = job.assemble_with == "Line" and not reply.endswith(b"\n")
@@ -115,6 +115,10 @@ class Processing:
         rows = _rows(reply, is_csv)
         if self._layout.hint and not self._job.reads_input and rows[:1] == [""]:
             del rows[0]
+        if self._layout.header and is_csv and len(rows) == count > 1:
+            first, second = (row.split(",") for row in rows[:2])
+            if _csv.is_header(first, [second]):  # So it is a record that has gone unanswered.
+                return None
         return rows if len(rows) in counts else None
 
     def _paired(self, batch: Batch, records: dict[int, bytes], results: list[str]) -> Output:

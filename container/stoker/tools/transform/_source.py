@@ -77,15 +77,16 @@ class Source:
         if encoding != "utf-8":
             content_type = re.sub(r"(?i);\s*charset=[^;]*", "", content_type)
         text = opening.decode(encoding, "replace")
+        if len(opening) == _OPENING_BYTES:  # Its last line is cut short.
+            text = text[: max(map(text.rfind, "\r\n")) + 1] or text
         has_rows = media_type in (CSV, JSON, *JSON_LINES_TYPES)
         # Among line feeds, a carriage return is part of somebody's sentence.
         newline = "" if has_rows or "\n" not in text else "\n"
         # Kept, since it closes the file when it goes.
         self._text = TextIOWrapper(self._file, encoding, "surrogateescape", newline)
         self.layout = Layout(content_type, b" \t\r\n" if has_rows else b"")
-        lines = iter(
-            partial(self._text.readline, self._limit_bytes + 2 if self._limit_bytes else -1), ""
-        )
+        most_chars = self._limit_bytes + 2 if self._limit_bytes else -1  # Enough to be refused.
+        lines = iter(partial(self._text.readline, most_chars), "")
         # Files that were joined end to end keep their byte-order marks.
         rows: Iterator[str] = (line.removeprefix("\ufeff") or "\n" for line in lines)
         if media_type == CSV:
@@ -99,8 +100,8 @@ class Source:
             self.layout = replace(self.layout, hint=_ended(next(lines)))
             self._first_number += 1
         else:
-            whole_lines = "".join(text.splitlines(keepends=True)[:_OPENING_ROWS])
-            delimiter = _csv.find_delimiter(whole_lines, must_be_sure=self._job.reads_input)
+            first_lines = "".join(text.splitlines(keepends=True)[:_OPENING_ROWS])
+            delimiter = _csv.find_delimiter(first_lines, must_be_sure=self._job.reads_input)
         rows = _csv.rows_of(lines, delimiter)
         opening, size_chars = [], 0
         for row in islice(rows, _OPENING_ROWS):
