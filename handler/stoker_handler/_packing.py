@@ -25,9 +25,12 @@ _SECRET_NAME = re.compile(
 )
 _SECRET_TEXT = re.compile(
     rb"-----BEGIN [A-Z ]*PRIVATE KEY-----"
-    rb"|(?i:aws_secret_access_key)\W{1,5}[\w/+]{40}\b|\bhf_[A-Za-z]{34}\b"
+    rb"|(?i:aws_secret_access_key)\W{1,5}[\w/+]{40}\b|\b(hf_[A-Za-z]{34}|gh[op]_\w{36})\b"
 )
-_PASSWORD_IN_URL = re.compile(rb"(?m)^[^#\n]*://[^/\s:@]*:[^/\s@$][^/\s@]*@")
+# In a list of requirements. A variable, as in ${TOKEN}, is no password.
+_PASSWORD_IN_URL = re.compile(
+    rb"(?m)^(-[ief] |--[\w-]+[ =]|\S+ @ |git\+|http)[^#\n]*://[^/\s:@]*:[^/\s@$][^/\s@]*@"
+)
 _WEIGHTS_SUFFIXES = (".bin", ".ckpt", ".mar", ".onnx", ".pt", ".pt2", ".pth", ".safetensors")
 _WILDCARDS = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 _MOST_NAMES_SHOWN = 10
@@ -40,7 +43,7 @@ class CannotPack(Exception):
 def is_secret(name: str, data: bytes = b"") -> bool:
     """Code is never one by its text, since a library may well spell out a key's first line."""
     path = PurePosixPath(name)
-    if path.match("*requirements*.txt") and _PASSWORD_IN_URL.search(data):
+    if path.suffix in (".txt", ".in", ".pip") and _PASSWORD_IN_URL.search(data):
         return True
     return bool(_SECRET_NAME.search(name) or (path.suffix != ".py" and _SECRET_TEXT.search(data)))
 

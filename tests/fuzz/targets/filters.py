@@ -38,7 +38,7 @@ def check(data):
         source = Source(BytesIO(parts[2]), job, media_type, 0)
         processing = Processing(job, source.layout, is_single=False)
         for batch in source.batches(is_single=False):
-            if not (count := processing.count_records(batch)):
+            if not (count := len(batch.filled)):
                 continue
             assert processing.body_of(batch).count(b"\n") >= count - (not job.reads_input)
             output = processing.output_of(batch, parts[3], media_type).rows

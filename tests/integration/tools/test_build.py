@@ -94,6 +94,12 @@ def test_pip_finds_a_package_that_is_named_by_its_path_on_sagemaker(build, model
     assert "source=requirements,target=/opt/ml/model," in (context / "Dockerfile").read_text()
 
 
+def test_a_dockerignore_above_the_models_own_folder_counts(build, tmp_path):
+    files = {".dockerignore": "m/notes", "m/notes": "", "m/code/inference.py": ""}
+    build(write_files(tmp_path / "project", files), "--weights", "--base=mine")
+    assert files_in(tmp_path / "kept/context/model") == {"code/inference.py"}
+
+
 def test_a_hub_model_is_fetched_with_a_token_that_reaches_no_layer(build, script, model):
     printed = build("--hub-model=org/net", "--print").stdout
     assert "HF_HUB_OFFLINE=1" in printed and "HF_MODEL_ID=org/net" in printed

@@ -27,7 +27,7 @@ def process(data, reply=None, is_single=False, **options):
     processing = Processing(job, source.layout, is_single)
     for batch in source.batches(is_single):
         bodies.append(processing.body_of(batch))
-        answer = b"1\n" * processing.count_records(batch) if reply is None else reply
+        answer = b"1\n" * len(batch.filled) if reply is None else reply
         header, rows = processing.output_of(batch, answer, job.accept)
         output += rows if output else header + rows
     return b"".join(bodies), output

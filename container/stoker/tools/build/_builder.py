@@ -54,7 +54,11 @@ class Builder:
             recipe, contents = self._plan(model, scratch)
             target = [f"--tag={tag}", *(["--no-push"] if push_options is None else push_options)]
             self._run_script("--check", *target, repository)
-            own = f"--context={_lay_out_model(scratch / 'context', recipe, contents, self.say)}"
+            (context := scratch / "context").mkdir()
+            (context / "Dockerfile").write_text(recipe.dockerfile())
+            if model and contents:
+                _lay_out_model(context, Path(model), contents, self.has_weights).report(self.say)
+            own = f"--context={context}"
             if not self.base:
                 kind = ["--cpu"] * self.is_for_cpu + ["--huggingface"] * self.has_huggingface
                 base = f"--context={_lay_out_base(scratch / 'base')}"
@@ -113,16 +117,12 @@ def _lay_out_base(context: Path) -> Path:
     return context
 
 
-def _lay_out_model(
-    context: Path, recipe: Recipe, contents: Contents | None, say: Callable[[str], None]
-) -> Path:
-    context.mkdir()
-    (context / "Dockerfile").write_text(recipe.dockerfile())
-    if not contents:
-        return context
-    folder = contents.folder
+def _lay_out_model(context: Path, source: Path, contents: Contents, has_weights: bool) -> Selection:
+    folder, top = contents.folder, source.resolve()
     try:
-        selection = Selection(folder)
+        # The model may lie in a folder of its own, within the one that was given.
+        is_above = folder.is_relative_to(top) and (top / IGNORE_FILE).is_file()
+        selection = Selection(top if is_above else folder)
         if contents.requirements:
             needed = files_needed_by(contents.requirements, folder, selection)
             if outside := [each for each in needed if folder not in each.parents]:
@@ -130,12 +130,12 @@ def _lay_out_model(
             selection.require(needed)
             needed += filter(Path.is_file, [folder / IGNORE_FILE])
             _copy(needed, folder, context / "requirements")
-        if recipe.has_weights:
-            _copy(selection.files(), folder, context / "model")
+        if has_weights:
+            files = (file for file in selection.files() if file.is_relative_to(folder))
+            _copy(files, folder, context / "model")
     except (CannotPack, OSError) as error:
         raise BuildFailed(str(error)) from None
-    selection.report(say)
-    return context
+    return selection
 
 
 def _names_hosts_model_dir(file: Path) -> bool:

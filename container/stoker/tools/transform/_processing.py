@@ -29,15 +29,6 @@ class Processing:
         self._is_csv = bare_type(layout.content_type) == CSV
         self._accepts_csv = bare_type(job.accept) == CSV
 
-    def count_records(self, batch: Batch) -> int:
-        blank = self._layout.blank
-        return sum(1 for row in batch.records if row.strip(blank))
-
-    def _records_in(self, batch: Batch) -> dict[int, bytes]:
-        """By their numbers. In CSV and JSON Lines, a blank row is no record."""
-        numbered, blank = zip(batch.numbers, batch.records, strict=True), self._layout.blank
-        return {number: row for number, row in numbered if row.strip(blank)}
-
     def headers_of(self, batch: Batch) -> dict[str, str]:
         layout, told = self._layout, [self._job.split_type]
         if layout.columns:
@@ -54,20 +45,20 @@ class Processing:
         """For each line of the batch's request, the number of the file's row that it is from."""
         layout = self._layout
         numbers = [1] if layout.hint and not self._job.reads_input else []
-        for number, row in self._with_header(self._records_in(batch)).items():
+        for number, row in self._with_header(batch.filled).items():
             numbers += [number] * len(row.splitlines())
         return numbers
 
     def body_of(self, batch: Batch) -> bytes:
         if not self._layout.blank and not self._job.reads_input:
             return batch.unframed() if self._is_single else b"".join(batch.records)
-        rows = self._with_header(self._records_in(batch))
+        rows = self._with_header(batch.filled)
         if not self._job.reads_input:
             return b"".join([self._layout.hint, *rows.values()])
         return self._assemble([self._filtered(*each) for each in rows.items()])
 
     def output_of(self, batch: Batch, reply: bytes, reply_type: str | None) -> Output:
-        job, records = self._job, self._records_in(batch)
+        job, records = self._job, batch.filled
         reply_type = bare_type(job.accept if job.processes_output else reply_type)
         is_text = reply_type.startswith("text/") or reply_type in (JSON, *JSON_LINES_TYPES)
         is_changed = self._layout.hint or self._layout.header or len(records) < len(batch.records)

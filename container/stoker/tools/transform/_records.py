@@ -2,7 +2,8 @@
 
 import struct
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from io import BytesIO
 from typing import IO
 
@@ -23,12 +24,19 @@ class Batch:
     split_type: str
     records: list[bytes]
     numbers: range
+    blank: bytes = b""  # A row of nothing but these is no record. If empty, every row is one.
+
+    @cached_property
+    def filled(self) -> dict[int, bytes]:
+        """Those that are not blank, by their numbers."""
+        numbered, blank = zip(self.numbers, self.records, strict=True), self.blank
+        return {number: row for number, row in numbered if row.strip(blank)}
 
     def halves(self) -> tuple["Batch", "Batch"]:
         middle = len(self.records) // 2
         return (
-            Batch(self.split_type, self.records[:middle], self.numbers[:middle]),
-            Batch(self.split_type, self.records[middle:], self.numbers[middle:]),
+            replace(self, records=self.records[:middle], numbers=self.numbers[:middle]),
+            replace(self, records=self.records[middle:], numbers=self.numbers[middle:]),
         )
 
     def unframed(self) -> bytes:
@@ -48,6 +56,7 @@ def batches(
     is_single: bool,
     limit_bytes: int,
     *,
+    blank: bytes = b"",
     first_number: int = 1,
     reserved_bytes: int = 0,
     has_records: bool = True,
@@ -59,7 +68,7 @@ def batches(
     try:
         for record in records:
             if run and (is_single or size_bytes + len(record) > room_bytes):
-                yield Batch(split_type, run, range(number, number + len(run)))
+                yield Batch(split_type, run, range(number, number + len(run)), blank)
                 run, number, size_bytes = [], number + len(run), 0
             if len(record) > room_bytes:
                 raise _TooLarge
@@ -75,7 +84,7 @@ def batches(
             raise FileFailed(f"{reason}{advice}.") from None
         raise record_failed(number + len(run), f"{reason}.") from None
     if run:
-        yield Batch(split_type, run, range(number, number + len(run)))
+        yield Batch(split_type, run, range(number, number + len(run)), blank)
 
 
 def read_records(file: IO[bytes], split_type: str, limit_bytes: int) -> Iterator[bytes]:

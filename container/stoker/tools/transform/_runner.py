@@ -96,8 +96,7 @@ class Runner:
                         if task.has_failed:
                             break
                         output = pool.apply_async(self._transform, (task, processing, batch))
-                        records = processing.count_records(batch)
-                        yield _Step(task, output, records, stored.tell())
+                        yield _Step(task, output, len(batch.filled), stored.tell())
                 yield _Step(task, None, 0, task.file.size_bytes)
             except FileFailed as failure:
                 yield _Step(task, failure)
@@ -115,7 +114,7 @@ class Runner:
     # In the calling threads.
 
     def _transform(self, task: _Task, processing: Processing, batch: Batch) -> Output:
-        if task.has_failed or not processing.count_records(batch):
+        if task.has_failed or not batch.filled:
             return processing.output_of_blanks(batch)
         try:
             reply = self._call(processing, batch, self._job.max_retries)
@@ -151,7 +150,7 @@ class Runner:
     ) -> tuple[Batch, CallFailed] | None:
         for half in batch.halves():
             try:
-                if processing.count_records(half):
+                if half.filled:
                     self._call(processing, half, max_retries=0)
             except CallFailed as failure:
                 if failure.status == status:

@@ -31,7 +31,7 @@ class Layout:
     """What holds for a whole file, however it is split."""
 
     content_type: str | None
-    blank: bytes = b""  # A row of nothing but these is no record. If empty, every row is one.
+    blank: bytes = b""  # What a blank row is made of, if it is no record.
     delimiter: str = ","
     decimal_mark: str | None = None
     columns: int | None = None  # Of those that the model gets.
@@ -66,6 +66,7 @@ class Source:
             split_type,
             is_single,
             limit_bytes,
+            blank=layout.blank,
             first_number=self._first_number,
             reserved_bytes=len(layout.hint + layout.header),
             has_records=bool(_TYPES_WITH_RECORDS.search(layout.content_type or "record")),
