@@ -111,6 +111,8 @@ def test_sentences_get_their_scores(transform, words, data, options, output):
         (f"1,2\n{ROWS}", CSV, "f, record 1: 400 bad_input: Line 1 has 2 fields"),
         (f"{ROWS}x,y,z\n{ROWS}", CSV, "f, record 10: 400 bad_input: Line 10, column 1: 'x'"),
         (f"a,b,c\n\n{ROWS}1,x,3\n", CSV, "f, record 12: 400 bad_input: Line 12, column 2: 'x'"),
+        (f"a,b,c\nkg,m,s\n{ROWS}", CSV, "f, record 2: 400 bad_input: Line 2, column 1: 'kg'"),
+        (f"a,b,c\n1,2\n{ROWS}", CSV, "f, record 2: 400 bad_input: Line 2 has 2 fields"),
         (f"0,1,2\n{ROWS}", CSV, "f, record 1: 400 bad_input: Line 1 may be data"),
         (f"{ROWS}7,,\n", JOIN, "f, record 10: 400 bad_input: Line 10, column 1: the field is"),
     ],

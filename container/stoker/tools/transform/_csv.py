@@ -111,11 +111,12 @@ def is_header(first: list[str], below: list[list[str]]) -> bool:
     names = [bare(field).lower() for field in first if bare(field)]
     if "inputs" in names or {"question", "context"} <= set(names):
         return True
-    if not (below and names) or len(first) != len(below[0]):
+    numeric = [row for row in below if len(row) == len(first) and any(map(is_number, row))]
+    if not (names and numeric) or 2 * len(numeric) < len(below):
         return False
     if len(names) > 1 and are_column_numbers(names) and "." in "".join(below[0]):
         return True  # It may be pandas', which the server can tell only beside a row.
-    return any(map(is_number, below[0])) and all(map(is_name, names))
+    return all(map(is_name, names))
 
 
 def count_columns(rows: list[list[str]]) -> int:

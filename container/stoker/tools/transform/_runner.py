@@ -153,7 +153,8 @@ class Runner:
                 if half.filled:
                     self._call(processing, half, max_retries=0)
             except CallFailed as failure:
-                if failure.status == status:
+                # A header that went unrecognised fails when alone, which is no fault of its own.
+                if failure.status == status and "no row follows it" not in str(failure):
                     return half, failure
         return None
 
