@@ -49,14 +49,15 @@ gpu-wheels:  ## What test-gpu needs. PYTHON must be the version that the GPU's m
 test-image: $(VENV)/.dev  ## Build the image and run it; docs/container.md lists what this needs
 	$(BIN)/pytest -m image tests/image $(ARGS)
 
-soak: $(VENV)/.dev  ## 20 minutes of overlapping faults, 10 of handlers with helpers, and 1,000 loads and unloads
+soak: $(VENV)/.dev  ## 20 minutes of overlapping faults, 10 of handlers with helpers or state, 1,000 loads and unloads, and new histories
 	$(BIN)/python -m tests.soak $(ARGS)
-	$(BIN)/python -m tests.soak.helpers
+	$(BIN)/python -m tests.soak.handlers
 	$(BIN)/python -m tests.soak.many_models
+	RANDOM_HISTORIES=5000 $(BIN)/pytest tests/unit/pool/test_scheduler_machine.py
 
 soak-short: $(VENV)/.dev  ## A minute and a half of the same
 	$(BIN)/python -m tests.soak $(SHORT_SOAK) $(ARGS)
-	$(BIN)/python -m tests.soak.helpers --seconds 30 --least-requests 500 --least-cancellations 25
+	$(BIN)/python -m tests.soak.handlers --seconds 30 --least-requests 500 --least-cancellations 25
 
 fuzz: $(VENV)/.fuzz  ## Each of our parsers under atheris for 30 s, or ARGS="--seconds N TARGET"
 	$(BIN)/python -m tests.fuzz $(ARGS)

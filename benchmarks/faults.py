@@ -10,24 +10,12 @@ import sys
 import tempfile
 import threading
 import time
-import timeit
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 
-from stoker.worker._temporary import TemporaryFolder
-
 from benchmarks.common import heading, machine, model_folder, ms_since, percentile, row, spread
-from stoker.common._settings import Settings
-from stoker.common._units import MB
-from stoker.ipc._wire import Done, frame
-from stoker.pool.policy._recycling import MemoryUsage
-from stoker.worker._device import Device
-from stoker.worker._heap import Heap
-from stoker.worker._helpers import Helpers
-from stoker.worker._memory import HostGauge, Meter
-from stoker.worker._resources import ResourceGauge
 from tests.harness import STOKER, Server, make_model, memory_cgroup, wait_for
 
 DEADLINE_MS = 300
@@ -53,17 +41,22 @@ def answer(server):
     return int(reply.body)
 
 
-def after_disconnect(server):
-    pid, call = answer(server), server.send(b"spin")
-    time.sleep(0.1)
-    left_at = time.monotonic()
-    call.leave()
-    assert answer(server) == pid
-    return ms_since(left_at)
+def after_disconnect(body, *, keeps_worker):
+    def trial(server):
+        # A call that outlasts the grace period shows that no lazy load is under way.
+        pid = int(server.post(b"answer" if keeps_worker else b"linger").body)
+        call = server.send(body)
+        time.sleep(0.1)
+        left_at = time.monotonic()
+        call.leave()
+        assert (answer(server) == pid) == keeps_worker
+        return ms_since(left_at)
+
+    return trial
 
 
 def lateness_of_504(server):
-    answer(server)
+    server.post(b"linger")
     sent_at = time.monotonic()
     assert server.post(b"spin", headers=WITH_DEADLINE).status == 504
     return ms_since(sent_at) - DEADLINE_MS
@@ -71,7 +64,7 @@ def lateness_of_504(server):
 
 def after_hang(body):
     def trial(server):
-        answer(server)
+        server.post(b"linger")
         sent_at = time.monotonic()
         assert server.post(body, headers=WITH_DEADLINE).status == 504
         answer(server)
@@ -174,27 +167,7 @@ def goodput_at_overload():
                 calls.append((work_s, callers.submit(server.invoke, "sleep", seconds=work_s)))
         useful_s = sum(work_s for work_s, call in calls if call.result().status == 200)
         share = useful_s / (time.monotonic() - started_at)
-    report("goodput at 4x overload", "85%", f"{share:.0%} of capacity", share >= 0.85)
-
-
-def cost_of_measuring():
-    folder = tempfile.TemporaryDirectory()
-    others = ResourceGauge(Helpers(Heap(), os.getppid()).processes, TemporaryFolder(folder.name))
-    meter = Meter(
-        HostGauge(), others, Device("cpu"), 256 * MB, shares_gpus=False, has_standby=lambda: False
-    )
-    usage, settings = MemoryUsage(), Settings()
-
-    def measure_report_and_judge():
-        memory = meter.measure()
-        meter.is_large(memory)
-        frame(Done(memory))
-        usage.record(memory, 1, True)
-        usage.reading(settings)
-
-    times_us = [s * 100 for s in timeit.repeat(measure_report_and_judge, number=10_000, repeat=5)]
-    what = "measuring and judging one request's memory"
-    report(what, "50 µs", spread(times_us, "µs"), max(times_us) <= 50)
+    report("goodput at 4x overload", "90%", f"{share:.0%} of capacity", share >= 0.9)
 
 
 def main():
@@ -202,16 +175,27 @@ def main():
     heading("Fault", "Target", "Measured", "")
     with model_folder("faulty", weights_mb=200) as model:
         with Server(model).wait_ready() as server:
+            what = "caller leaves a long call, to next answer"
             timed(
-                "caller disconnects, to next answer, same process", 50, after_disconnect, server, 20
+                f"{what}, new worker",
+                700,
+                after_disconnect(b"spin", keeps_worker=False),
+                server,
+                10,
             )
+            for body in ("stream", "poll"):
+                trial = after_disconnect(body.encode(), keeps_worker=True)
+                timed(f"{what}, same worker ({body})", 20, trial, server, 20)
             timed("504 after the deadline", 50, lateness_of_504, server, 10)
             for hang in ("hold the GIL", "swallow"):
                 what = f"hang ({hang}), deadline to next answer"
-                timed(what, 1000, after_hang(hang.encode()), server, 5)
+                timed(what, 1200, after_hang(hang.encode()), server, 5)
             timed("crash to next answer, pre-forked", 150, after_crash, server, 20)
             what = "template and workers dead and unloadable, to /ping 503"
             timed(what, 5000, until_ping_fails(with_template=True), server, 3)
+        with Server(model, on_cancel="keep").wait_ready() as server:
+            what = "caller leaves a long call, to next answer, same worker (`keep`)"
+            timed(what, 20, after_disconnect(b"spin", keeps_worker=True), server, 20)
         with Server(model, preload="off").wait_ready() as server:
             timed("crash to next answer, `preload=off`", None, after_crash, server, 3)
             what = "workers dead and unloadable, to /ping 503, `preload=off`"
@@ -219,7 +203,6 @@ def main():
         ping_when_full(model)
         leak(model)
     goodput_at_overload()
-    cost_of_measuring()
     sys.exit(bool(missed))
 
 

@@ -19,7 +19,16 @@ import pytest
 
 from benchmarks import chart, contention, footprint
 from benchmarks.common import busy_cores, heading, machine, ms_since, paired_ratio, row, spread
-from benchmarks.peers.servers import COMMANDS, HEADERS, HERE, Peer, Work, checkout, environ_for
+from benchmarks.peers.servers import (
+    COMMANDS,
+    HEADERS,
+    HERE,
+    ROUTES,
+    Peer,
+    Work,
+    checkout,
+    environ_for,
+)
 from tests.harness import PHOTO
 
 BARE_LOOP = "bare loop"
@@ -30,6 +39,7 @@ ROW = json.dumps([round(random.Random(index).random(), 2) for index in range(102
 SENTENCE = b'"A stoker tends the fire that keeps the engine of a ship running through the night."'
 WORKS = {
     "noop": Work("Small JSON no-op, 16 connections", "noop", b'{"value": 1}', 16),
+    "latency": Work("Small JSON no-op, 1 connection", "noop", b'{"value": 1}', 1),
     "echo": Work("5 MB echo, 1 connection", "echo", random.Random(0).randbytes(5 * 2**20), 1),
     "mlp": Work("4x1024 MLP, 32 connections", "mlp", ROW, 32, batch_size=32),
     "minilm": Work("MiniLM embeddings, 32 connections", "minilm", SENTENCE, 32, 32, seconds=3),
@@ -40,7 +50,7 @@ WORKS = {
     "noop-busy": Work("No-op, with one core busy", "noop", b'{"value": 1}', 16, busy_cores=1),
 }
 # The peers that these are compared with. Only mosec has stages.
-ONLY = {"overlap": ["mosec"], "noop-busy": ["mosec", "Flask gevent", "Flask sync"]}
+ONLY = {"overlap": ["mosec"]}
 
 
 def load(peer, body_file, seconds):
@@ -178,6 +188,7 @@ def main():
     for name, work in (each for each in WORKS.items() if each[0] in options.only):
         left_out = [peer for peer in options.peers if peer not in ONLY.get(name, [peer])]
         servers = [server for server in options.servers if server not in left_out]
+        servers[1:1] = ROUTES if name == "noop" else ()
         speedups[work.title] = show(work.title, compare(work, servers, options))
     if "start" in options.only:
         title = "Process start to first answer"

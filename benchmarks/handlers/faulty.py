@@ -1,4 +1,4 @@
-"""An inference.py that knows nothing of Stoker. A request's text picks what goes wrong."""
+"""An inference.py whose request's text picks what goes wrong."""
 
 import ctypes
 import os
@@ -18,7 +18,17 @@ def model_fn(model_dir):
     return weights
 
 
-def transform_fn(model, body, content_type, accept):
+def tokens():
+    while True:
+        time.sleep(0.002)
+        yield b"token"
+
+
+def transform_fn(model, body, content_type, accept, context=None):
+    if body == b"stream":
+        return tokens(), "text/plain"
+    while body == b"poll" and not context.cancelled:
+        sum(range(1000))
     if body == b"spin":
         while True:
             sum(range(1000))
@@ -35,6 +45,8 @@ def transform_fn(model, body, content_type, accept):
                     pass
         except BaseException:
             pass
+    if body == b"linger":
+        time.sleep(0.6)
     if body == b"crash":
         os._exit(1)
     if body == b"leak":

@@ -66,6 +66,19 @@ def stoker(peer):
     return [*STOKER, "serve", peer.folder, *settings]
 
 
+def stoker_on_predictions(peer):
+    peer.path = "/predictions/model"
+    return stoker(peer)
+
+
+def stoker_with_a_store(peer):
+    command, model = stoker(peer), peer.folder / "store" / "model"
+    model.mkdir(parents=True)
+    (peer.folder / "inference.py").rename(model / "inference.py")
+    peer.path = "/predictions/model"
+    return [model.parent if each == peer.folder else each for each in command] + ["--multi-model"]
+
+
 def checkout(folder):
     """Stoker as it is in another working tree."""
 
@@ -148,6 +161,8 @@ COMMANDS = {
     "Flask sync": flask("sync"),
 }
 
+ROUTES = {"Stoker, /predictions": stoker_on_predictions, "Stoker, a store": stoker_with_a_store}
+
 
 class Peer:
     """A running server. `start_s` is the time from its launch to its first answer."""
@@ -157,7 +172,7 @@ class Peer:
         self.bin = Path(venv, "bin").absolute()
         self.folder = Path(tempfile.mkdtemp(prefix="bench-"))
         (self.port,), self.path, self.health_path = free_ports(1), "/invocations", "/ping"
-        command = [*launcher, *COMMANDS[name](self)]
+        command = [*launcher, *(COMMANDS | ROUTES)[name](self)]
         environ = environ_for(work, device, delay_ms)
         environ |= dict.fromkeys(("TMPDIR", "TEMP", "BENCH_FOLDER"), str(self.folder))
         environ["PATH"] = f"{self.bin}:{environ['PATH']}"

@@ -28,8 +28,7 @@ class Channel:
 
     def queue(self, message: wire.Message, body: bytes | bytearray = b"") -> None:
         """Send with the next flush, so that the front wakes once for several messages."""
-        if os.getpid() != self._owner:
-            _leave_as_a_script_would()
+        self.end_if_forked()
         self._unsent += wire.frame(message, len(body))
         if len(body) < wire.SMALL_BYTES:
             self._unsent += body
@@ -45,6 +44,11 @@ class Channel:
     def send(self, message: wire.Message, body: bytes | bytearray = b"") -> None:
         self.queue(message, body)
         self.flush()
+
+    def end_if_forked(self) -> None:
+        """A fork of the handler's own that has come back into our code is no worker."""
+        if os.getpid() != self._owner:
+            _leave_as_a_script_would()
 
 
 def descriptors_from_arguments() -> wire.Descriptors:
@@ -77,7 +81,6 @@ def on_interrupt_signal(
 
 
 def _leave_as_a_script_would() -> NoReturn:
-    """For a fork of the handler's own that has come back into our code. It is no worker."""
     error = sys.exception()
     if isinstance(error, SystemExit):
         leave(error.code if isinstance(error.code, int) else int(error.code is not None))

@@ -14,7 +14,6 @@ from stoker.worker._failures import (
     function_that_raised,
     is_about_mixed_devices,
     out_of_memory_evidence,
-    without_payload,
 )
 from stoker.worker._inbox import Inbox
 from stoker.worker._memory import Meter
@@ -187,11 +186,9 @@ class BatchRunner:
             # The front may have no room for another such reply.
             self._outcome.needs_the_front |= len(body) > wire.PIECE_BYTES
 
-    def _fail(
-        self, request: HandlerRequest, error: BaseException, stage: str | None = None
-    ) -> None:
-        stage = stage or self.shared.step()
-        details: dict[str, Any] = {"stage": stage, "traceback": format_traceback(error)}
+    def _fail(self, request: HandlerRequest, error: BaseException, step: str | None = None) -> None:
+        step = step or self.shared.step()
+        details: dict[str, Any] = {"stage": step, "traceback": format_traceback(error)}
         if self.was_deferred and is_about_mixed_devices(error):
             self._outcome.fault = Fault(wire.MIXED_DEVICES, describe(error), details["traceback"])
         if self._is_device_broken():
@@ -200,17 +197,18 @@ class BatchRunner:
             status, code, message = 507, "out_of_memory", describe(cause)
             details |= self._explain_out_of_memory(message)
         elif isinstance(error, RequestError):
-            status, code, message = error.status, error.code, describe(error, named=False)
+            status, code, about_the_body = error.status, error.code, ""
             if status == 400 and not request.body:
-                message = f"The request's body was empty. {message}"
+                about_the_body = "The request's body was empty. "
             elif status == 400 and request.body.startswith(GZIP_MAGIC):
-                message = f"The request's body was gzipped, and Stoker leaves it so. {message}"
+                about_the_body = "The request's body was gzipped, and Stoker leaves it so. "
+            message = about_the_body + describe(error, named=False)
             if status < 500 and not error.is_inferred:
                 del details["traceback"]
-            details["message"] = without_payload(message, error)
+            details["message"] = about_the_body + describe(error, named=False, is_logged=True)
         else:
             status, code = 500, "handler_error"
-            message = f"{stage or 'The handler'} raised {describe(error)}"
+            message = f"{step or 'The handler'} raised {describe(error)}"
             details["hint"] = remedy_for(error)
         self._outcome.needs_the_front = True
         self.replies.fail(request, status, code, message, details)

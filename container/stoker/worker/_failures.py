@@ -25,9 +25,10 @@ _MIXED_DEVICES = re.compile(
 )
 
 
-def describe(error: BaseException, *, named: bool = True) -> str:
+def describe(error: BaseException, *, named: bool = True, is_logged: bool = False) -> str:
     try:
-        text = encodable(shortened(str(error), _TEXT_LIMIT_CHARS))
+        text = _without_payload(str(error), error) if is_logged else str(error)
+        text = encodable(shortened(text, _TEXT_LIMIT_CHARS))
     except Exception:
         text = ""
     name = type(error).__name__
@@ -69,14 +70,14 @@ def _first_of_the_users(error: BaseException) -> TracebackType | None:
 def format_traceback(error: BaseException) -> str:
     first = _first_of_the_users(error) or error.__traceback__
     text = "".join(traceback.format_exception(type(error), error, first))
-    return loggable(without_payload(text, error))
+    return loggable(_without_payload(text, error))
 
 
-def without_payload(text: str, error: BaseException | None) -> str:
+def _without_payload(text: str, error: BaseException | None) -> str:
     """The text, less whatever `error` or its causes quote from the request's body."""
     for each in causes_of(error):
         if isinstance(each, RequestError) and each.quotation:
-            text = text.replace(encodable(each.quotation), "[not logged]")
+            text = text.replace(each.quotation, "[not logged]")
     return text
 
 

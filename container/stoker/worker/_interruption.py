@@ -9,7 +9,7 @@ from time import monotonic
 from types import FrameType
 from typing import Any, TypeVar
 
-from stoker.ipc import SharedState
+from stoker.ipc import Channel, SharedState
 from stoker_handler._calls import current_call
 from stoker_handler._errors import Cancelled
 
@@ -27,9 +27,13 @@ _UNINTERRUPTIBLE = (
 
 class Interrupter:
     def __init__(
-        self, shared: SharedState, is_unwanted: Callable[[], bool], is_writing: Callable[[], bool]
+        self,
+        channel: Channel,
+        shared: SharedState,
+        is_unwanted: Callable[[], bool],
+        is_writing: Callable[[], bool],
     ) -> None:
-        self._shared = shared
+        self._channel, self._shared = channel, shared
         self._is_unwanted = is_unwanted
         self._is_writing = is_writing
         self._in_user_code = self._is_deciding = self.has_raised = False
@@ -49,6 +53,7 @@ class Interrupter:
             return function(*arguments)
         finally:
             self._in_user_code = False
+            self._channel.end_if_forked()
 
     @contextmanager
     def shield(self) -> Iterator[None]:

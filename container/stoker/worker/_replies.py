@@ -32,7 +32,7 @@ class Replies(Runtime):
         self._channel = channel
         self._shared = shared
         self.enter_step = shared.enter_step  # type: ignore[method-assign]
-        self.interrupter = Interrupter(shared, self.is_unwanted, is_writing)
+        self.interrupter = Interrupter(channel, shared, self.is_unwanted, is_writing)
         self._batch: list[HandlerRequest] = []
         self._began_at = self.work_s = 0.0
         self.may_stop_early = False  # The handler has raised, or has watched its deadline.

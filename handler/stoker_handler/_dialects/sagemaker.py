@@ -35,7 +35,6 @@ _OWN_CODECS = {"input_fn", "output_fn", "transform_fn"}
 
 
 class ScriptHandler:
-
     def __init__(self, script: Script, defaults: Defaults) -> None:
         self.dialect = defaults.dialect
         self.path = script.path

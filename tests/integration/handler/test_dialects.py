@@ -131,14 +131,15 @@ def test_work_stops_when_its_caller_leaves(server):
     pid = server.worker_pid()
     server.occupy("spin").leave()
     server.event("request_cancelled", message="The caller disconnected.")
-    assert server.worker_pid() == pid
+    assert server.worker_pid() != pid
+    assert server.event("worker_recycled", pid=pid)["reason"] == "on_cancel"
 
 
 def test_work_stops_at_its_deadline(server):
     pid = server.worker_pid()
     reply = server.invoke("spin", deadline_ms=300)
     assert (reply.status, reply.error["code"]) == (504, "deadline_exceeded")
-    assert server.worker_pid() == pid
+    assert server.worker_pid() != pid
 
 
 def test_a_leaking_worker_is_recycled_without_a_failed_call(server):

@@ -115,13 +115,12 @@ def test_a_failing_health_fn_gets_a_fresh_worker_and_then_a_failing_ping(serve, 
     assert server.ping() == 503
 
 
-def test_a_worker_that_the_kernel_kills_for_memory_says_so(memory_limit, serve):
+def test_a_worker_that_outgrows_the_container_fails_only_its_own_request(memory_limit, serve):
     server = serve(command=memory_limit(600))
     reply = server.invoke("leak", size_mb=1000)
-    assert (reply.status, reply.error["code"]) == (500, "worker_died")
-    assert "OOM killer" in reply.error["message"]
-    assert server.event("worker_died")["oom_killed"]
-    assert "OOM" not in server.invoke("kill_self").error["message"]
+    assert (reply.status, reply.error["code"]) == (507, "out_of_memory")
+    assert server.invoke("kill_self").error["code"] == "worker_died"
+    assert server.invoke().status == 200
 
 
 def test_ping_answers_while_every_worker_holds_the_gil_and_the_queue_is_full(serve):

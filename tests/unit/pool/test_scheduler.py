@@ -285,7 +285,7 @@ def test_a_stream_has_its_deadline_between_chunks_and_480_seconds_in_all():
         world.reply(request.worker, is_last=False)
         ended_before = world.now + 50
         world.advance(50)
-    assert (world.ends[request], ended_before) == ("deadline_exceeded", 500)
+    assert (world.ends[request], round(ended_before)) == ("deadline_exceeded", 500)
 
 
 def test_a_batch_delay_leaves_a_request_half_of_its_deadline():

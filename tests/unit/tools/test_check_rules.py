@@ -68,9 +68,9 @@ def judged(mode="realtime", environ=None, events=(), **changes):
 
 LEAK = readings(range(30))
 RAN_ON = [Cancellation(1, 0.2, 1.8), Cancellation(1, 1.6, 0.4)]
-REPLAYED_A_SAMPLE = [Cancellation(1, 0.2, 2.0), Cancellation(1, 1.6, 2.0)]
-CAUGHT = event("worker_recycled", reason="answer_changed", message="")
-LEFT_A_THREAD = event("worker_recycled", reason="work_left_behind", message="")
+WAITED_FOR_A_WORKER = [Cancellation(1, 0.2, 6.0), Cancellation(1, 1.6, 6.0)]
+WITHIN_THE_GRACE = [Cancellation(1, 0.05, 0.45), Cancellation(1, 0.4, 0.1)]
+REPLACED = event("worker_recycled", reason="on_cancel", message="")
 KILLED = event("worker_killed", message="")
 MISSPELT = event("handler_output", logger="stoker", message="predict_fun is never called")
 
@@ -116,14 +116,17 @@ MISSPELT = event("handler_output", logger="stoker", message="predict_fun is neve
         ),
         ({"readings": LEAK[:3]}, {"growth": "skipped", "resources": "skipped"}, {}),
         ({"calls": calls(2), "cancellations": RAN_ON}, {"cancellation": "warning"}, {}),
-        ({"calls": calls(2), "cancellations": REPLAYED_A_SAMPLE}, {}, {}),
-        ({"events": [LEFT_A_THREAD]}, {"cancellation": "warning"}, {}),
-        ({"events": [CAUGHT]}, {"next answer": "warning"}, {}),
+        ({"calls": calls(0.5), "cancellations": WITHIN_THE_GRACE}, {}, {}),
+        ({"events": [REPLACED]}, {}, {}),
+        (
+            {"events": [REPLACED], "cancellations": WAITED_FOR_A_WORKER},
+            {"cancellation": "warning"},
+            {},
+        ),
         ({"can_compare": False}, {"next answer": "skipped", "order": "skipped"}, {}),
         ({"order": Dependence(2, 6, "a", "it changed")}, {"order": "problem"}, {}),
         ({"order": Dependence(2, 1, "a", "it changed")}, {"order": "warning"}, {}),
-        ({"events": [KILLED]}, {"cancellation": "problem"}, {"on_cancel": "finish"}),
-        ({"events": [KILLED], "calls": calls(28)}, {"cancellation": "warning"}, {}),
+        ({"events": [KILLED]}, {"cancellation": "warning"}, {}),
         ({"readings": LEAK, "kill": Kill(4)}, {"growth": "problem"}, {}),
         ({"against": "u", "contrasts": [Contrast("a")]}, {}, {}),
         ({"against": "u", "contrasts": [Contrast("a", "it changed")]}, {"against": "problem"}, {}),

@@ -1,7 +1,7 @@
 """The measuring: putting a running server through its paces. It judges nothing.
 
 The server must have one worker, so that every call meets what the last one left, and must clean
-up after every job, so that its memory figures hold no garbage.
+up after every batch, so that its memory figures hold no garbage.
 """
 
 import os
@@ -65,7 +65,7 @@ class Drill:
         self, url: str, samples: list[Sample], settings: Settings, budget: Budget, record: Record
     ) -> None:
         self._caller = Caller(url, settings.deadline_s)
-        # The server gives up on a job, a check and a start by itself, each in its own time.
+        # The server gives up on a request, a check and a start by itself, each in its own time.
         self._patience_s = settings.deadline_s + 2 * settings.load_timeout_s + 60
         self._samples = samples
         self._budget = budget

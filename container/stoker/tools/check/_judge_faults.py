@@ -1,6 +1,7 @@
 """Judging what a cancelled call and a killed worker do to a model. No I/O."""
 
 from collections.abc import Iterator
+from math import inf
 
 from stoker._logs import Event
 from stoker.common import to_ms
@@ -8,9 +9,9 @@ from stoker.tools.check._findings import Finding, Terms, Verdict, duration
 from stoker.tools.check._record import Cancellation, Record
 
 _MAKE_INTERRUPTIBLE = "Work in smaller steps, and do not catch BaseException."
-_SHIELD = "Update shared state inside `with context.shield():`, or undo it in `finally`."
+_POLL = "Poll `context.cancelled`, and return when it is true."
 _WORTH_STOPPING_S = 0.25
-_WORTH_A_WORKER_S = 1.0
+_LEAST_GRACE_S = 0.5
 _SLOW_RECOVERY_S = 5.0
 
 
@@ -23,35 +24,28 @@ def cancellation(record: Record, terms: Terms) -> Iterator[Finding]:
     count = len(record.cancellations)
     summary = f"The worker was free within {duration(slowest_s)}; calls cancelled: {count}."
     figures = {"cancelled": count, "freed_ms": to_ms(slowest_s)}
+    # By default a call may run on for as long as its worker's replacement would take.
+    grace_s = max(_LEAST_GRACE_S, (record.kill and record.kill.recovery_s) or 0)
+    allowed_s = {"interrupt": 2 * grace_s, "finish": inf}.get(terms.settings.on_cancel, 0)
     if lost := _consequences(record, "worker_killed") or _consequences(record, "worker_died"):
         where = f" It was at {lost[0]['where']}." if "where" in lost[0] else ""
         summary = (
-            f"A cancelled call cost its worker, and the next had to wait {duration(slowest_s)}. "
-            f"{lost[0]['message']}{where}"
+            f"A cancelled call did not stop, so its worker could save nothing, and the next call "
+            f"had to wait {duration(slowest_s)}. {lost[0]['message']}{where}"
         )
-        # On average, half of a call is still to come when its caller leaves.
-        if record.usual_call_s / 2 <= slowest_s + _WORTH_A_WORKER_S:
-            remedy = f"{_MAKE_INTERRUPTIBLE} Or let abandoned calls end, with on_cancel=finish."
-            yield Finding(Verdict.PROBLEM, summary, remedy, {"on_cancel": "finish"}, figures)
-        else:
-            summary += f" That is better than finishing a call of {duration(record.usual_call_s)}."
-            yield Finding(Verdict.WARNING, summary, _MAKE_INTERRUPTIBLE, figures=figures)
-    elif left := _consequences(record, "worker_recycled", reason="work_left_behind"):
-        summary = f"{left[0]['message']} A new worker took {duration(slowest_s)}."
-        remedy = "Have threads poll context.cancelled, and end child processes in `finally`."
-        yield Finding(Verdict.WARNING, summary, remedy, figures=figures)
-    elif unsafe := _consequences(record, "worker_recycled", reason="unsafe_to_keep"):
-        summary = f"{unsafe[0]['message']} A new worker took {duration(slowest_s)}."
-        remedy = (
-            "That keeps answers right. Set on_cancel=keep only if no helper can hand a cancelled "
-            "call's answer to the next."
-        )
-        yield Finding(Verdict.WARNING, summary, remedy, figures=figures)
-    elif terms.settings.on_cancel != "finish" and _runs_on(
-        record.cancellations, record.usual_call_s
-    ):
-        summary += " Each ran on to its end, however early it was cancelled."
         yield Finding(Verdict.WARNING, summary, _MAKE_INTERRUPTIBLE, figures=figures)
+    elif unsafe := _consequences(record, "worker_recycled", reason="unsafe_to_keep"):
+        summary += f" {unsafe[0]['message']} So its worker was replaced."
+        yield Finding(Verdict.OK, summary, figures=figures)
+    elif _consequences(record, "worker_recycled", reason="on_cancel"):
+        summary += " A worker that was interrupted was replaced."
+        if slowest_s > _SLOW_RECOVERY_S:
+            yield Finding(Verdict.WARNING, summary, _POLL, figures=figures)
+        else:
+            yield Finding(Verdict.OK, summary, figures=figures)
+    elif slowest_s > allowed_s and _runs_on(record.cancellations, record.usual_call_s):
+        summary += " Each ran on to its end, however early it was cancelled."
+        yield Finding(Verdict.WARNING, summary, _POLL, figures=figures)
     else:
         yield Finding(Verdict.OK, summary, figures=figures)
 
@@ -65,14 +59,11 @@ def next_answer(record: Record, terms: Terms) -> Iterator[Finding]:
         where = f" at {harmful.where}" if harmful.where else ""
         summary = f"After a call was cancelled{where}, the next answer changed: {harmful.change}"
         # What a new worker does not cure lies outside the process, as in a file.
-        on_cancel = "finish" if terms.settings.on_cancel == "replace" else "replace"
-        remedy = f"{_SHIELD} Until then, set on_cancel={on_cancel}."
+        on_cancel = "interrupt" if terms.settings.on_cancel == "keep" else "finish"
+        remedy = f"Undo half-made changes in `finally`. Until then, set on_cancel={on_cancel}."
         figures = {"where": harmful.where}
         summary = summary.removesuffix(".") + "."
         yield Finding(Verdict.PROBLEM, summary, remedy, {"on_cancel": on_cancel}, figures)
-    elif caught := _consequences(record, "worker_recycled", reason="answer_changed"):
-        summary = f"After a cancellation, {caught[0]['message']} The worker was replaced in time."
-        yield Finding(Verdict.WARNING, summary, _SHIELD)
     elif record.can_compare:
         yield Finding(Verdict.OK, "The same after each cancellation.")
     else:

@@ -1,4 +1,4 @@
-"""Files that a handler leaves outside its worker's own temporary folder."""
+"""Files that a handler leaves in its model's folder, or in one for temporary files."""
 
 import os
 import tempfile

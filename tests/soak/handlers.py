@@ -1,6 +1,6 @@
-"""The second half of `make soak`: handlers with helpers, under cancellations and changing work.
+"""The second half of `make soak`: handlers with helpers or state, under cancellations.
 
-Each kind of helper gets a server with one worker, so that no sibling can hide a useless one.
+Each kind gets a server with one worker, so that no sibling can hide a useless one.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from tests.helper_service import helper_service
 from tests.soak import checker, report
 from tests.soak.record import Call, Ping, Record
 
-KINDS = (
+HELPERS = (
     "thread_pool",
     "queues",
     "child_on_a_pipe",
@@ -28,8 +28,9 @@ KINDS = (
     "lock_without_finally",
     "progress_bars",
 )
+STATES = ("cache_in_two_lists", "lazy_load", "transaction", "cache_file", "scratch_folder")
+KINDS = HELPERS + STATES
 _CALLERS = 2
-_DEADLINE_S = 1
 _PHASE_S = 4
 # The work that calls ask for, in seconds, in each phase in turn.
 _PHASES = ((0,), (0, 0, 0.002, 0.02), (0,), (0.002, 0.05, 0.3))
@@ -38,14 +39,19 @@ _WEDGE_GAP_S = 150
 _tags = count(1)
 
 
+def _deadline_s(kind):
+    # A file that is being written is safe only until the server's own deadline.
+    return 3 if kind == "cache_file" else 1
+
+
 class Traffic:
-    def __init__(self, server, name, seconds):
+    def __init__(self, server, kind, seed, seconds):
         self._server = server
-        self._name = name
+        self._kind, self._name = kind, f"{seed} {kind}"
         self._started_at = time.monotonic()
         self._ends_at = self._started_at + seconds
         self._is_over = threading.Event()
-        self.record = Record(0, deadline_s=_DEADLINE_S)
+        self.record = Record(0, deadline_s=_deadline_s(kind))
 
     def run(self):
         with ThreadPoolExecutor(_CALLERS + 2) as threads:
@@ -79,6 +85,8 @@ class Traffic:
                 self._call("disconnect", work_s=work_s, leave_after_s=patience_s)
 
     def _keep_wedging(self):
+        if self._kind in STATES:
+            return
         random = Random(f"{self._name} wedges")
         while (wait_s := random.uniform(0, 2 * _WEDGE_GAP_S)) < self._ends_at - time.monotonic():
             time.sleep(wait_s)
@@ -91,7 +99,7 @@ class Traffic:
 
     def _call(self, kind, leave_after_s=None, **order):
         tag = next(_tags)
-        call = Call(tag, kind, _DEADLINE_S, 0, sent_at=time.monotonic())
+        call = Call(tag, kind, self.record.deadline_s, 0, sent_at=time.monotonic())
         try:
             sent = self._server.begin(token=tag, **order)
             if leave_after_s:
@@ -120,24 +128,24 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--least-requests", type=int, default=100_000)
+    parser.add_argument("--least-requests", type=int, default=200_000)
     parser.add_argument("--least-cancellations", type=int, default=5000)
+    parser.add_argument("--on-cancel", default="interrupt", help="`keep` should break the states")
     options = parser.parse_args()
 
     with ExitStack() as stack:
-        model = make_model(Path(stack.enter_context(tempfile.TemporaryDirectory())), "helped")
-        environ = stack.enter_context(helper_service())
-        servers = {
-            kind: stack.enter_context(
-                Server(model, environ=environ | {"HELPER": kind}, deadline_s=_DEADLINE_S)
-            )
-            for kind in KINDS
-        }
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        service, servers = stack.enter_context(helper_service()), {}
+        for kind in KINDS:
+            model = make_model(folder / kind, "stateful" if kind in STATES else "helped")
+            environ = service | {"HELPER": kind, "STATE": kind, "OUT": str(folder)}
+            settings = {"deadline_s": _deadline_s(kind), "on_cancel": options.on_cancel}
+            servers[kind] = stack.enter_context(Server(model, environ=environ, **settings))
         for server in servers.values():
             server.wait_ready()
 
         def soak(kind):
-            return Traffic(servers[kind], f"{options.seed} {kind}", options.seconds).run()
+            return Traffic(servers[kind], kind, options.seed, options.seconds).run()
 
         with ThreadPoolExecutor(len(KINDS)) as threads:
             records = dict(zip(KINDS, threads.map(soak, KINDS), strict=True))
@@ -146,12 +154,14 @@ def main():
     for kind, record in records.items():
         found = checker.violations(record, checker.WITH_HELPERS)
         problems += [f"{kind}: {each}" for broken in found.values() for each in broken[:3]]
+        if kind in STATES and (errors := servers[kind].events(code="handler_error")):
+            problems.append(f"{kind}: {len(errors)} calls met broken state: {errors[0]['message']}")
         longest_s = max(end - start for start, end in checker.useless_stretches(record))
         counts = len(record.calls), _cancellations(servers[kind])
         workers = len(servers[kind].events("worker_ready"))
         rows.append((kind, *counts, workers, f"{longest_s:.1f}", *map(len, found.values())))
     heads = (
-        "Helper",
+        "Handler",
         "Requests",
         "Cancelled on a worker",
         "Workers",
