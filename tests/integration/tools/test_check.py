@@ -81,17 +81,16 @@ def test_a_leak_on_the_gpu_is_found(check, simulated_gpus):
     assert report["peak memory"]["figures"]["gpu_total_mb"] == 8000
 
 
-def test_an_uninterruptible_handler_fails(check):
+def test_an_uninterruptible_handler_draws_a_warning(check):
     report = check(UNFIT / "uninterruptible.py")
-    assert (report.status, report.problems) == (1, ["cancellation"])
+    assert (report.status, report["cancellation"]["verdict"]) == (0, "warning")
     assert "had not stopped" in report["cancellation"]["summary"]
-    assert report.settings == {"STOKER_ON_CANCEL": "finish"}
 
 
 def test_corrupted_state_is_found_and_the_recommended_setting_cures_it(check):
     # Most of each call is a wait for its batch, where a cancellation would show nothing.
     environ = {"STOKER_DEVICE": "cpu", "STOKER_MAX_BATCH_DELAY_MS": "500"}
-    report = check(UNFIT / "corrupting.py", environ=environ)
+    report = check(UNFIT / "corrupting.py", environ=environ | {"STOKER_ON_CANCEL": "keep"})
     assert (report.status, report.problems) == (1, ["next answer"])
     summary = report["next answer"]["summary"]
     assert line_of("corrupting.py", "time.sleep") in summary

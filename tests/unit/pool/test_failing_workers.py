@@ -125,11 +125,14 @@ def test_callers_that_break_each_fresh_worker_cannot_fail_ping_through_the_sampl
         settle(world)
 
 
-def test_a_stage_that_bad_requests_cost_is_regained_after_a_success():
+def test_a_stage_that_bad_requests_cost_is_regained_after_a_minute_and_a_success():
     world = Simulation().start()
     for _ in range(6):
         crash(world)
+    call(world, succeeds=True)
     assert world.stage is PreforkStage.TORCH
+    world.advance(60)
+    settle(world)
     call(world, succeeds=True)
     world.advance(0.1)
     assert world.stage is PreforkStage.MODEL

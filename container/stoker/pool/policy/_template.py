@@ -131,12 +131,13 @@ class TemplatePolicy:
     def retry_given_up_stage(self) -> None:
         """Once requests are succeeding, find out whether it was only bad ones that failed."""
         is_due = self.has_answered and self.is_ready and not self._reserve
-        if self._given_up and is_due and self._retries.take(self._clock()):
+        if self._given_up and is_due and self._retries.is_due(self._clock()):
             self.fall_back(*self._given_up)
             self._given_up = None
 
     def _drop_a_stage(self, reason: str, *, is_certain: bool) -> None:
         self._given_up = None if is_certain else self._given_up or (self.stage, self.limit)
+        self._retries.take(self._clock())
         self.fall_back(
             PreforkStage(self.stage - 1), Limit("forks_failed", reason), is_certain=is_certain
         )
