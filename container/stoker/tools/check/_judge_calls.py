@@ -25,7 +25,7 @@ _RESOURCES = {
     "threads": ("Threads and child processes", _END_THEM),
     "native_threads": ("Native threads", _END_THEM),
     "temporary_files": ("Temporary files", "Remove each in `finally`, or use TemporaryDirectory."),
-    "stray_files": ("Files outside the worker's TMPDIR", "Remove each: no recycle does that."),
+    "stray_files": ("Files left on the disk", "Remove each when its request ends."),
 }
 _SLOW_FIRST_CALL_S = 1.0
 _SERVERLESS_MEMORY_MB = 6144
