@@ -22,9 +22,26 @@ settings.load_profile("seeded")
 # A shell's background jobs ignore SIGINT, and so would every command that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+_IS_CI = "CI" in os.environ
+_EXPECTED_SKIPS = (
+    "Skipped: needs ",
+    "This Pillow cannot",
+    "keeps its files in memory",
+    "tritonclient",
+)
 _environ = clean_environ()
 os.environ.clear()
 os.environ.update(_environ)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """In CI, a test that skips for what the machine lacks has tested nothing."""
+    report = yield
+    is_skipped = report.skipped and not hasattr(report, "wasxfail")
+    if is_skipped and _IS_CI and not any(each in report.longrepr[2] for each in _EXPECTED_SKIPS):
+        report.outcome = "failed"
+    return report
 
 
 @pytest.fixture(autouse=True)

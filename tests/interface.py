@@ -153,7 +153,17 @@ _KINDS = (
 )
 KINDS = {kind.__name__: kind for kind in _KINDS}
 
+
+def _is_promised(name, manual):
+    """The server says more than its manual does, and the rest is free to change."""
+    return (
+        not name.startswith(("/status.", "log ")) or name.rpartition(".")[2].split()[-1] in manual
+    )
+
+
 if __name__ == "__main__":
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     for label, kind in KINDS.items():
         with tempfile.TemporaryDirectory() as scratch:
-            print(*sorted({f"{label}: {name}" for name in kind(Path(scratch))}), sep="\n")
+            names = {name for name in kind(Path(scratch)) if _is_promised(name, manual)}
+        print(*sorted(f"{label}: {name}" for name in names), sep="\n")

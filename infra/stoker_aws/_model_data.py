@@ -15,7 +15,7 @@ from typing import IO, Any
 from stoker_aws import _names as names
 from stoker_aws._account import Account, AwsError, ignoring_errors
 from stoker_aws._resources import MB, Place, Text, given, is_archive, split_s3
-from stoker_handler._layout import is_clutter
+from stoker_handler._layout import find_script, is_clutter
 from stoker_handler._packing import MOST_SECRET_BYTES, CannotPack, Selection, is_secret
 
 _CLAIM_NAME = "bucket-in-use"
@@ -110,6 +110,11 @@ class ModelStore(ModelData):
         if self._remote:
             return
         folder = Path(source)
+        if folder.is_dir() and (script := find_script(folder)):
+            raise AwsError(
+                f"SageMaker downloads each model alone, so none would get {script}. Copy it into "
+                "the code/ folder of each model that needs it, and remove it from the store."
+            )
         for path in sorted(folder.iterdir()) if folder.is_dir() else ():
             name = re.sub(r"\.(tar\.gz|tgz|mar)$", "", path.name)
             if not is_clutter(path.name) and (path.is_dir() or name != path.name):

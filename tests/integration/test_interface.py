@@ -1,4 +1,4 @@
-"""No name of a release may go."""
+"""No name that a release documented may go."""
 
 import pytest
 

@@ -23,7 +23,7 @@ def test_it_leads_from_the_symptom_to_the_mended_handler(serve, tmp_path):
         elif command.startswith("stoker logs"):
             (tmp_path / "server.log").write_text(server.log)
         if not command.endswith("&"):
-            command += " --budget-s=12; test $? -le 1" * command.startswith("stoker check")
+            command += "; test $? -le 1" * command.startswith("stoker check")
             options = {"cwd": tmp_path, "env": environ, "timeout": 2 * PATIENCE_S, "text": True}
             output = subprocess.check_output(command, shell=True, **options)
             said.setdefault(" ".join(command.split()[:2]), []).append(" ".join(output.split()))
@@ -31,7 +31,6 @@ def test_it_leads_from_the_symptom_to_the_mended_handler(serve, tmp_path):
             server.event("reloaded")
 
     assert re.search(r"leaks memory, about 1[12]\d MB a request", said["stoker logs"][0])
-    # On a slow machine, the budget may end before there are enough calls to tell.
-    assert re.search(r"growth (\w+ Each request leaks|skipped)", said["stoker check"][0])
+    assert re.search(r"growth \w+ Each request leaks", said["stoker check"][0])
     mended = server.events("request", pid=server.workers()[0]["pid"])
     assert len(mended) >= 5 and all(each.get("growth_mb", 0) < 50 for each in mended)

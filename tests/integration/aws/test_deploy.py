@@ -285,6 +285,12 @@ def test_a_store_is_uploaded_model_by_model_and_deleted_whole(cloud, moto, deplo
     assert inventory(moto) == dict.fromkeys(inventory(moto), 0)
 
 
+def test_a_stores_shared_script_is_not_left_behind(cloud, deploy, tmp_path):
+    make_model(make_model(tmp_path / "store", "puppet") / "a", "puppet")
+    said = deploy("--multi-model", source=tmp_path / "store", how=cloud.refusal)
+    assert "none would get" in said
+
+
 def test_without_an_image_one_is_built_and_pushed(cloud, moto, model, monkeypatch, tmp_path):
     (tmp_path / "bin").mkdir()
     script = Script(tmp_path / "bin")

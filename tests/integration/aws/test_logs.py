@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -83,6 +84,17 @@ def test_the_summary_names_a_leak_and_a_hang(cloud, moto, troubled):
     assert re.search("Recycles by reason: .*host_growth 1", told)
     assert f"({len(troubled.events('request'))} succeeded" in told
     assert re.search(f"RuntimeError: it broke .*request_id={troubled.failed_id}", told)
+
+
+@pytest.mark.parametrize("release", ["76126b2", "acdf4f2"])
+def test_a_log_that_a_release_wrote_opens_whole(cloud, release):
+    path = Path(__file__).parent / "logs" / f"{release}.jsonl"
+    events = [json.loads(each)["event"] for each in path.read_text().splitlines()]
+    assert shown(cloud.run("logs", path)) == [name for name in events if name != "metrics"]
+    told = cloud.run("logs", path, "--summary").stdout
+    assert "Requests: 16 (10 succeeded, 4 failed, 2 cancelled)" in told
+    assert "Recycles by reason: killed 1, died 1, host_growth 1" in told
+    assert "leaks host memory, about 90 MB a request" in told
 
 
 def test_one_request_is_shown_with_its_traceback(cloud, moto, troubled):
