@@ -1,10 +1,10 @@
 # The defaults make the GPU image. `./build_and_push.sh --cpu` makes the one for Serverless
 # Inference. Layers run from the rarest change to the commonest.
 #
-# CUDA 12.6, because g4dn, g5 and p4d instances start with driver 470 unless asked for another.
-# This base carries cuda-compat-12-6, with which CUDA 12 runs on that driver. The usual build of
-# the newest torch is for CUDA 13, which wants driver 580. docs/container.md has the table.
-ARG BASE_IMAGE=nvidia/cuda:12.6.3-base-ubuntu24.04
+# CUDA 12.8 has kernels for Volta and Blackwell alike. g4dn, g5 and p4d instances start with driver
+# 470 unless asked for another, and this base carries cuda-compat-12-8, with which CUDA 12 runs on
+# that driver. CUDA 13 wants driver 580. docs/container.md has the table.
+ARG BASE_IMAGE=nvidia/cuda:12.8.1-base-ubuntu24.04
 FROM ${BASE_IMAGE}
 
 # The compiler is for torch.compile, and with git for a model's requirements.txt; ffmpeg is for
@@ -18,8 +18,9 @@ RUN apt-get update \
     && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH
 
-# The last torch whose usual build is for CUDA 12.6. For another build, give its index.
-ARG TORCH_PACKAGES="torch==2.7.1 torchvision==0.22.1"
+# The last torch whose usual build is for CUDA 12, and the first without CVE-2026-24747, by which a
+# checkpoint can corrupt memory despite weights_only=True. For another build, give its index.
+ARG TORCH_PACKAGES="torch==2.10.0 torchvision==0.25.0"
 ARG TORCH_INDEX_URL=""
 # hadolint ignore=DL3013,SC2086
 RUN pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url $TORCH_INDEX_URL} $TORCH_PACKAGES

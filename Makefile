@@ -124,6 +124,8 @@ $(CUDA_VENV)/.installed: pyproject.toml constraints.txt image/constraints.txt im
 	sed '/^torch==/d' constraints.txt > $(@D)/constraints.txt
 	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt --constraint image/constraints.txt \
 		$(CUDA_TORCH) --requirement image/requirements.txt --editable ".[cuda-tests]"
+	@# Meta's code comes as source, and an isolated build would fetch a second torch.
+	SAM2_BUILD_CUDA=0 $(@D)/bin/python -m pip install --quiet --no-build-isolation sam2==1.1.0
 	touch $@
 
 # pip cannot choose lowest versions. The tests' own packages come second, and may not move them.

@@ -83,7 +83,7 @@ read_arguments() {
     fi
     if [[ -n $dialect ]]; then
         build_options+=(--build-arg DIALECT=huggingface)
-        build_options+=(--build-arg "TORCH_PACKAGES=torch==2.7.1 torchvision==0.22.1 torchaudio==2.7.1")
+        build_options+=(--build-arg "TORCH_PACKAGES=torch==2.10.0 torchvision==0.25.0 torchaudio==2.10.0")
     fi
     build_options+=("$@")
 }

@@ -105,7 +105,7 @@ class Deployment:
 
     @property
     def warnings(self) -> list[str]:
-        warnings = self.instance.warnings if self.gpus else []
+        warnings = []
         if self.gpus and self.settings.multi_model:
             warnings.append("AWS may not admit a custom image to a multi-model endpoint on a GPU.")
         return warnings

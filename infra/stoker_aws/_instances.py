@@ -12,7 +12,6 @@ DEFAULT_INSTANCE_TYPE = "ml.g5.xlarge"
 _ENDPOINT_AMI = "al2023-ami-sagemaker-inference-gpu-4-1"
 _TRANSFORM_AMI = "al2-ami-sagemaker-batch-gpu-580"
 _FAMILIES_WITH_OLD_DRIVERS = ("g4dn", "g5", "g6", "g6e", "p4d", "p4de", "p5", "p5e", "p5en")
-_BLACKWELL_FAMILIES = ("g7", "p6")
 
 # By size, where it is not one.
 _GPUS = {
@@ -59,15 +58,6 @@ class Instance:
             return 0
         sizes = next((_GPUS[start] for start in _GPUS if self.family.startswith(start)), {})
         return sizes.get(self.size, 1)
-
-    @property
-    def warnings(self) -> list[str]:
-        if not self.family.startswith(_BLACKWELL_FAMILIES):
-            return []
-        return [
-            f"{self.type} has a Blackwell GPU, for which the default image's CUDA 12.6 has no "
-            "kernels. It needs an image with CUDA 12.8 or later; see docs/container.md."
-        ]
 
     @property
     def is_burstable(self) -> bool:

@@ -367,9 +367,3 @@ def test_whatever_changes_an_endpoint_or_its_model_replaces_its_config(template)
 def test_settings_are_flags(template):
     found = environment(template("realtime", "--recycle-peak-mb=2000", "--deadline-s=30"))
     assert (found["STOKER_RECYCLE_PEAK_MB"], found["STOKER_DEADLINE_S"]) == ("2000", "30")
-
-
-@pytest.mark.parametrize(("kind", "is_warned"), [("g7e.2xlarge", True), ("g6.xlarge", False)])
-def test_a_blackwell_gpu_draws_a_warning(cloud, model, kind, is_warned):
-    flags = ["--name=seg", f"--image={IMAGE}", "--print", f"--instance-type=ml.{kind}"]
-    assert ("Blackwell" in cloud.run("deploy", model, *flags).stderr) == is_warned

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from stoker.template.loading.deferral import Deferral
 
 # Deferring leans on torch's private names. Add a version once test_deferred.py passes on it.
-_TRIED_VERSIONS = ("2.7", "2.11", "2.13", "2.14")
+_TRIED_VERSIONS = ("2.7", "2.10", "2.11", "2.13", "2.14")
 _ACTIVITIES = {
     PreforkStage.IMPORTS: "importing the handler",
     PreforkStage.WEIGHTS: "preloading the weights",
