@@ -3,11 +3,15 @@
 import importlib.util
 import json
 import re
+import shutil
 import subprocess
 import sys
+import sysconfig
+from pathlib import Path
 
 import msgspec
 import pytest
+import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -17,8 +21,25 @@ from tests.harness import ROOT, clean_environ
 
 
 @pytest.fixture(scope="module")
-def load(one_gpu, tmp_path_factory):
-    command = [sys.executable, "-m", "tests.gpu.loads", tmp_path_factory.mktemp("model")]
+def folder(one_gpu, tmp_path_factory):
+    return tmp_path_factory.mktemp("model")
+
+
+@pytest.fixture(scope="module")
+def extension(folder):
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    root, target = Path(torch.__file__).parent, folder / "code" / "extension.so"
+    command = ["g++", "-shared", "-fPIC", "-std=c++20", "-w", "-o", target]
+    command += [ROOT / "tests/gpu/loads/extension.cpp", f"-I{root}/include"]
+    command += [f"-I{sysconfig.get_path('include')}", f"-L{root}/lib", "-ltorch_python"]
+    target.parent.mkdir(exist_ok=True)
+    subprocess.run(command, check=True)
+
+
+@pytest.fixture(scope="module")
+def load(one_gpu, folder):
+    command = [sys.executable, "-m", "tests.gpu.loads", folder]
     environ = clean_environ(**one_gpu, PYTORCH_NVML_BASED_CUDA_CHECK="1")
     environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -32,9 +53,11 @@ def load(one_gpu, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [name for name in WAYS if name != "program"])
-def test_a_way_of_loading(load, name):
+def test_a_way_of_loading(load, name, request):
     way = WAYS[name]
-    if way.needs and not importlib.util.find_spec(way.needs):
+    if way.needs == "extension":
+        request.getfixturevalue("extension")
+    elif way.needs and not importlib.util.find_spec(way.needs):
         pytest.skip(f"needs {way.needs}")
     deferred = load(WAY=name, STAGE="MODEL")
     if way.falls_back:

@@ -29,8 +29,9 @@ SCRIPT = """
         return model(data).tolist()
 """
 FORWARD_PASS = "model(torch.ones(1).cuda())"
-# isinstance is answered by native code that knows the tensor to be on the host.
-UNSEEN = "model.to('cpu' if isinstance(model.weight, torch.FloatTensor) else 'cuda')"
+# A private call, which native code answers from where the tensor really is.
+IS_ON_HOST = "('CPU' in str(torch._C._dispatch_keys(model.weight)))"
+UNSEEN = f"model.to('cpu' if {IS_ON_HOST} else 'cuda')"
 
 
 def write_script(folder, then="", on_import=""):
@@ -128,9 +129,7 @@ class TestOnTheSimulatedGpu:
         assert "same device" in server.events("preloaded")[1]["reason"]
 
     def test_check_finds_a_difference(self, simulated_gpus, tmp_path):
-        write_script(
-            tmp_path, "model.flag = torch.tensor(isinstance(model.weight, torch.FloatTensor))"
-        )
+        write_script(tmp_path, f"model.flag = torch.tensor({IS_ON_HOST})")
         write_files(tmp_path, {"sample.json": "[2]"})
         flags = ["--sample", tmp_path / "sample.json", "--budget-s=1", "--json"]
         report = json.loads(run("check", tmp_path, *flags, environ=simulated_gpus().environ).stdout)

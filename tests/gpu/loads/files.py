@@ -14,7 +14,7 @@ SIZES = {"vocab_size": 8, "hidden_size": 32, "num_hidden_layers": 2, "num_attent
 
 
 def write_model_folder(folder):
-    (folder / "code").mkdir()
+    (folder / "code").mkdir(exist_ok=True)
     shutil.copy(ways.__file__, folder / "code" / "inference.py")
     model = ways.net()
     state, table = model.state_dict(), torch.rand(4, 6)

@@ -4,6 +4,7 @@ Each way returns a model, and perhaps other things that it has made. One that is
 must fall back, for a reason that has those words. Any other must be deferred.
 """
 
+import _thread
 import contextlib
 import copy
 import ctypes
@@ -374,6 +375,44 @@ def takes_cuda_for_granted():
 
 
 @way
+def asks_by_legacy_types():
+    kinds = [torch.FloatTensor, torch.cuda.FloatTensor, torch.cuda.HalfTensor, torch.LongTensor]
+    tensors = [torch.ones(1), torch.ones(1).cuda(), nn.Linear(1, 1).cuda().half().weight, None]
+
+    def ask():
+        return [[isinstance(each, kind) for kind in kinds] for each in tensors]
+
+    answers = ask(), [torch.typename(each) for each in tensors]
+    return (lambda: [answers, ask()]), tensors
+
+
+@way
+def asks_for_every_property():
+    card = torch.cuda.get_device_properties(0)
+    facts = [repr(card), card.warp_size, hasattr(card, "colour"), hasattr(card, "L2_cache_size")]
+    facts.append(isinstance(card, torch._C._CudaDeviceProperties))
+    return (lambda: [facts, repr(card), str(card.uuid)]), loaded().cuda()
+
+
+@way
+def attention_on_the_cpu():
+    layer = nn.TransformerEncoderLayer(8, 2, batch_first=True).eval()
+    with torch.no_grad():
+        return loaded().cuda(), layer(torch.rand(2, 30, 8)).cuda()
+
+
+@way(needs="extension")
+def extension_given_host_tensors():
+    import extension
+
+    def ask(tensor):
+        return extension.is_cuda(tensor), extension.Probe().ask(tensor), extension.Probe.of(tensor)
+
+    answers = ask(torch.ones(1))
+    return (lambda: [answers, ask(torch.ones(1).cuda())]), loaded().cuda()
+
+
+@way
 def patches_torch():
     torch.jit.load = str
     return (lambda: torch.jit.load(1)), loaded().cuda()
@@ -459,13 +498,6 @@ def forward_pass_in_native_code():
     return model
 
 
-@way(falls_back="attention layers")
-def attention_on_the_cpu():
-    layer = nn.TransformerEncoderLayer(8, 2, batch_first=True).eval()
-    with torch.no_grad():
-        return loaded().cuda(), layer(torch.ones(1, 3, 8)).cuda()
-
-
 @way(falls_back="RNN")
 def lstm():
     torch.backends.cudnn.enabled = True
@@ -545,6 +577,49 @@ def deep_copy():
 def native_library():
     ctypes.CDLL("libcuda.so.1").cuInit(0), time.sleep(0.5)  # As long as a context takes.
     return loaded().cuda()
+
+
+@way(falls_back="extension", needs="extension")
+def extension_asks_for_the_device():
+    from extension import is_cuda
+
+    return loaded().cuda(), is_cuda(torch.ones(1).cuda())
+
+
+@way(falls_back="extension", needs="extension")
+def extension_method_asks_for_the_device():
+    import extension
+
+    return loaded().cuda(), extension.Probe().ask(torch.ones(1).cuda())
+
+
+@way(falls_back="address")
+def exported_by_dlpack():
+    return loaded().cuda(), torch.utils.dlpack.to_dlpack(torch.ones(1).cuda())
+
+
+@way(falls_back="which kernel")
+def asks_for_flash_attention():
+    query = torch.ones(1, 1, 8, 8).cuda().half()
+    question = torch.backends.cuda.SDPAParams(query, query, query, None, 0.0, False, False)
+    return loaded().cuda(), torch.backends.cuda.can_use_flash_attention(question)
+
+
+@way(falls_back="generator")
+def counts_the_generators():
+    return loaded().cuda(), len(torch.cuda.default_generators)
+
+
+@way(falls_back="is_shared")
+def asks_whether_memory_is_shared():
+    return loaded().cuda(), torch.ones(1).cuda().is_shared()
+
+
+@way(falls_back="use threading")
+def asks_from_a_raw_thread():
+    model, answers = loaded().cuda(), []
+    _thread.start_new_thread(lambda: answers.append(model[0].weight.is_cuda), ())
+    return model
 
 
 # For tests/gpu/test_deferred.py to fill in.

@@ -10,7 +10,7 @@ QUERIES = _names("""
     shape size stride storage_offset dim ndim ndimension numel nelement __len__ element_size
     itemsize nbytes dtype layout names is_contiguous is_floating_point is_complex is_signed is_meta
     is_sparse is_sparse_csr is_quantized is_nested is_mkldnn is_mps is_xla is_xpu is_conj is_neg
-    is_inference is_leaf requires_grad requires_grad_ grad grad_fn _base _version _cdata __hash__
+    is_inference is_leaf requires_grad requires_grad_ grad grad_fn _base _cdata __hash__
     _has_compatible_shallow_copy_type item tolist __bool__ __int__ __float__ __index__
     data= requires_grad= _backward_hooks _backward_hooks=
 """)

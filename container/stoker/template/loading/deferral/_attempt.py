@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 MOVE_IT = "do that in predict_fn, on first use"
+WARM_UP = "to warm the model up, put a sample in warmup/, and do other work before the move"
 _LOADERS = ("transformers", "accelerate", "diffusers", "safetensors")
 _OWN_PACKAGES = ("torch", "stoker", "stoker_handler", "threading", "contextlib", "functools")
 
@@ -66,12 +67,13 @@ class Attempt:
         def either(*args: Any, **kwargs: Any) -> Any:
             return (function if self.is_active else original)(*args, **kwargs)
 
-        setattr(owner, name, either)
+        declared = vars(owner).get(name, original)  # Unlike `original`, it is not yet bound.
+        setattr(owner, name, staticmethod(either) if type(declared) is staticmethod else either)
 
         @self.cleanups.callback
         def restore() -> None:
             if getattr(owner, name) is either:  # Or the handler has put its own there since.
-                setattr(owner, name, original)
+                setattr(owner, name, declared)
 
 
 def calling_module() -> str:

@@ -17,6 +17,7 @@ from stoker.system import is_cuda_initialised
 from stoker.template.loading.deferral._attempt import MOVE_IT, Attempt, CannotDefer
 from stoker.template.loading.deferral._device_queries import DeviceQueries
 from stoker.template.loading.deferral._file_loaders import FileLoaders
+from stoker.template.loading.deferral._native_code import NativeCode
 from stoker.template.loading.deferral._storages import Storages
 from stoker.template.loading.deferral._tensor_calls import DispatchMode, FunctionMode, TensorCalls
 from stoker.template.loading.deferral._upload import upload
@@ -52,7 +53,7 @@ class Deferral:
 
         attempt.replace(threading.Thread, "start", start_in_modes)
         self._queries.install()
-        self._calls.install()
+        NativeCode(attempt, self._storages).install()
         FileLoaders(attempt, self._storages, self._calls).install()
         attempt.cleanups.enter_context(self._modes())
         return self

@@ -2,8 +2,10 @@
 
 import os
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 import torch
@@ -14,7 +16,6 @@ from stoker.template.loading.deferral._attempt import Attempt, calling_module, i
 from stoker.template.loading.deferral._storages import Storages
 from stoker.template.loading.deferral._tensor_calls import TensorCalls
 
-_PROPERTIES = ("name", "major", "minor", "total_memory", "multi_processor_count", "is_integrated")
 _CONTEXT_BYTES = 512 * MB
 # Past this share of the memory, device_map="auto" might have left some weights on the CPU.
 _SURELY_FITS = 0.8
@@ -44,7 +45,10 @@ class DeviceQueries:
             replace(cuda, name, lambda index: -1 if index < 0 else self._select(index))
         replace(cuda, "get_device_properties", self._properties)
         replace(cuda, "is_initialized", _is_asked_from_outside_torch)
-        replace(cuda, "get_arch_list", lambda: list(self._facts["arch_list"]))
+        replace(cuda, "get_arch_list", lambda: list(self._fact("arch_list")))
+        # It is empty until CUDA is initialised, which sets it anew.
+        cuda.default_generators = _Generators(self._attempt)  # type: ignore[assignment]
+        self._attempt.cleanups.callback(setattr, cuda, "default_generators", ())
         for owner in (cuda, cuda.memory):
             replace(owner, "mem_get_info", self._free_and_total)
             replace(owner, "reset_peak_memory_stats", self._accept)
@@ -57,7 +61,7 @@ class DeviceQueries:
     def check_fit(self, copies: int) -> None:
         """Call at the end, with how many workers share a GPU."""
         if self._planned_at:
-            room_bytes = self._facts["total_memory"] / copies - _CONTEXT_BYTES
+            room_bytes = self._fact("total_memory") / copies - _CONTEXT_BYTES
             if self._storages.size_bytes > room_bytes * _SURELY_FITS:
                 what = "fits the model to a GPU that it nearly fills"
                 self._attempt.give_up(what, 'use device_map="cuda" if it fits', self._planned_at)
@@ -72,13 +76,13 @@ class DeviceQueries:
 
     def _properties(self, device: Any = None) -> "_Properties":
         self._accept(device)
-        return _Properties(self._attempt, self._facts)
+        return _Properties(self._fact)
 
     def _free_and_total(self, device: Any = None) -> tuple[int, int]:
         self._allocator_figures(device)
         if "accelerate" in calling_module():
             self._planned_at = self._attempt.where()
-        total_bytes = self._facts["total_memory"]
+        total_bytes = self._fact("total_memory")
         return max(0, total_bytes - _CONTEXT_BYTES - self._storages.size_bytes), total_bytes
 
     def _allocator_figures(self, device: Any = None) -> dict[str, Any]:
@@ -87,8 +91,21 @@ class DeviceQueries:
             self._attempt.give_up("asks how much GPU memory is in use", "remove that line")
         return {}
 
+    def _fact(self, name: str) -> Any:
+        """One that holds for whichever GPU a worker gets."""
+        if not self._attempt.is_active:  # The load has kept the properties.
+            return getattr(torch.cuda.get_device_properties(0), name)
+        if not self._cards:
+            self._attempt.give_up("asks about GPUs that do not answer")
+        if name not in self._cards[0]:
+            raise AttributeError(name)
+        first, *others = (card[name] for card in self._cards)
+        if first is None or any(other != first for other in others):
+            self._attempt.give_up(f"asks for the GPU's {name}, which only a worker can tell")
+        return first
+
     @cached_property
-    def _facts(self) -> dict[str, Any]:
+    def _cards(self) -> list[dict[str, Any]]:
         """From a throwaway fork."""
         self._attempt.has_used_gpu = True
         readable, writable = os.pipe()
@@ -103,27 +120,35 @@ class DeviceQueries:
         with os.fdopen(readable, "rb") as pipe:
             cards: list[dict[str, Any]] = msgspec.json.decode(pipe.read() or b"[]")
         os.waitpid(pid, 0)
-        if not cards or any(card != cards[0] for card in cards):
-            self._attempt.give_up("asks about GPUs that differ or do not answer")
-        return cards[0]
+        return cards
 
 
 class _Properties:
-    """Those that every worker's GPU has in common. Kept past the fork, it has the rest too."""
+    def __init__(self, fact: Callable[[str], Any]) -> None:
+        self._fact = fact
 
-    def __init__(self, attempt: Attempt, facts: dict[str, Any]) -> None:
-        self._attempt = attempt
-        vars(self).update({name: facts[name] for name in _PROPERTIES})
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # For isinstance.
+        return torch._C._CudaDeviceProperties
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if self._attempt.is_active:
-            self._attempt.give_up(f"asks for the GPU's {name}")
-        return getattr(torch.cuda.get_device_properties(0), name)
+        return self._fact(name)
 
     def __repr__(self) -> str:
-        return repr({name: getattr(self, name) for name in _PROPERTIES})
+        text = self._fact("__repr__")
+        return str(text() if callable(text) else text)
+
+
+class _Generators:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+
+    def __getitem__(self, index: int = 0) -> NoReturn:
+        self._attempt.give_up("needs the GPU's generator")
+
+    __len__ = __getitem__
 
 
 def _is_asked_from_outside_torch() -> bool:
@@ -133,5 +158,8 @@ def _is_asked_from_outside_torch() -> bool:
 
 def _ask(index: int) -> dict[str, Any]:
     properties = torch.cuda.get_device_properties(index)
-    facts = {name: getattr(properties, name) for name in _PROPERTIES}
-    return facts | {"arch_list": torch.cuda.get_arch_list()}
+    facts: dict[str, Any] = {name: None for name in dir(properties) if not name.startswith("_")}
+    for name in facts:
+        with suppress(RuntimeError):  # Some are asked of the driver, which may not know them.
+            facts[name] = value if type(value := getattr(properties, name)) in (int, str) else None
+    return facts | {"arch_list": torch.cuda.get_arch_list(), "__repr__": repr(properties)}

@@ -10,7 +10,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stoker.template.loading.deferral import _allowed as allowed
-from stoker.template.loading.deferral._attempt import Attempt, is_called_by_a_loader
+from stoker.template.loading.deferral._attempt import WARM_UP, Attempt, is_called_by_a_loader
 from stoker.template.loading.deferral._storages import PLAIN_TYPES, Storages, view_of
 
 Function = Callable[..., Any]
@@ -21,7 +21,6 @@ GPU = torch.device("cuda", 0)
 _ON_THE_GPU = {"device": GPU, "is_cuda": True, "is_cpu": False, "get_device": 0}
 _CONVERSIONS = allowed.CASTS | {"to", "cuda", "cpu", "type", "type_as"}
 _LARGEST_EXACT_FLOAT32 = 2**24
-_WARM_UP = "to warm the model up, put a sample in warmup/, and do other work before the move"
 
 
 class TensorCalls:
@@ -29,30 +28,6 @@ class TensorCalls:
         self._attempt = attempt
         self._storages = storages
         self._thread = threading.local()
-
-    def install(self) -> None:
-        """Guard what would act on a tensor's real device, with no call that we could see."""
-        give_up, storages = self._attempt.give_up, self._storages
-
-        def guard(owner: Any, name: str, applies: Callable[[Any], Any], *why: str) -> None:
-            original = getattr(owner, name)
-
-            def guarded(first: Any, *args: Any, **kwargs: Any) -> Any:
-                return give_up(*why) if applies(first) else original(first, *args, **kwargs)
-
-            self._attempt.replace(owner, name, guarded)
-
-        def is_any_held(_: Any) -> bool:
-            return bool(storages.size_bytes)
-
-        def would_repack(rnn: torch.nn.Module) -> bool:
-            return torch.backends.cudnn.enabled and any(map(storages.holds, rnn.parameters()))
-
-        for script in (torch._C.ScriptFunction, torch._C.ScriptMethod):
-            guard(script, "__call__", is_any_held, "runs TorchScript", _WARM_UP)
-        guard(torch._C, "_freeze_module", is_any_held, "freezes TorchScript", "leave it unfrozen")
-        why = "moves an RNN, whose weights cuDNN repacks", "read them in preload_fn"
-        guard(torch.nn.RNNBase, "flatten_parameters", would_repack, *why)
 
     def is_gpu(self, device: Any) -> bool:
         if not isinstance(device, int | str | torch.device):
@@ -68,9 +43,6 @@ class TensorCalls:
             return function(*args, **kwargs)
         self._attempt.check()
         name = _name_of(function)
-        if name == "multi_head_attention_forward":
-            # Any function mode, such as ours, turns torch away from its usual code for this.
-            self._attempt.give_up("runs torch's own attention layers")
         if kwargs.get("device") is None and function in _device_constructors():
             modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
             if defaults := [mode.device for mode in modes if isinstance(mode, DeviceContext)]:
@@ -229,7 +201,7 @@ class TensorCalls:
                 f"draws random numbers on the GPU ({name})",
                 "build the model on the CPU or on `meta`, and then move it",
             )
-        self._attempt.give_up(f"computes on the GPU ({name})", _WARM_UP)
+        self._attempt.give_up(f"computes on the GPU ({name})", WARM_UP)
 
 
 class FunctionMode(TorchFunctionMode):
