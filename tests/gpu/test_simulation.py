@@ -57,6 +57,25 @@ def test_kernels_queue_behind_another_process_until_it_is_killed(python, simulat
     assert second("torch.cuda.mem_get_info(0)[0] >> 20") == "7700"
 
 
+def test_operators_that_real_models_use_give_the_cpus_answers(python, simulated_gpus):
+    ask = python(simulated_gpus())
+    boxes = "torch.tensor([[0, 0, 4, 4], [0, 0, 4, 5], [6, 6, 9, 9.0]]).to(row)"
+    for expression in (
+        "row % 3",
+        "row.long() % 2.5",
+        "7 % row.half()",
+        "row.int().remainder_(3) & 1",
+        "row.fmod(2).copysign(-1).xlogy(2)",
+        f"__import__('torchvision').ops.nms({boxes}, row, 0.5)",
+    ):
+        on_gpu, on_cpu = (
+            ask(f"(lambda row: {expression})(torch.tensor([4.0, 5, 6], device='{device}')).cpu()")
+            for device in ("cuda", "cpu")
+        )
+        assert on_gpu == on_cpu
+        assert on_gpu.startswith("tensor(")
+
+
 def test_operators_are_as_strict_as_real_ones(python, simulated_gpus):
     ask = python(simulated_gpus())
     assert "on the same device" in ask("torch.ones(2).cuda() + torch.ones(2)")

@@ -1,4 +1,4 @@
-"""torch's CUDA operators, each computed by its CPU counterpart over the same memory.
+"""torch's and torchvision's CUDA operators, each computed on the CPU over the same memory.
 
 Results are allocated by torch's real CUDA allocator. An operator refuses mixed devices, and an
 index out of range is a device-side assert, as on a real GPU.
@@ -26,22 +26,24 @@ _USE_CUBLAS = {"mm", "bmm", "addmm", "baddbmm", "addmv", "dot"}
 _ASSERTS = re.compile(r"out of (range|bounds)|valid range|nonzero value|Class values must")
 
 _driver = ctypes.CDLL("libcuda.so.1")
-_library = torch.library.Library("aten", "IMPL")
+_libraries = []
 
 
-def install():
+def install(namespace):
+    library = torch.library.Library(namespace, "IMPL")
+    _libraries.append(library)  # Its kernels last only as long as it does.
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     with warnings.catch_warnings(action="ignore"):  # That kernels are being replaced.
         for qualified in torch._C._dispatch_get_all_op_names():
-            namespace, _, overload = qualified.partition("::")
+            owner, _, overload = qualified.partition("::")
             name = overload.partition(".")[0]
             is_on_both = has_kernel(qualified, "CUDA") and has_kernel(qualified, "CPU")
-            if namespace == "aten" and name not in _KEPT and (is_on_both or name in _COMPOSITES):
-                kernel = _copy if overload == "copy_" else _kernel(*overload.split("."))
-                _library.impl(overload, kernel, "CUDA")
-    # Each of these would run real kernels.
-    torch.backends.cudnn.enabled = False
-    torch._C._jit_override_can_fuse_on_gpu(False)
+            if owner == namespace and name not in _KEPT and (is_on_both or name in _COMPOSITES):
+                kernel = _copy if overload == "copy_" else _kernel(owner, *overload.split("."))
+                library.impl(overload, kernel, "CUDA")
+    if namespace == "aten":  # Each of these would run real kernels.
+        torch.backends.cudnn.enabled = False
+        torch._C._jit_override_can_fuse_on_gpu(False)
 
 
 def _copy(target, source, non_blocking=False):
@@ -52,10 +54,10 @@ def _copy(target, source, non_blocking=False):
     return target
 
 
-def _kernel(name, overload="default"):
+def _kernel(namespace, name, overload="default"):
     @cache
     def find():
-        return getattr(getattr(torch.ops.aten, name), overload)
+        return getattr(getattr(getattr(torch.ops, namespace), name), overload)
 
     def run(*args, **kwargs):
         with torch._C.DisableTorchFunction(), torch.autocast("cpu", enabled=False):
@@ -75,6 +77,8 @@ def _launch(name, operator, args, kwargs):
     given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
     written = [each for each in schema.arguments if each.alias_info and each.alias_info.is_write]
     on_host = tree_map(_on_host, given)
+    if not torch._C._should_allow_numbers_as_tensors(name):
+        on_host |= _numbers_as_tensors(schema, on_host)
     # An empty `out` is resized by the operator, which cannot be done through another's memory.
     unsized = [e.name for e in written if e.is_out and _is_empty_tensor(given[e.name])]
     on_host |= {key: torch.empty(0, dtype=given[key].dtype) for key in unsized}
@@ -88,6 +92,17 @@ def _launch(name, operator, args, kwargs):
         results = tuple(given[each.name] for each in written[: len(schema.returns)])
         return results if len(results) > 1 else results[0]
     return tree_map(lambda each: _upload(each, device), result)
+
+
+def _numbers_as_tensors(schema, given):
+    """torch wraps the 3 of `tensor % 3` in a tensor, and unwraps it for a kernel in Python."""
+    operands = {e.name: given.get(e.name) for e in schema.arguments if str(e.type) == "Tensor"}
+    first = next((each for each in operands.values() if isinstance(each, torch.Tensor)), None)
+    return {
+        key: torch.tensor(value, dtype=torch.result_type(first, value))
+        for key, value in operands.items()
+        if isinstance(value, int | float | complex)
+    }
 
 
 def _compute(name, operator, args, named):
