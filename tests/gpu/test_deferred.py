@@ -105,18 +105,30 @@ EXPRESSIONS = """
     a.fill_(5)
     a[0].zero_()
     a.copy_(b)
+    a.float().sin()
+    a * 3 + 1
+    a / 7
+    a % 3
+    a.to(b.device) - b.sum()
+    a.mul_(2)
+    a[0].add_(b.to(a).max())
+    a.float() @ a.float().transpose(0, -1)
+    a.cumsum(0)
+    a.sort().values
+    torch.where(a > 1, a, 0)
+    torch.rand_like(a.cuda().float())
     a.__setitem__(0, b[0]) or a
     setattr(a, "data", a.data.to(b.device)) or a
 """.strip().splitlines()
 STEPS = st.tuples(st.sampled_from(EXPRESSIONS).map(str.strip), st.integers(0, 5), st.integers(0, 5))
 
 
-def test_random_copies_casts_views_and_changes(load, one_gpu):
+def test_random_programs(load, one_gpu):
     fallbacks = []
     count = 40 if "SIMULATED_GPUS" in one_gpu else 10  # Real contexts are slow to make.
 
     @settings(max_examples=count, phases=[Phase.generate])  # Shrinking would take many minutes.
-    @given(st.lists(STEPS, min_size=10, max_size=25))
+    @given(st.lists(STEPS, min_size=8, max_size=16))
     def compare(program):
         variables = {"WAY": "program", "PROGRAM": json.dumps(program)}
         deferred = load(**variables, STAGE="MODEL")

@@ -18,7 +18,8 @@ import torch
 from stoker.ipc import Load, PreforkStage
 from stoker.system import is_cuda_initialised
 from stoker.template.loading import fork
-from stoker.tools.check._record import Sample
+from stoker.template.loading.deferral._replay import WentOtherwise
+from stoker.tools.check._record import Sample, Snapshot
 from stoker.tools.check._side_process import Order
 from stoker.tools.check._snapshot import take_snapshot
 from tests.gpu.loads.files import write_model_folder
@@ -33,7 +34,11 @@ def load_in_a_fork(folder, stage, variables, replies):
         os.environ.update(variables)
         gpus = (os.environ.get("CUDA_VISIBLE_DEVICES", "0"),)
         load = Load(str(folder), "cuda", stage, 1, 0, None, "pytorch", gpus, 1)
-        replies.write(msgspec.json.encode(take_snapshot(Order(load, Sample(b"", {}), 1))) + b"\n")
+        try:
+            snapshot = take_snapshot(Order(load, Sample(b"", {}), 1))
+        except WentOtherwise as error:  # A server falls back then.
+            snapshot = Snapshot(fallback=str(error))
+        replies.write(msgspec.json.encode(snapshot) + b"\n")
         os._exit(0)
     finally:
         traceback.print_exc()

@@ -29,6 +29,8 @@ def write_model_folder(folder):
     _save_as_from_a_gpu(state, folder / "from_gpu.pt")
     if importlib.util.find_spec("transformers"):
         _write_transformers(folder)
+    if importlib.util.find_spec("peft"):
+        _write_lora(folder)
     if importlib.util.find_spec("diffusers"):
         _write_diffusers(folder)
 
@@ -49,6 +51,14 @@ def _write_transformers(folder: Path):
     tr.GPT2LMHeadModel(tr.GPT2Config(**SIZES)).save_pretrained(folder / "gpt2")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "fun"]
     (folder / "bert" / "vocab.txt").write_text("\n".join(words))
+
+
+def _write_lora(folder):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained(folder / "llama")
+    get_peft_model(base, LoraConfig(init_lora_weights=False)).save_pretrained(folder / "lora")
 
 
 def _write_diffusers(folder):

@@ -355,6 +355,15 @@ def written_through_a_view():
 
 
 @way
+def deep_copy():
+    table = torch.arange(6.0).cuda()
+    sines = table.sin()
+    copies = copy.deepcopy([table, table[2:], sines, sines[::2]])
+    table.zero_(), sines.zero_()
+    return copy.deepcopy(loaded().cuda()), copies
+
+
+@way
 def data_swapped():
     model = loaded()
     for parameter in model.parameters():
@@ -423,33 +432,69 @@ def there_and_back():
     return loaded().cuda().cpu()
 
 
-# What cannot be known to be the same.
+# Computing on the GPU.
 
 
-@way(falls_back="computes on the GPU .linear.*warmup/")
+@way
+def table_of_sines():
+    steps = torch.arange(1, 5, dtype=torch.float32, device="cuda")
+    return loaded().cuda(), (steps / (steps[-1:] + 4)).sin(), torch.arange(0, 1, 0.1, device="cuda")
+
+
+@way
 def forward_pass():
     model = loaded().cuda()
     model(torch.ones(2, 8).cuda())
+    torch.cuda.synchronize()
     return model
 
 
-@way(falls_back="computes on the GPU .linear")
-def forward_pass_that_swallows_everything():
+@way
+def forward_pass_that_is_kept():
     model = loaded().cuda()
-    with contextlib.suppress(BaseException):
-        model(torch.ones(2, 8).cuda())
-    return model
+    with torch.inference_mode():
+        return model, model(torch.ones(2, 8).cuda()).softmax(-1).topk(1)
 
 
-@way(falls_back="runs TorchScript")
-def forward_pass_in_torchscript():
-    model = torch.jit.load("script.pt", map_location="cuda")
-    with contextlib.suppress(RuntimeError):
-        model(torch.ones(2, 8).cuda())
-    return model
+@way
+def forward_pass_that_trains_batch_norm():
+    model = loaded().cuda().train()
+    with torch.no_grad():
+        model(torch.rand(4, 8).cuda())
+    return model.eval(), model[1].running_mean.clone(), model[1].num_batches_tracked.item()
 
 
-@way(falls_back="computes on the GPU .mul")
+@way
+def forward_pass_through_attention():
+    layer = nn.TransformerEncoderLayer(8, 2, batch_first=True).eval().cuda()
+    layer(torch.rand(2, 30, 8).cuda())
+    rows = [torch.rand(2, 30, 8).cuda()] * 3
+    options = {}, {"need_weights": False}, {"average_attn_weights": False}
+    with torch.no_grad():
+        return layer, layer(rows[0]), [layer.self_attn(*rows, **each) for each in options]
+
+
+@way
+def weights_changed_after_a_forward_pass():
+    model, source = net().cuda().requires_grad_(False), torch.ones(2, 8)
+    inputs = torch.zeros(2, 8).cuda().add_(1).copy_(source)
+    before = model(inputs)
+    source += 1
+    model.load_state_dict(torch.load("state.pt"))
+    return model, before, model(inputs), model[0].weight.half()
+
+
+@way
+def arithmetic_through_a_view():
+    table = torch.arange(24.0).view(4, 6).cuda()
+    row, copied = table[1], table.clone()
+    table.t()[2].mul_(0.3).sqrt_()
+    table[table > 20] = -1
+    row.unsqueeze_(0)
+    return loaded().cuda(), table, row, copied, table[:, [0, 2]], table.int(), copied.tolist()
+
+
+@way
 def arithmetic_in_a_thread():
     model = loaded().cuda()
     thread = threading.Thread(target=lambda: model[0].weight.data.mul_(2))
@@ -458,19 +503,173 @@ def arithmetic_in_a_thread():
     return model
 
 
-@way(falls_back="random numbers")
+@way
+def looks_into_a_mask():
+    mask = torch.tensor([[1, 1, 0]], device="cuda")
+    weighted = mask * 0.5
+    facts = [bool(mask.bool().all()), (mask.cumsum(-1) - 1).tolist(), 0 in mask]
+    return (lambda: facts), weighted
+
+
+@way
 def built_on_the_gpu():
-    return net(device="cuda")
+    first = net(device="cuda")
+    torch.manual_seed(3)
+    drawn = torch.randn(4, device="cuda")
+    torch.cuda.manual_seed(4)
+    return (lambda: [first(torch.rand(1, 8, device="cuda")), drawn]), first, torch.rand(2)
 
 
-@way(falls_back="arange")
-def range_of_fractions():
-    return loaded().cuda(), torch.arange(0, 1, 0.1, device="cuda")
+@way
+def settings_changed_along_the_way():
+    torch.set_default_dtype(torch.double)
+    thirds = torch.arange(4).cuda() / 3
+    torch.set_default_dtype(torch.float)
+    with torch.autocast("cuda", torch.bfloat16):
+        halved = torch.ones(2).cuda() / 2
+    torch.backends.cuda.matmul.allow_tf32 = True
+
+    def settings():
+        return [str(torch.get_default_dtype()), torch.backends.cuda.matmul.allow_tf32]
+
+    return (lambda: [settings(), torch.is_autocast_enabled()]), thirds, halved
 
 
-@way(falls_back="cast to integers")
-def floats_to_integers():
-    return loaded().cuda(), torch.tensor([1e20], device="cuda").int()
+def attended():
+    query = torch.rand(1, 30, 2, 8).cuda().transpose(1, 2)
+    return nn.functional.scaled_dot_product_attention(query, query, query)
+
+
+@way
+def kernel_chooses_other_strides():
+    return loaded().cuda(), attended()[0, 1].sum(0), attended().transpose(1, 2).flatten()
+
+
+@way(needs="sam2")
+def metas_sam2():
+    from sam2.build_sam import build_sam2
+
+    model = build_sam2("configs/sam2.1/sam2.1_hiera_t.yaml")
+    return (lambda: model.sam_prompt_encoder.get_dense_pe().sum(0)), model
+
+
+@way(needs="peft")
+def peft_merge():
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained("llama", device_map="cuda", dtype=torch.half)
+    return ask_bert(PeftModel.from_pretrained(base, "lora").merge_and_unload())
+
+
+@way(needs="transformers")
+def transformers_warmed_up():
+    from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+    bert = AutoModel.from_pretrained("bert").cuda()
+    bert(**AutoTokenizer.from_pretrained("bert")("good fun", return_tensors="pt").to("cuda"))
+    asks = [ask_bert(AutoModelForCausalLM.from_pretrained(e).cuda())[0] for e in ("llama", "gpt2")]
+    with torch.no_grad():
+        return *ask_bert(bert), [ask() for ask in asks]
+
+
+@way(needs="timm")
+def timm_warmed_up():
+    ask, model = timm_channels_last()
+    ask()
+    with torch.no_grad():
+        return ask, model, ask()
+
+
+# What cannot be known to be the same.
+
+
+@way(falls_back="reads a value that the GPU computes .item.*warmup/")
+def reads_what_it_computed():
+    model = loaded().cuda()
+    return model, model(torch.ones(1, 8).cuda()).sum().item()
+
+
+@way(falls_back="reads a value")
+def reads_and_swallows_everything():
+    model = loaded().cuda()
+    with contextlib.suppress(BaseException):
+        model(torch.ones(2, 8).cuda()).cpu()
+    return model
+
+
+@way(falls_back="reads a value")
+def reads_through_an_earlier_view():
+    table = torch.ones(2, 2).cuda()
+    row = table[0]
+    table.div_(3)
+    return loaded().cuda(), torch.empty(2).copy_(row)
+
+
+@way(falls_back="reads a value")
+def reads_statistics_that_batch_norm_changed():
+    model = loaded().cuda().train()
+    model(torch.rand(4, 8).cuda())
+    return model, model[1].running_mean.tolist()
+
+
+@way(falls_back="a value from it")
+def shaped_by_what_it_computed():
+    return loaded().cuda(), torch.ones(3).cuda().sin().nonzero()
+
+
+@way(falls_back="backward")
+def backward_pass():
+    model = loaded().cuda()
+    model(torch.ones(2, 8).cuda()).sum().backward()
+    return model
+
+
+@way(falls_back="under autocast")
+def forward_pass_under_autocast():
+    with torch.autocast("cuda"):
+        return forward_pass()
+
+
+@way(falls_back="compiles")
+def forward_pass_that_compiles():
+    model = torch.compile(loaded().cuda(), backend="eager")
+    model(torch.ones(2, 8).cuda())
+    return model
+
+
+@way(falls_back="went otherwise.*torch.cuda.FloatTensor")
+def type_that_only_the_gpu_knows():
+    with torch.autocast("cuda"):
+        return loaded().cuda(), torch.ones(2).cuda().half().exp()
+
+
+@way(falls_back="went otherwise.*strides")
+def asks_for_strides_that_a_kernel_chooses():
+    return loaded().cuda(), attended().is_contiguous()
+
+
+@way(falls_back="went otherwise.*not implemented")
+def tries_whether_a_kernel_exists():
+    with contextlib.suppress(RuntimeError):
+        torch.ones(2).cuda().to(torch.float8_e4m3fn).cumsum(0)
+    return loaded().cuda()
+
+
+@way(falls_back="more than the GPU has")
+def tries_whether_it_fits():
+    with contextlib.suppress(torch.OutOfMemoryError):
+        size_bytes = torch.cuda.get_device_properties(0).total_memory // 8
+        [torch.zeros(size_bytes, dtype=torch.uint8, device="cuda") for _ in range(9)]
+    return loaded().cuda()
+
+
+@way(falls_back="runs TorchScript")
+def forward_pass_in_torchscript():
+    model = torch.jit.load("script.pt", map_location="cuda")
+    with contextlib.suppress(RuntimeError):
+        model(torch.ones(2, 8).cuda())
+    return model
 
 
 @way(falls_back="has constants")
@@ -566,11 +765,6 @@ def makes_a_stream():
 @way(falls_back="sparse")
 def sparse():
     return loaded().cuda(), torch.eye(2).to_sparse().cuda()
-
-
-@way(falls_back="__deepcopy__")
-def deep_copy():
-    return copy.deepcopy(loaded().cuda())
 
 
 @way(falls_back="initialises CUDA from native code")

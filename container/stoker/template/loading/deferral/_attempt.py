@@ -10,7 +10,8 @@ from types import FrameType
 from typing import Any, NoReturn
 
 MOVE_IT = "do that in predict_fn, on first use"
-WARM_UP = "to warm the model up, put a sample in warmup/, and do other work before the move"
+PRELOAD = "read the weights in preload_fn, which still runs only once"
+WARM_UP = "to warm the model up, put a sample in warmup/, and do other work on the CPU"
 _LOADERS = ("transformers", "accelerate", "diffusers", "safetensors")
 _OWN_PACKAGES = ("torch", "stoker", "stoker_handler", "threading", "contextlib", "functools")
 
@@ -85,6 +86,11 @@ def calling_module() -> str:
 def is_called_by_a_loader() -> bool:
     """These use addresses only to find tied weights, and free memory only to plan the load."""
     return calling_module().partition(".")[0] in _LOADERS
+
+
+def is_called_by_the_compiler() -> bool:
+    modules = (frame.f_globals.get("__name__") for frame, _ in walk_stack(sys._getframe(1)))
+    return "torch._dynamo.eval_frame" in modules
 
 
 def _is_own(frame: FrameType) -> bool:

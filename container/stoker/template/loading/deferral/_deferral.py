@@ -4,7 +4,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from traceback import walk_stack, walk_tb
 from typing import Self
 
@@ -18,9 +17,11 @@ from stoker.template.loading.deferral._attempt import MOVE_IT, Attempt, CannotDe
 from stoker.template.loading.deferral._device_queries import DeviceQueries
 from stoker.template.loading.deferral._file_loaders import FileLoaders
 from stoker.template.loading.deferral._native_code import NativeCode
+from stoker.template.loading.deferral._recording import Recording
+from stoker.template.loading.deferral._replay import Replay
 from stoker.template.loading.deferral._storages import Storages
-from stoker.template.loading.deferral._tensor_calls import DispatchMode, FunctionMode, TensorCalls
-from stoker.template.loading.deferral._upload import upload
+from stoker.template.loading.deferral._tensor_calls import FunctionMode, TensorCalls
+from stoker.template.loading.deferral._trial import OperatorMode
 from stoker.worker import describe
 from stoker_handler._text import shortened
 
@@ -36,7 +37,8 @@ class Deferral:
         self._on_stuck = on_stuck
         self._attempt = attempt = Attempt(order.model_dir)
         self._storages = Storages(attempt)
-        self._calls = TensorCalls(attempt, self._storages)
+        self._recording = Recording(attempt, self._storages)
+        self._calls = TensorCalls(attempt, self._storages, self._recording)
         self._queries = DeviceQueries(attempt, self._storages, self._calls, order.gpus)
         self._has_ended = threading.Event()
 
@@ -52,6 +54,7 @@ class Deferral:
             start(thread)
 
         attempt.replace(threading.Thread, "start", start_in_modes)
+        attempt.replace(torch.cuda.random, "_lazy_call", self._recording.add_seeding)
         self._queries.install()
         NativeCode(attempt, self._storages).install()
         FileLoaders(attempt, self._storages, self._calls).install()
@@ -87,18 +90,18 @@ class Deferral:
     def finish(self) -> Callable[[], None]:
         """Call last, after collecting garbage. Returns the upload, for a worker to run."""
         innermost = _get_current_function_mode(), _get_current_dispatch_mode()  # type: ignore[no-untyped-call]
-        if tuple(map(type, innermost)) != (FunctionMode, DispatchMode):
+        if tuple(map(type, innermost)) != (FunctionMode, OperatorMode):
             what = "enters a torch mode or device and never leaves it"
             self._attempt.give_up(what, "use torch.set_default_device", "the handler")
-        with torch._C.DisableTorchFunction():
-            groups = self._storages.find_tensors()
         self._queries.check_fit(self._order.workers_per_gpu)
-        return partial(upload, groups)
+        size_bytes = self._storages.size_bytes
+        with torch._C.DisableTorchFunction():
+            return Replay(self._recording, self._storages.hand_over(), size_bytes)
 
     @contextmanager
     def _modes(self) -> Iterator[None]:
         """They hold for one thread."""
-        with FunctionMode(self._calls), DispatchMode(self._calls):
+        with FunctionMode(self._calls), OperatorMode(self._calls.run_operator):
             yield
 
     def _watch(self) -> None:

@@ -19,6 +19,7 @@ from stoker.template.loading.deferral._tensor_calls import TensorCalls
 _CONTEXT_BYTES = 512 * MB
 # Past this share of the memory, device_map="auto" might have left some weights on the CPU.
 _SURELY_FITS = 0.8
+_SMALLEST_GPU_BYTES = 2048 * MB
 
 
 class DeviceQueries:
@@ -45,6 +46,7 @@ class DeviceQueries:
             replace(cuda, name, lambda index: -1 if index < 0 else self._select(index))
         replace(cuda, "get_device_properties", self._properties)
         replace(cuda, "is_initialized", _is_asked_from_outside_torch)
+        replace(cuda.graphs, "_cuda_isCurrentStreamCapturing", lambda: False)
         replace(cuda, "get_arch_list", lambda: list(self._fact("arch_list")))
         # It is empty until CUDA is initialised, which sets it anew.
         cuda.default_generators = _Generators(self._attempt)  # type: ignore[assignment]
@@ -60,6 +62,10 @@ class DeviceQueries:
 
     def check_fit(self, copies: int) -> None:
         """Call at the end, with how many workers share a GPU."""
+        peak_bytes = max(self._storages.peak_bytes, self._storages.size_bytes)
+        if peak_bytes > _SMALLEST_GPU_BYTES and peak_bytes > self._fact("total_memory"):
+            # It would have run out of memory, and may be written to catch that.
+            self._attempt.give_up("asks for more than the GPU has", "load less", "the handler")
         if self._planned_at:
             room_bytes = self._fact("total_memory") / copies - _CONTEXT_BYTES
             if self._storages.size_bytes > room_bytes * _SURELY_FITS:

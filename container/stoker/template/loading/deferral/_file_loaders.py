@@ -9,7 +9,8 @@ import torch
 
 from stoker.system import Cgroup
 from stoker.template.loading.deferral._attempt import Attempt
-from stoker.template.loading.deferral._storages import Storages, view_of
+from stoker.template.loading.deferral._layout import Layout
+from stoker.template.loading.deferral._storages import Storages
 from stoker.template.loading.deferral._tensor_calls import GPU, TensorCalls
 
 _BEFORE_TORCHS_OWN = 1
@@ -55,7 +56,7 @@ class FileLoaders:
                 self._attempt.give_up("loads TorchScript that has constants", _LOAD_THEN_MOVE)
             moved = {key: self._storages.copy_of(each) for key, each in storages.items()}
             for key, tensor in zip(keys, tensors, strict=True):
-                tensor.data = view_of(moved[key], tensor)
+                tensor.data = Layout.of(tensor).view(moved[key])
         return module
 
     def _count_storages(self, file: Any) -> int:

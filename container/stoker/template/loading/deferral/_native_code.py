@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
-from torch.utils._pytree import tree_leaves
 
-from stoker.template.loading.deferral._attempt import WARM_UP, Attempt
+from stoker.template.loading.deferral._attempt import PRELOAD, WARM_UP, Attempt
+from stoker.template.loading.deferral._layout import leaves
 from stoker.template.loading.deferral._storages import Storages
 from stoker.template.loading.deferral._tensor_calls import FunctionMode
 
@@ -41,7 +41,7 @@ class NativeCode:
         for script in (torch._C.ScriptFunction, torch._C.ScriptMethod):
             guard(script, "__call__", is_any_held, "runs TorchScript", WARM_UP)
         guard(torch._C, "_freeze_module", is_any_held, "freezes TorchScript", "leave it unfrozen")
-        why = "moves an RNN, whose weights cuDNN repacks", "read them in preload_fn"
+        why = "moves an RNN, whose weights cuDNN repacks", PRELOAD
         guard(torch.nn.RNNBase, "flatten_parameters", would_repack, *why)
         for owner in (torch, torch.utils.dlpack):
             guard(owner, "to_dlpack", self._is_given_one, "takes the address of GPU memory")
@@ -61,7 +61,7 @@ class NativeCode:
         self._attempt.replace(owner, name, guarded)
 
     def _is_given_one(self, *arguments: Any) -> bool:
-        return any(map(self._storages.holds, tree_leaves(arguments)))
+        return any(map(self._storages.holds, leaves(arguments)))
 
     def _answer_type_checks(self) -> None:
         """As in isinstance(weight, torch.cuda.FloatTensor)."""

@@ -4,7 +4,8 @@ import fcntl
 import os
 import shutil
 import tempfile
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -15,14 +16,22 @@ from stoker.template.loading.deferral._attempt import Attempt
 from stoker.worker import find_unfrozen
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_LEAST_FILE_BYTES = MB // 4
+SMALL_BYTES = MB // 4
 _SPARE_DISK_BYTES = 512 * MB
+_LARGE_BYTES = 64 * MB
 
 
-class _Entry(NamedTuple):
+@dataclass(eq=False)
+class Block:
+    """A piece of the GPU's memory."""
+
     size_bytes: int
     origin: str
-    reference: Any  # A weak one, which also keeps the key from being reused.
+    reference: Any  # A weak one to its stand-in, which also keeps the key from being reused.
+    is_computed: bool = False  # A recorded call makes it.
+    is_known: bool = True  # The stand-in has its present values.
+    on_host: torch.UntypedStorage | None = None  # What is to be uploaded, and so must not change.
+    on_gpu: torch.UntypedStorage | None = None
 
 
 class Storages:
@@ -31,28 +40,39 @@ class Storages:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._folder = tempfile.gettempdir()
-        self._entries: dict[int, _Entry] = {}
+        self._blocks: dict[int, Block] = {}
+        self.peak_bytes = 0  # As of each large block, since adding them up takes time.
 
     def __bool__(self) -> bool:
-        return bool(self._entries)
+        return bool(self._blocks)
 
     @property
     def size_bytes(self) -> int:
         self._forget_freed()
-        return sum(entry.size_bytes for entry in list(self._entries.values()))
+        return sum(block.size_bytes for block in list(self._blocks.values()))
 
     def holds(self, value: object) -> bool:
-        return isinstance(value, torch.Tensor) and _key(value) in self._entries
+        return isinstance(value, torch.Tensor) and key_of(value) in self._blocks
+
+    def block_of(self, tensor: torch.Tensor) -> Block:
+        return self._blocks[key_of(tensor)]
+
+    def keep(self, tensor: torch.Tensor) -> Block:
+        """For a worker to upload as it is now, even if the load lets go of it."""
+        block = self.block_of(tensor)
+        if block.is_known:
+            block.on_host = tensor.untyped_storage()
+        return block
+
+    def on_host(self, size_bytes: int) -> torch.UntypedStorage:
+        return _in_memory(size_bytes) if size_bytes < SMALL_BYTES else self._map_a_file(size_bytes)
 
     def allocate(self, size_bytes: int) -> torch.UntypedStorage:
-        self._attempt.has_used_gpu = True
-        if size_bytes < _LEAST_FILE_BYTES:
-            storage = torch.empty(size_bytes, dtype=torch.uint8, device="cpu").untyped_storage()
-        else:
-            storage = self._map_a_file(size_bytes)
-        reference = StorageWeakRef(storage)  # type: ignore[no-untyped-call]
-        self._entries[storage._cdata] = _Entry(size_bytes, self._attempt.where(), reference)
-        return storage
+        return self._hold(self.on_host(size_bytes), self._attempt.where(), is_computed=False)
+
+    def reserve(self, size_bytes: int, origin: str) -> torch.UntypedStorage:
+        """For a recorded call's result. It is never touched, and so takes no memory."""
+        return self._hold(_in_memory(size_bytes), origin, is_computed=True)
 
     def copy_of(self, source: torch.UntypedStorage) -> torch.UntypedStorage:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
@@ -60,29 +80,43 @@ class Storages:
             storage.copy_(source)
         return storage
 
-    def find_tensors(self) -> list[list[torch.Tensor]]:
-        """For each storage, every tensor over it. Gives up if one is out of Python's reach."""
+    def hand_over(self) -> list[tuple[Block, list[torch.Tensor]]]:
+        """Each block that is still in use, and its tensors. Gives up if one is out of reach."""
         self._forget_freed()
-        found = find_unfrozen(torch.Tensor)
-        for module in find_unfrozen(torch.jit.RecursiveScriptModule):
+        found = find_unfrozen(torch.Tensor) if self else []
+        for module in find_unfrozen(torch.jit.RecursiveScriptModule) if self else ():
             found += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        groups: dict[int, dict[int, torch.Tensor]] = {key: {} for key in self._entries}
+        groups: dict[int, dict[int, torch.Tensor]] = {key: {} for key in self._blocks}
         for tensor in filter(self.holds, found):  # It grows.
             tensor._fix_weakref()
-            groups[_key(tensor)][tensor._cdata] = tensor
+            groups[key_of(tensor)][tensor._cdata] = tensor
             found += [] if tensor._base is None else [tensor._base]
         for key, group in groups.items():
             self._check_movable(key, list(group.values()))
-        return [list(group.values()) for group in groups.values()]
+        in_use = [list(group.values()) for group in groups.values() if group]
+        handed = [(self.keep(tensors[0]), tensors) for tensors in in_use]
+        self._blocks.clear()
+        return handed
+
+    def _hold(
+        self, storage: torch.UntypedStorage, origin: str, *, is_computed: bool
+    ) -> torch.UntypedStorage:
+        self._attempt.has_used_gpu = True
+        reference = StorageWeakRef(storage)  # type: ignore[no-untyped-call]
+        block = Block(storage.nbytes(), origin, reference, is_computed, is_known=not is_computed)
+        self._blocks[storage._cdata] = block
+        if block.size_bytes >= _LARGE_BYTES:
+            self.peak_bytes = max(self.peak_bytes, self.size_bytes)
+        return storage
 
     def _forget_freed(self) -> None:
-        for key, entry in list(self._entries.items()):
-            if entry.reference.expired():
-                self._entries.pop(key, None)
+        for key, block in list(self._blocks.items()):
+            if block.reference.expired():
+                self._blocks.pop(key, None)
 
     def _check_movable(self, key: int, tensors: list[torch.Tensor]) -> None:
-        origin = self._entries[key].origin
-        storage = tensors[0].untyped_storage() if tensors else None
+        origin = self._blocks[key].origin
+        storage = tensors[0].untyped_storage() if tensors else self._blocks[key].on_host
         if storage is None or torch._C._storage_Use_Count(key) != len(tensors) + 1:
             what = "makes a GPU tensor that native code then holds"
             self._attempt.give_up(what, "keep it as a parameter or buffer", origin)
@@ -111,12 +145,15 @@ class Storages:
         return storage  # type: ignore[no-any-return]
 
 
-def view_of(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
-    tensor = torch.empty(0, dtype=like.dtype, device=storage.device)
-    return tensor.set_(storage, like.storage_offset(), like.shape, like.stride())
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
 
 
-def _key(tensor: torch.Tensor) -> int:
+def _in_memory(size_bytes: int) -> torch.UntypedStorage:
+    return torch.UntypedStorage(size_bytes, device="cpu")  # type: ignore[no-untyped-call]
+
+
+def key_of(tensor: torch.Tensor) -> int:
     with torch._C.DisableTorchFunction():
         return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else 0
 

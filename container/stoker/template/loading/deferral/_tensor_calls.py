@@ -1,33 +1,55 @@
-"""Carrying out, on the host, the calls that a load makes on tensors that it takes for the GPU's."""
+"""Deciding what becomes of each call that a load makes on a tensor that it takes for the GPU's."""
 
-import threading
-from collections.abc import Callable, Iterator
+from copy import deepcopy
 from typing import Any, NoReturn
 
 import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from stoker.template.loading.deferral import _allowed as allowed
-from stoker.template.loading.deferral._attempt import WARM_UP, Attempt, is_called_by_a_loader
-from stoker.template.loading.deferral._storages import PLAIN_TYPES, Storages, view_of
-
-Function = Callable[..., Any]
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
+from stoker.template.loading.deferral._attempt import (
+    PRELOAD,
+    WARM_UP,
+    Attempt,
+    is_called_by_a_loader,
+    is_called_by_the_compiler,
+)
+from stoker.template.loading.deferral._layout import Layout, leaves, tensors_in
+from stoker.template.loading.deferral._recording import Recording
+from stoker.template.loading.deferral._storages import (
+    PLAIN_TYPES,
+    SMALL_BYTES,
+    Storages,
+    key_of,
+    names,
+)
+from stoker.template.loading.deferral._trial import Args, Function, Kwargs, OperatorMode, Trial
 
 GPU = torch.device("cuda", 0)
 _ON_THE_GPU = {"device": GPU, "is_cuda": True, "is_cpu": False, "get_device": 0}
-_CONVERSIONS = allowed.CASTS | {"to", "cuda", "cpu", "type", "type_as"}
-_LARGEST_EXACT_FLOAT32 = 2**24
+_CONVERSIONS = names("to cuda cpu type type_as as_tensor")
+_COPIES_INTO = names("copy_ __setitem__")
+_ADDRESSES = names("data_ptr untyped_storage")
+_READS = names("""
+    item tolist equal is_nonzero __bool__ __int__ __float__ __index__ __contains__
+""")
+_STRIDES = names("stride storage_offset is_contiguous")
+# They read or set what depends on neither the device nor the values. "=" is a setter.
+_QUERIES = _STRIDES | names("""
+    shape size dim ndim ndimension numel nelement __len__ element_size itemsize nbytes dtype layout
+    names is_floating_point is_complex is_signed is_meta is_sparse is_sparse_csr is_quantized
+    is_nested is_mkldnn is_mps is_xla is_xpu is_conj is_neg is_inference is_leaf requires_grad
+    requires_grad_ grad grad_fn _base _cdata __hash__ _has_compatible_shallow_copy_type result_type
+    data detach detach_ data= requires_grad= _backward_hooks _backward_hooks=
+""")
 
 
 class TensorCalls:
-    def __init__(self, attempt: Attempt, storages: Storages) -> None:
+    def __init__(self, attempt: Attempt, storages: Storages, recording: Recording) -> None:
         self._attempt = attempt
         self._storages = storages
-        self._thread = threading.local()
+        self._recording = recording
 
     def is_gpu(self, device: Any) -> bool:
         if not isinstance(device, int | str | torch.device):
@@ -48,56 +70,39 @@ class TensorCalls:
             if defaults := [mode.device for mode in modes if isinstance(mode, DeviceContext)]:
                 kwargs = kwargs | {"device": defaults[-1]}
         is_involved = name in ("to", "cuda") or self.is_gpu(kwargs.get("device"))
-        if not (is_involved or self._any_held(args, kwargs)):
+        if not (is_involved or self._held_in(args, kwargs)):
             return function(*args, **kwargs)
-        self._thread.is_vetted = True
-        try:
-            return self._carry_out(name, function, args, kwargs)
-        finally:
-            self._thread.is_vetted = False
-
-    def run_operator(self, operator: Any, args: Args, kwargs: Kwargs) -> Any:
-        """Every operator, with TorchScript's and extensions', which `call` never sees."""
-        is_vetted = getattr(self._thread, "is_vetted", False) or operator.is_view
-        if not is_vetted and self._any_held(args, kwargs) and self._attempt.is_active:
-            self._refuse(operator.__name__.partition(".")[0])
-        with torch._C.DisableTorchFunction():
-            return operator(*args, **kwargs)
-
-    def _carry_out(self, name: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        first: Any = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
+        first: Any = args[0] if args else None
         is_held = self._storages.holds(first)
+        if name in _ON_THE_GPU and is_held:
+            return _ON_THE_GPU[name]
+        if name in _STRIDES and self._storages.block_of(first).is_computed:
+            self._recording.has_shown_strides = True
+        if name in _ADDRESSES and not is_called_by_a_loader():
+            self._attempt.give_up("takes the address of GPU memory")
+        if name in _QUERIES or name in _ADDRESSES:
+            return function(*args, **kwargs)
         if name == "_parse_to":  # How Module.to reads its arguments.
             device, *others = function(*args, **kwargs)
             return (GPU if is_held else device, *others)
-        if kwargs.get("out") is not None:
-            self._refuse(name)
         if name in _CONVERSIONS and isinstance(first, torch.Tensor):
             return self._convert(name, function, first, args[1:], kwargs)
-        if name in allowed.FACTORIES:
-            return self._create(name, function, args, kwargs)
-        if name in _ON_THE_GPU and is_held:
-            return _ON_THE_GPU[name]
-        if name == "copy_" or (name == "__setitem__" and _is_slicing(args[1])):
-            source = args[-1] if name == "__setitem__" else args[1]
-            if isinstance(source, torch.Tensor):
-                self._check_cast(source, first.dtype)
-            return function(*args, **kwargs)
-        if name in allowed.ADDRESSES and not is_called_by_a_loader():
-            self._attempt.give_up("takes the address of GPU memory")
-        if name in allowed.QUERIES or name in allowed.ADDRESSES:
-            return function(*args, **kwargs)
-        are_all_held = all(map(self._storages.holds, _tensors_in(args, kwargs)))
-        is_exact = (
-            name in allowed.VIEWS_AND_COPIES
-            or name in ("cat", "stack", "equal")
-            or (name == "__getitem__" and _is_slicing(args[1]))
-        )
-        if not (is_exact and are_all_held and "device" not in kwargs):
-            self._refuse(name)
-        result = function(*args, **kwargs)
-        is_new = isinstance(result, torch.Tensor) and not self._storages.holds(result)
-        return self._copy_to_gpu(result) if is_new else result
+        if name == "__deepcopy__" and first.is_leaf and first.grad is None:
+            return self._deep_copy(first, memo=args[1])
+        if name in _READS:
+            self._check_devices(name, args, kwargs)
+            self._check_known(name, args, kwargs)
+            with torch._C._DisableTorchDispatch():
+                return function(*args, **kwargs)
+        return self._compute(name, function, args, kwargs)
+
+    def run_operator(self, operator: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Every operator that `call` has not vetted, such as TorchScript's and extensions'."""
+        name = operator.__name__.partition(".")[0]
+        is_harmless = operator.is_view or name in _QUERIES
+        if not is_harmless and self._held_in(args, kwargs) and self._attempt.is_active:
+            self._attempt.give_up(f"computes on the GPU from native code ({name})", WARM_UP)
+        return operator(*args, **kwargs)
 
     def _convert(
         self, name: str, function: Function, tensor: torch.Tensor, args: Args, kwargs: Kwargs
@@ -105,103 +110,147 @@ class TensorCalls:
         is_held = self._storages.holds(tensor)
         if name == "type" and not args and not kwargs:
             return function(tensor).replace("torch.", "torch.cuda.")
-        options = dict(kwargs)
+        options = {key: value for key, value in kwargs.items() if value is not None}
         must_copy = options.pop("copy", False)
         if name == "cuda":
             self.is_gpu(options.pop("device", args[0] if args else None))
             device_args: Args = (GPU,)
-        elif name == "cpu" or name in allowed.CASTS:
-            device_args = ("cpu" if name == "cpu" else getattr(torch, name),)
         elif name == "type" and not (args and isinstance(args[0], torch.dtype)):
-            self._refuse(name)
+            self._attempt.give_up("converts to a type by its old name", "use .to(device, dtype)")
+        elif name == "as_tensor":
+            device_args = (options.pop("device", None), *args)
         else:
-            device_args = args
+            device_args = ("cpu",) if name == "cpu" else args
         parse: Any = torch._C._nn._parse_to
         device, dtype, non_blocking, memory_format = parse(*device_args, **options)
-        if self._any_held(device_args, options):
+        if self._held_in(device_args, options):
             device = GPU
-        dtype, memory_format = dtype or tensor.dtype, memory_format or torch.preserve_format
-        if not (is_held if device is None else self.is_gpu(device)):
-            if not is_held:
-                return function(tensor, *args, **kwargs)
-            if non_blocking:
-                self._attempt.give_up("copies from the GPU to pinned memory")
-            self._check_cast(tensor, dtype)
-            return tensor.to(device, dtype, copy=True, memory_format=memory_format)
-        if is_held and not must_copy and dtype == tensor.dtype:
-            result = tensor.to(dtype, memory_format=memory_format)
-            return result if result is tensor else self._copy_to_gpu(result)
-        return self._copy_to_gpu(tensor, dtype, memory_format)
+        is_for_gpu = is_held if device is None else self.is_gpu(device)
+        how = {
+            "dtype": dtype or tensor.dtype,
+            "memory_format": memory_format or torch.preserve_format,
+        }
+        if not is_held and not is_for_gpu:
+            return function(tensor, *args, **kwargs)
+        if not is_held:
+            return self._copy_to_gpu(tensor, **how)
+        if is_for_gpu and not must_copy and dtype in (None, tensor.dtype) and not memory_format:
+            return tensor
+        if is_for_gpu:
+            return self._compute(name, torch.Tensor.to, (tensor,), how | {"copy": must_copy})
+        if non_blocking:
+            self._attempt.give_up("copies from the GPU to pinned memory", "drop non_blocking")
+        return self._compute(
+            name, torch.Tensor.to, (tensor,), how | {"device": device, "copy": True}
+        )
 
-    def _create(self, name: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        # The tensor whose device the result takes, unless one is given.
-        has_model = name.startswith("new_") or name.endswith("_like") or name == "as_tensor"
-        model = args[0] if args and has_model else None
-        if any(each is not model for each in _tensors_in(args, kwargs)) or kwargs.get("pin_memory"):
-            self._refuse(name)
+    def _deep_copy(self, tensor: torch.Tensor, memo: dict[Any, Any]) -> torch.Tensor:
+        """Of its whole storage, so that the copies of views are views too."""
+        self._check_plain(tensor)
+        copies, key = memo.setdefault(__name__, {}), key_of(tensor)
+        if key not in copies:
+            whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
+            copies[key] = self._compute("deepcopy", torch.clone, (whole,), {})
+        result = Layout.of(tensor).tensor(copies[key].untyped_storage())
+        vars(result).update(deepcopy(vars(tensor), memo))
+        return result
+
+    def _compute(self, name: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        """On the host, where that gives the same bits and saves the worker some work."""
+        self._check_devices(name, args, kwargs)
+        trial = self._try(name, function, args, kwargs)
+        storages, new, written = self._storages, trial.new_tensors, trial.written
+        blocks = [storages.block_of(each) for each in self._held_in(args, kwargs)]
         device = kwargs.get("device")
-        is_for_gpu = self._storages.holds(model) if device is None else self.is_gpu(device)
-        if isinstance(model, torch.Tensor) and name == "as_tensor":
-            if len(args) > 1:
-                self._refuse(name)
-            options = {key: value for key, value in kwargs.items() if value is not None}
-            return self._convert("to", torch.Tensor.to, model, (), options)
-        if not is_for_gpu:
-            return function(*args, **kwargs)
-        kwargs = kwargs | {"device": "cpu"}
-        requires_grad = kwargs.pop("requires_grad", False)
-        if name in allowed.FILLED:  # Made in place, since it may be larger than the host's memory.
-            empty_name, value = allowed.FILLED[name]
-            empty = getattr(torch.Tensor if name.startswith("new_") else torch, empty_name)
-            result = self._allocate_like(empty(*args, **kwargs))
-            if value is not None:
-                result.fill_(value)
-        else:
-            result = self._copy_to_gpu(function(*args, **kwargs))
-        if name == "arange" and not _is_exact_range(result, args, kwargs):
+        is_download = (device is not None and not self.is_gpu(device)) or not all(
+            map(storages.holds, written)
+        )
+        with torch._C._DisableTorchDispatch():
+            if is_download:
+                self._check_known(name, args, kwargs, is_exact=trial.is_exact)
+                return function(*args, **kwargs)
+            if not (trial.operators or new):  # It makes views.
+                return function(*args, **kwargs)
+            if trial.only_allocates and new and new[0] is trial.result:
+                return Layout.of(new[0]).tensor(
+                    storages.allocate(new[0].untyped_storage().nbytes())
+                )
+            most_bytes = max(SMALL_BYTES, sum(each.nbytes for each in trial.operands))
+            if not (
+                trial.is_exact
+                and all(block.is_known for block in blocks)
+                and all(storages.block_of(each).on_host is None for each in written)
+                and all(each is trial.result for each in new)
+                and not (trial.operators and new and new[0].nbytes > most_bytes)
+                and kwargs.get("out") is None
+            ):
+                return self._recording.add(name, function, args, kwargs, trial)
+            result = function(*args, **kwargs if device is None else kwargs | {"device": "cpu"})
+            if new:
+                result.data = self._copy_to_gpu(result.detach(), result.dtype)
+            return result
+
+    def _try(self, name: str, function: Function, args: Args, kwargs: Kwargs) -> Trial:
+        is_ours = isinstance(_get_current_dispatch_mode(), OperatorMode)
+        if not is_ours or torch.jit.is_tracing() or is_called_by_the_compiler():  # type: ignore[no-untyped-call]
+            self._attempt.give_up("compiles or traces a call on the GPU", WARM_UP)
+        operands = tensors_in((args, kwargs))
+        for each in operands:
+            self._check_plain(each)
+        inputs = tensors_in((args[1:] if name in _COPIES_INTO else args, kwargs))
+        scalars = {id(each) for each in inputs if not (each.dim() or self._storages.holds(each))}
+        try:
+            trial = Trial(function, args, kwargs, scalars)
+        except Exception:
             self._refuse(name)
-        return result.requires_grad_(requires_grad)
+        results = [each for each in leaves(trial.result) if each is not None]
+        if not all(isinstance(each, torch.Tensor) for each in results):
+            self._refuse(name)
+        if not (results or trial.written) or not all(each.is_meta for each in trial.new_tensors):
+            self._refuse(name)
+        for each in trial.new_tensors:
+            self._check_plain(each)
+        if self.is_gpu(kwargs.get("device")) and not trial.new_tensors:  # As asarray may do.
+            self._refuse(name)
+        return trial
 
     def _copy_to_gpu(
-        self,
-        source: torch.Tensor,
-        dtype: torch.dtype | None = None,
-        memory_format: torch.memory_format = torch.preserve_format,
+        self, source: torch.Tensor, dtype: Any, memory_format: Any = torch.preserve_format
     ) -> torch.Tensor:
         self._check_plain(source)
         if source.is_meta:
-            self._attempt.give_up("copies a meta tensor, which has no values")
-        self._check_cast(source, dtype or source.dtype)
-        layout = source.detach().to("meta", dtype or source.dtype, memory_format=memory_format)
-        return self._allocate_like(layout).copy_(source)
-
-    def _allocate_like(self, layout: torch.Tensor) -> torch.Tensor:
-        self._check_plain(layout)
-        return view_of(self._storages.allocate(layout.untyped_storage().nbytes()), layout)
+            self._attempt.give_up("copies a meta tensor, which has no values", "use to_empty")
+        with torch._C._DisableTorchDispatch():
+            twin = source.detach().to("meta", dtype, memory_format=memory_format)
+            storage = self._storages.allocate(twin.untyped_storage().nbytes())
+            return Layout.of(twin).view(storage).copy_(source)
 
     def _check_plain(self, tensor: torch.Tensor) -> None:
         is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-        if type(tensor) not in PLAIN_TYPES or not is_dense:
-            self._attempt.give_up("moves a sparse, quantised or subclassed tensor to the GPU")
+        if type(tensor) not in PLAIN_TYPES or not is_dense or tensor.is_conj() or tensor.is_neg():
+            what = "uses a sparse, quantised, conjugated or subclassed tensor on the GPU"
+            self._attempt.give_up(what, PRELOAD)
 
-    def _check_cast(self, source: torch.Tensor, dtype: torch.dtype) -> None:
-        """What becomes of a float that no integer can hold is up to the processor."""
-        is_float = dtype.is_floating_point or dtype.is_complex or dtype is torch.bool
-        if source.is_floating_point() and not is_float and self._storages.holds(source):
-            self._refuse("a cast to integers")
+    def _check_devices(self, name: str, args: Args, kwargs: Kwargs) -> None:
+        """A GPU takes the host's tensors only as numbers, indices, or to copy them."""
+        holds = self._storages.holds
+        others = [each for each in tensors_in((args, kwargs)) if not holds(each)]
+        may_mix = name in _COPIES_INTO or (name == "__getitem__" and holds(args[0]))
+        if any(each.dim() for each in others) and not may_mix and kwargs.get("device") is None:
+            what = f"mixes the host's tensors with the GPU's ({name})"
+            self._attempt.give_up(what, "move them all first")
 
-    def _any_held(self, args: Args, kwargs: Kwargs) -> bool:
-        return bool(self._storages) and any(map(self._storages.holds, _tensors_in(args, kwargs)))
+    def _check_known(self, name: str, args: Args, kwargs: Kwargs, is_exact: bool = True) -> None:
+        blocks = map(self._storages.block_of, self._held_in(args, kwargs))
+        if not (is_exact and all(block.is_known for block in blocks)):
+            self._attempt.give_up(f"reads a value that the GPU computes ({name})", WARM_UP)
+
+    def _held_in(self, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+        found = tensors_in((args, kwargs)) if self._storages else []
+        return list(filter(self._storages.holds, found))
 
     def _refuse(self, name: str) -> NoReturn:
-        if name.startswith(
-            ("rand", "normal", "uniform", "kaiming", "xavier", "trunc", "bernoulli")
-        ):
-            self._attempt.give_up(
-                f"draws random numbers on the GPU ({name})",
-                "build the model on the CPU or on `meta`, and then move it",
-            )
-        self._attempt.give_up(f"computes on the GPU ({name})", WARM_UP)
+        self._attempt.give_up(f"needs the GPU itself, or a value from it ({name})", WARM_UP)
 
 
 class FunctionMode(TorchFunctionMode):
@@ -214,44 +263,9 @@ class FunctionMode(TorchFunctionMode):
         return self._calls.call(function, args, kwargs or {})
 
 
-class DispatchMode(TorchDispatchMode):
-    def __init__(self, calls: TensorCalls) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._calls = calls
-
-    def _dispatch(
-        self, operator: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
-        return self._calls.run_operator(operator, args, kwargs or {})
-
-
-# Set afterwards, or newer versions of torch wrap it, and take seconds to import their compiler.
-DispatchMode.__torch_dispatch__ = DispatchMode._dispatch  # type: ignore[assignment,method-assign]
-
-
 def _name_of(function: Any) -> str:
     """A property's is its own, with "=" if it is being set."""
     name: str = getattr(function, "__name__", "")
     if name in ("__get__", "__set__"):
         return getattr(function.__self__, "__name__", "") + "=" * (name == "__set__")
     return name
-
-
-def _tensors_in(args: Any, kwargs: Kwargs) -> Iterator[torch.Tensor]:
-    for value in (*args, *kwargs.values()):
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors_in(value, {})
-
-
-def _is_slicing(index: Any) -> bool:
-    parts = index if isinstance(index, tuple) else (index,)
-    return all(part is None or part is ... or type(part) in (int, slice) for part in parts)
-
-
-def _is_exact_range(result: torch.Tensor, args: Args, kwargs: Kwargs) -> bool:
-    """With fractions or narrow floats, the two devices round differently."""
-    numbers = [*args, *(kwargs[key] for key in ("start", "end", "step") if key in kwargs)]
-    are_small = all(type(each) is int and abs(each) <= _LARGEST_EXACT_FLOAT32 for each in numbers)
-    return are_small and not (result.is_floating_point() and result.itemsize < 4)
