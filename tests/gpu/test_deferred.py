@@ -15,9 +15,10 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from stoker.pool.io._root_template import template_environ
 from stoker.tools.check._record import Snapshot
 from tests.gpu.loads.ways import WAYS
-from tests.harness import ROOT, clean_environ
+from tests.harness import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +41,7 @@ def extension(folder):
 @pytest.fixture(scope="module")
 def load(one_gpu, folder):
     command = [sys.executable, "-m", "tests.gpu.loads", folder]
-    environ = clean_environ(**one_gpu, PYTORCH_NVML_BASED_CUDA_CHECK="1")
-    environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
+    environ = template_environ(one_gpu)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=ROOT, env=environ, **pipes) as process:
 

@@ -27,6 +27,9 @@ _CROWDED = (errno.EADDRINUSE, errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.EN
 
 class Loader:
     def __init__(self, order: wire.Load) -> None:
+        # Or transformers fetches native code from the Hub for any model that it puts on a GPU,
+        # and fails where the Hub is out of reach.
+        os.environ.setdefault("USE_HUB_KERNELS", "0")
         self.order = order
         self.context = Context(order.model_dir, device=order.device)
         self.context.model_name = order.model_name or self.context.model_name
