@@ -14,8 +14,8 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,6 +50,10 @@ class ForkInspector:
         self._threads = set(_threads())
         self._fds = set(open_descriptors())
         self._shared_memory = _shared_memory()
+
+    def watch(self, load: Callable[[], None]) -> None:
+        with _serial_tokenizers():
+            load()
 
     def find_taint(self) -> Taint | None:
         if is_cuda_initialised() or _would_torch_refuse_a_fork():
@@ -122,6 +126,18 @@ def _stop_what_restarts_itself(known_threads: Collection[int | None]) -> None:
         with suppress(OSError, AttributeError):
             ctypes.CDLL(library).omp_pause_resource_all(1)
     _ask_a_fork(bool)  # Pools that are built for forking, as OpenBLAS's is, stop when they see one.
+
+
+@contextmanager
+def _serial_tokenizers() -> Iterator[None]:
+    """Their pool of threads can be neither stopped nor forked, so leave it for a worker to start."""
+    name, off = "TOKENIZERS_PARALLELISM", "Off"  # Spelled so, it is not the handler's choice.
+    chosen = os.environ.get(name)
+    os.environ[name] = off
+    yield
+    if os.environ.get(name) == off:
+        del os.environ[name]
+        os.environ.update({} if chosen is None else {name: chosen})
 
 
 def _would_torch_refuse_a_fork() -> bool:

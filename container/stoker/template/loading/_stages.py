@@ -4,6 +4,7 @@ import gc
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -66,7 +67,7 @@ class StagedLoad:
             if not (deferral and deferral.has_used_gpu):
                 self._safe_stage = loader.stage
             with after_fork.loading(), deferral.step() if deferral else nullcontext():
-                loader.load(stage)
+                inspector.watch(partial(loader.load, stage))
             taint = inspector.find_taint()
             if not taint:
                 what = after_fork.load_files.inspect(self._safe_stage)
