@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
+
 from stoker.template.loading._patches import Patches
 
 _MAKERS = (
@@ -30,6 +32,7 @@ class Origins:
     def __init__(self, model_dir: str) -> None:
         self._model_dir = model_dir
         self._lines: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+        self.of_cuda: str | None = None
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -45,6 +48,12 @@ class Origins:
 
             patches.replace(owner, name, noted)
 
+        def start_cuda() -> None:
+            self.of_cuda = patches.where()
+            initialise()
+
+        initialise: Any = getattr(torch._C, "_cuda_init", None)
+        patches.replace(torch._C, "_cuda_init", start_cuda)
         for maker in _MAKERS:
             note(*maker)
         try:
