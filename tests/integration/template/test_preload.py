@@ -160,7 +160,7 @@ def test_a_thread_in_model_fn_moves_only_model_fn_into_the_worker(serve):
     server = serve("thread_in_load")
     (event,) = server.events("preloaded")
     assert event["stage"] == "weights"
-    assert event["reason"] == "loading the model left threads running (model-helper_0)"
+    assert event["reason"].startswith("loading the model left threads running (model-helper_0)")
     reply = server.invoke().json
     assert reply["loaded_in"] == reply["pid"]
     assert reply["preloaded_in"] == server.status()["template"]["pid"]
@@ -230,7 +230,7 @@ path, folder = sys.argv[1], os.path.dirname(sys.argv[1])
 for name, source in json.loads(sys.argv[2]).items():
     if not os.fork():
         torch.set_num_threads(2)
-        inspector, files = ForkInspector(), LoadFiles(FileWatch(None))
+        inspector, files = ForkInspector("."), LoadFiles(FileWatch(None))
         with files.noting_tokens():
             exec(source)
         taint = inspector.find_taint()

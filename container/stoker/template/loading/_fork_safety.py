@@ -23,6 +23,7 @@ import psutil
 import torch
 
 from stoker.system import is_cuda_initialised
+from stoker.template.loading._origins import Origins
 from stoker.worker import (
     close_hub_connection,
     find_unfrozen,
@@ -34,32 +35,41 @@ from stoker.worker import (
 _THREAD_EXIT_WAIT_S = 0.3
 # jemalloc (in pyarrow) carries on without its background thread.
 _DISPENSABLE_THREADS = ("native jemalloc_bg_thd",)
+_CLOSE_IT = "close it before the load ends, or open it on first use"
 
 
 class Taint(NamedTuple):
     what: str
     cause: str = "unsafe_to_fork"
     is_exclusive: bool = False
+    origin: str | None = None
+    cure: str = "do that on first use, in predict_fn"
+
+    def __str__(self) -> str:
+        return f"{self.what}{f', from {self.origin}' if self.origin else ''}; {self.cure}"
 
 
 class ForkInspector:
     """Compares the process with how it was before any user code ran."""
 
-    def __init__(self) -> None:
+    def __init__(self, model_dir: str) -> None:
+        self._origins = Origins(model_dir)
         _stop_what_restarts_itself(())
         self._threads = set(_threads())
         self._fds = set(open_descriptors())
         self._shared_memory = _shared_memory()
 
     def watch(self, load: Callable[[], None]) -> None:
-        with _serial_tokenizers():
+        with self._origins.noting(), _serial_tokenizers():
             load()
 
     def find_taint(self) -> Taint | None:
         if is_cuda_initialised() or _would_torch_refuse_a_fork():
-            return Taint("initialised CUDA, which does not survive a fork", "cuda_initialised")
+            what, origin = "initialised CUDA, which does not survive a fork", self._origins.of_cuda
+            return Taint(what, "cuda_initialised", origin=origin, cure="use the GPU only later")
         if children := psutil.Process().children():
-            return Taint(f"started a child process (pid {children[0].pid})")
+            origin = self._origins.of_process(children[0].pid)
+            return Taint(f"started a child process (pid {children[0].pid})", origin=origin)
         _stop_what_restarts_itself(self._threads)
         return self._shared_descriptor() or self._missed_thread() or self._shared_object()
 
@@ -81,9 +91,10 @@ class ForkInspector:
                 if "\nlock:" in Path(f"/proc/self/fdinfo/{fd}").read_text():
                     return Taint(f"took a lock on {name}", is_exclusive=True)
                 if stat.S_ISREG(mode) and _access(fd) == os.O_RDWR:
-                    return Taint(f"left {name} open for reading and writing")
+                    return Taint(f"left {name} open for reading and writing", cure=_CLOSE_IT)
             if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISCHR(mode)):
-                return Taint(f"left a {'socket' if stat.S_ISSOCK(mode) else 'pipe or poller'} open")
+                what = f"left a {'socket' if stat.S_ISSOCK(mode) else 'pipe or poller'} open"
+                return Taint(what, origin=self._origins.of_descriptor(fd), cure=_CLOSE_IT)
         return None
 
     def _shared_object(self) -> Taint | None:
@@ -91,25 +102,28 @@ class ForkInspector:
             gc.collect()
         for _, path in _shared_memory() - self._shared_memory if is_any_new else ():
             # A worker that was killed while it held such a lock would block every later one.
-            what = "a lock" if path.startswith("/dev/shm/sem.") else "writable memory"
-            return Taint(f"made {what} that every worker would share")
+            if path.startswith("/dev/shm/sem."):
+                origin = self._origins.of_lock()
+                return Taint("made a lock that every worker would share", origin=origin)
+            return Taint(f"made writable memory that every worker would share ({path})")
         compressors = [name for name in ("gzip", "bz2", "lzma") if name in sys.modules]
         for file in find_unfrozen(io.IOBase):
             if type(file).__module__ in compressors:
                 with suppress(ValueError):  # It is closed.
                     if not file.closed and file.writable():
-                        return Taint("left a compressed file open for writing")
+                        return Taint("left a compressed file open for writing", cure=_CLOSE_IT)
         return None
 
     def _missed_thread(self) -> Taint | None:
         give_up_at = time.monotonic() + _THREAD_EXIT_WAIT_S
-        while names := [
-            name
+        while names := {
+            thread_id: name
             for thread_id, name in _threads().items()
             if thread_id not in self._threads and name not in _DISPENSABLE_THREADS
-        ]:
+        }:
             if time.monotonic() > give_up_at:
-                return Taint(f"left threads running ({', '.join(sorted(set(names)))})")
+                what = f"left threads running ({', '.join(sorted(set(names.values())))})"
+                return Taint(what, origin=self._origins.of_thread(next(iter(names))))
             time.sleep(0.005)
         return None
 
@@ -130,7 +144,7 @@ def _stop_what_restarts_itself(known_threads: Collection[int | None]) -> None:
 
 @contextmanager
 def _serial_tokenizers() -> Iterator[None]:
-    """Their pool of threads can be neither stopped nor forked, so leave it for a worker to start."""
+    """Their pool of threads can be neither stopped nor forked, so leave it to a worker."""
     name, off = "TOKENIZERS_PARALLELISM", "Off"  # Spelled so, it is not the handler's choice.
     chosen = os.environ.get(name)
     os.environ[name] = off

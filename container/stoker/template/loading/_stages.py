@@ -62,7 +62,8 @@ class StagedLoad:
     def _load(
         self, limit: PreforkStage, deferral: "Deferral | None" = None, obstacle: str | None = None
     ) -> wire.Message:
-        loader, after_fork, inspector = self._loader, self._after_fork, ForkInspector()
+        loader, after_fork = self._loader, self._after_fork
+        inspector = ForkInspector(loader.order.model_dir)
         while stage := loader.next_stage(limit):
             if not (deferral and deferral.has_used_gpu):
                 self._safe_stage = loader.stage
@@ -74,7 +75,7 @@ class StagedLoad:
                 what = what or after_fork.randomness.inspect()
                 taint = Taint(what) if what else None
             if taint:
-                reason = f"{_ACTIVITIES[stage]} {taint.what}"
+                reason = f"{_ACTIVITIES[stage]} {taint}"
                 return wire.Tainted(self._safe_stage, reason, taint.cause, taint.is_exclusive)
         gc.collect()
         if deferral:
@@ -91,7 +92,7 @@ class StagedLoad:
 def _find_obstacle(order: wire.Load) -> str | None:
     """Why no load could be deferred here."""
     if order.gpus_per_worker > 1:
-        return "uploads are deferred only for workers that have one GPU"
+        return "uploads are deferred only for workers that have one GPU; set gpus_per_worker=1"
     if ".".join(torch.__version__.split(".")[:2]) not in _TRIED_VERSIONS:
         tried = ", ".join(_TRIED_VERSIONS)
         return f"uploads are deferred only with torch {tried}, and this is {torch.__version__}"
