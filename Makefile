@@ -84,7 +84,7 @@ bench-peer-faults: bytecode $(VENV)-peers/.installed  ## The same faults, beside
 
 bench-replacement: $(CUDA_VENV)/.installed  ## Replacing a worker, on a simulated GPU whose context takes 2 s
 	$(CUDA_VENV)/bin/python -m tests.gpu.simulated --context-ms 2000 -- \
-		$(CUDA_VENV)/bin/python -m benchmarks.replacement --hub --rounds 3 $(ARGS)
+		$(CUDA_VENV)/bin/python -m benchmarks.replacement --rounds 3 $(ARGS)
 
 bench-codecs: $(VENV)/.dev  ## The codecs' time and memory, at the usual size and ten times that
 	$(BIN)/python -m benchmarks.codecs $(ARGS)
