@@ -21,7 +21,7 @@ from stoker.template.loading.deferral._recording import Recording
 from stoker.template.loading.deferral._replay import Replay
 from stoker.template.loading.deferral._storages import Storages
 from stoker.template.loading.deferral._tensor_calls import FunctionMode, TensorCalls
-from stoker.template.loading.deferral._trial import OperatorMode
+from stoker.template.loading.deferral._trial import OperatorMode, without_importing_the_compiler
 from stoker.worker import describe
 from stoker_handler._text import shortened
 
@@ -58,6 +58,7 @@ class Deferral:
         self._queries.install()
         NativeCode(attempt, self._storages).install()
         FileLoaders(attempt, self._storages, self._calls).install()
+        attempt.cleanups.enter_context(without_importing_the_compiler())
         attempt.cleanups.enter_context(self._modes())
         return self
 

@@ -1,6 +1,8 @@
 """Trying a call on the meta device, to learn what it would do without computing anything."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -93,7 +95,7 @@ class Trial:
     def _note(self, operator: Any, args: Args, kwargs: Kwargs) -> Any:
         name = operator.__name__.partition(".")[0]
         result = _MISSING_KERNELS.get(name, operator)(*args, **kwargs)
-        if is_view(operator):
+        if _is_view(operator):
             return result
         self.operators.add(name)
         has_floats = any(map(_is_float, leaves((args, kwargs))))
@@ -113,7 +115,22 @@ class Trial:
         return result
 
 
-def is_view(operator: Any) -> bool:
+@contextmanager
+def without_importing_the_compiler() -> Iterator[None]:
+    """Meta's kernels import it, which takes seconds, only to have it leave them alone."""
+
+    def find_undisturbed(function: Any, name: str, default: Any) -> Any:
+        return getattr(function, name, default if "torch._dynamo" in sys.modules else function)
+
+    # That module looks for such a form of each kernel with getattr, before it makes one.
+    vars(torch._compile)["getattr"] = find_undisturbed
+    try:
+        yield
+    finally:
+        del vars(torch._compile)["getattr"]
+
+
+def _is_view(operator: Any) -> bool:
     """Whether it neither reads nor writes a value."""
     is_in_place = torch.Tag.inplace_view in operator.tags
     return bool(operator.is_view) or (
