@@ -14,7 +14,7 @@ CUDA_TESTS := $(sort $(wildcard tests/gpu/test_*.py) $(shell grep -rlE 'mark.cud
 FLOOR_TESTS := tests/unit tests/integration/front/test_open_inference.py tests/integration/handler/test_migration.py
 GPU_PATH := $(CURDIR)/container:$(CURDIR)/handler:$(CURDIR)/infra:$(CURDIR)/build/gpu-packages$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: serve serve-sam2 test test-unit test-floors test-cuda test-gpu gpu-wheels test-image soak soak-short fuzz lint docs bench bench-codecs bench-faults bench-many-models bench-peer-faults bench-replacement bench-sam2 bench-transform compat clean bytecode
+.PHONY: serve serve-sam2 test test-unit test-floors test-cuda test-gpu gpu-wheels test-image soak soak-short fuzz lint docs bench bench-codecs bench-faults bench-many-models bench-peer-faults bench-replacement bench-sam2 bench-starts bench-transform compat clean bytecode
 
 serve: $(VENV)/.serve  ## Serve the segment example, or MODEL=folder
 	$(BIN)/stoker serve $(MODEL)
@@ -85,6 +85,11 @@ bench-peer-faults: bytecode $(VENV)-peers/.installed  ## The same faults, beside
 bench-replacement: $(CUDA_VENV)/.installed  ## Replacing a worker, on a simulated GPU whose context takes 2 s
 	$(CUDA_VENV)/bin/python -m tests.gpu.simulated --context-ms 2000 -- \
 		$(CUDA_VENV)/bin/python -m benchmarks.replacement --rounds 3 $(ARGS)
+
+bench-starts: $(CUDA_VENV)/.installed  ## The gist of bench-replacement, and a stored compile cache
+	$(CUDA_VENV)/bin/python -m compileall -q container handler infra
+	$(MAKE) bench-replacement ARGS="--quick --rounds 2 --models forward meta peft sam2"
+	$(CUDA_VENV)/bin/python -m benchmarks.compile_cache
 
 bench-codecs: $(VENV)/.dev  ## The codecs' time and memory, at the usual size and ten times that
 	$(BIN)/python -m benchmarks.codecs $(ARGS)

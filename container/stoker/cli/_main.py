@@ -8,7 +8,7 @@ import stoker
 
 _NAMES = (
     "init", "serve", "invoke", "status", "check", "tune", "transform",
-    "build", "deploy", "logs", "delete",
+    "compile", "build", "deploy", "logs", "delete",
 )  # fmt: skip
 _MODULES = {name: f"stoker.cli._{name}" for name in _NAMES} | {"delete": "stoker.cli._deploy"}
 

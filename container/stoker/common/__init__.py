@@ -1,5 +1,6 @@
 """What every process needs to agree on: settings, errors, log events and /status. No I/O."""
 
+from stoker.common._compile_cache import COMPILE_CACHE_FOLDER, COMPILE_CACHE_STAMP_VARIABLE
 from stoker.common._doubts import warnings_about
 from stoker.common._errors import STATUS_BY_CODE, Failure, NoRoom, StartError, encodable
 from stoker.common._hosts import (
