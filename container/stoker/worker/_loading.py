@@ -9,6 +9,7 @@ import torch
 
 from stoker.common import to_mb
 from stoker.ipc import PreforkStage, wire
+from stoker.worker._compile_cache import load_compile_cache
 from stoker.worker._failures import causes_of, describe, format_traceback, is_about_mixed_devices
 from stoker.worker._out_of_memory import (
     Shortage,
@@ -30,6 +31,7 @@ class Loader:
         # Or transformers fetches native code from the Hub for any model that it puts on a GPU,
         # and fails where the Hub is out of reach.
         os.environ.setdefault("USE_HUB_KERNELS", "0")
+        load_compile_cache(order.model_dir)
         self.order = order
         self.context = Context(order.model_dir, device=order.device)
         self.context.model_name = order.model_name or self.context.model_name
