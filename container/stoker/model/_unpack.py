@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from stoker.common import MB, NoRoom, StartError, to_mb
+from stoker.system import room_bytes
 from stoker_handler._layout import find_script, is_clutter, read_manifest
 
 if sys.version_info < (3, 11, 4) and not TYPE_CHECKING:  # As on Debian 12: it has no data filter.
@@ -82,7 +83,7 @@ def place_in(folder: Path, name: str) -> Path:
 
 
 def require_disk_space(folder: Path, size_bytes: int, what: str) -> None:
-    if size_bytes > (free_bytes := shutil.disk_usage(folder).free):
+    if size_bytes > (free_bytes := room_bytes(folder)):
         raise NoRoom(
             f"{what} needs {to_mb(size_bytes)} MB, but {folder} has {to_mb(free_bytes)} MB free. "
             "Set TMPDIR to a larger disk."

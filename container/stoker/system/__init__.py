@@ -2,6 +2,7 @@
 
 from stoker.system import _oom_rank as oom_rank
 from stoker.system._cgroup import Cgroup
+from stoker.system._disk import is_in_memory, room_bytes
 from stoker.system._driver import count_device_files, driver_cuda_version, is_cuda_initialised
 from stoker.system._files import Journal, written_files
 from stoker.system._process_tree import (

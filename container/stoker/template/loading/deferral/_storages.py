@@ -1,17 +1,17 @@
 """The host memory that stands in for the GPU's until a worker uploads it."""
 
-import fcntl
 import os
 import shutil
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from stoker.common import MB
-from stoker.system import Cgroup
+from stoker.system import Cgroup, is_in_memory
 from stoker.template.loading.deferral._attempt import Attempt
 from stoker.worker import find_unfrozen
 
@@ -40,6 +40,7 @@ class Storages:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._folder = tempfile.gettempdir()
+        self._is_in_memory = is_in_memory(Path(self._folder))
         self._blocks: dict[int, Block] = {}
         self.peak_bytes = 0  # As of each large block, since adding them up takes time.
 
@@ -134,7 +135,7 @@ class Storages:
         try:
             with tempfile.NamedTemporaryFile(dir=self._folder) as file:
                 room_bytes = shutil.disk_usage(self._folder).free - _SPARE_DISK_BYTES
-                if _is_in_memory(file.fileno()):  # Then take no more than half of it.
+                if self._is_in_memory:  # Then take no more than half of it.
                     room_bytes = min(room_bytes, (Cgroup().free_bytes() - self.size_bytes) // 2)
                 if size_bytes > room_bytes:
                     self._attempt.give_up(what, remedy)
@@ -156,11 +157,3 @@ def _in_memory(size_bytes: int) -> torch.UntypedStorage:
 def key_of(tensor: torch.Tensor) -> int:
     with torch._C.DisableTorchFunction():
         return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else 0
-
-
-def _is_in_memory(fd: int) -> bool:
-    try:
-        fcntl.fcntl(fd, fcntl.F_GET_SEALS)  # Only tmpfs knows of seals.
-    except OSError:
-        return False
-    return True
