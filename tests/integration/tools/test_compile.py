@@ -14,9 +14,10 @@ from tests.local_handler import write_files
 COMPILES = """
     import sys, torch
     builds = []
-    sys.addaudithook(
-        lambda event, args: event == "subprocess.Popen" and "-shared" in args[1] and builds.append(1)
-    )
+    @sys.addaudithook
+    def count(event, args):
+        if event == "subprocess.Popen" and "-shared" in args[1]:
+            builds.append(args[1])
     def model_fn(model_dir):
         return torch.compile(lambda row: (row * 2 + 1).relu())
     def transform_fn(model, body, content_type, accept):
