@@ -12,7 +12,6 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 SHORT_SOAK := --seconds 60 --least-requests 500 --least-faults 20
 CUDA_TESTS := $(sort $(wildcard tests/gpu/test_*.py) $(shell grep -rlE 'mark.cuda|either_device' --include='test_*.py' tests))
 FLOOR_TESTS := tests/unit tests/integration/front/test_open_inference.py tests/integration/handler/test_migration.py
-GPU_PATH := $(CURDIR)/container:$(CURDIR)/handler:$(CURDIR)/infra:$(CURDIR)/build/gpu-packages$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 .PHONY: serve serve-sam2 test test-unit test-floors test-cuda test-gpu gpu-wheels test-image soak soak-short fuzz lint docs bench bench-codecs bench-faults bench-many-models bench-peer-faults bench-replacement bench-sam2 bench-starts bench-transform compat clean bytecode
 
@@ -38,10 +37,7 @@ test-cuda: $(CUDA_VENV)/.installed  ## The GPU tests and a minute of the soak, o
 	$(CUDA_VENV)/bin/python -m tests.soak --simulated-gpu $(SHORT_SOAK)
 
 test-gpu:  ## The tests and timings on a real GPU, with PYTHON's own torch and no network
-	@test -d $(WHEELS) || { echo "There is no $(WHEELS). Run 'make gpu-wheels' first."; exit 1; }
-	rm -rf build/gpu-packages
-	$(PYTHON) -m pip install --quiet --no-index --no-deps --target build/gpu-packages $(WHEELS)/*.whl
-	PYTHONPATH=$(GPU_PATH) $(PYTHON) -m tests.gpu $(REPORT) $(ARGS)
+	$(PYTHON) -m tests.gpu $(REPORT) --wheels $(WHEELS) $(ARGS)
 
 gpu-wheels:  ## What test-gpu needs. PYTHON must be the version that the GPU's machine has
 	$(PYTHON) -m pip wheel --quiet --wheel-dir $(WHEELS) --constraint constraints.txt --requirement tests/gpu/requirements.txt

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from tests.gpu.__main__ import run_part
 from tests.gpu.simulated import SimulatedGpus, build_driver
 from tests.harness import PATIENCE_S, ROOT, clean_environ
 
@@ -29,5 +30,12 @@ def test_the_tests_for_a_real_gpu_fail_without_one(tmp_path):
     command = [sys.executable, "-m", "tests.gpu", tmp_path / "report.md"]
     options = {"cwd": ROOT, "env": clean_environ(CUDA_VISIBLE_DEVICES=""), "timeout": PATIENCE_S}
     result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
-    assert (result.returncode, (tmp_path / "report.md").exists()) == (1, False)
-    assert "no GPU that torch can use" in result.stderr
+    assert (result.returncode, "no GPU that torch can use" in result.stderr) == (1, True)
+    assert "The card: FAILED" in (tmp_path / "report.md").read_text()
+
+
+def test_a_part_of_them_that_hangs_leaves_what_it_had_said_in_the_report(tmp_path):
+    hangs = "import signal, time; signal.signal(2, signal.SIG_IGN); print('so far'); time.sleep(99)"
+    with (tmp_path / "report.md").open("w") as report:
+        assert not run_part(report, clean_environ(), "Stuck", 2, ["-c", hangs])
+    assert "so far\n\n```\n\nStuck: RAN OUT OF TIME" in (tmp_path / "report.md").read_text()
