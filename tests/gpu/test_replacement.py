@@ -29,6 +29,7 @@ SCRIPT = """
         return model(data).tolist()
 """
 FORWARD_PASS = "model(torch.ones(1).cuda())"
+READS_A_RESULT = f"{FORWARD_PASS}.item()"
 # A private call, which native code answers from where the tensor really is.
 IS_ON_HOST = "('CPU' in str(torch._C._dispatch_keys(model.weight)))"
 UNSEEN = f"model.to('cpu' if {IS_ON_HOST} else 'cuda')"
@@ -55,7 +56,7 @@ def run(*arguments, environ=None):
 
 
 def test_a_standby_takes_over_with_no_second_load(serve, one_gpu, tmp_path):
-    server = serve(write_script(tmp_path), environ=one_gpu)
+    server = serve(write_script(tmp_path, FORWARD_PASS), environ=one_gpu)
     for _ in range(2):
         standby, (worker,) = standby_of(server), server.wait_ready().workers()
         os.kill(worker["pid"], signal.SIGKILL)
@@ -68,6 +69,16 @@ def test_a_standby_takes_over_with_no_second_load(serve, one_gpu, tmp_path):
     os.kill(standby_of(server)["pid"], signal.SIGKILL)
     assert server.event("standby_dropped")["level"] == "warning"
     assert (server.ping(), server.post("[2]", JSON).json) == (200, [6])
+
+
+def test_a_standby_leaves_cublas_for_the_handler_to_set_up(serve, one_gpu, tmp_path):
+    then = "os.environ['CUBLAS_WORKSPACE_CONFIG'] = ':4096:12'"  # 48 MB.
+    server = serve(write_script(tmp_path, then), environ=one_gpu, preload="weights")
+    standby = standby_of(server)
+    os.kill(server.workers()[0]["pid"], signal.SIGKILL)
+    server.event("worker_ready", worker=standby["id"])
+    assert server.post("[[2]]", JSON).json == [[6]]
+    assert server.wait_ready().workers()[0]["memory"]["cuda_live_mb"] >= 48
 
 
 def test_a_recycle_after_every_large_request_fails_no_call(serve, one_gpu):
@@ -90,15 +101,23 @@ def test_the_standby_is_given_up_for_a_request_that_needs_its_memory(serve, one_
 
 @pytest.mark.parametrize(("on_import", "stage"), [("", "imports"), ("torch.cuda.init()", "torch")])
 def test_a_fallback_names_its_line_and_costs_one_load(serve, one_gpu, tmp_path, on_import, stage):
-    server = serve(write_script(tmp_path, FORWARD_PASS, on_import), environ=one_gpu)
+    server = serve(write_script(tmp_path, READS_A_RESULT, on_import), environ=one_gpu)
     (event,) = server.events("preloaded")
     assert (event["stage"], event["cause"]) == (stage, "gpu")
-    assert event["reason"].startswith("code/inference.py:11 computes on the GPU (linear)")
+    assert event["reason"].startswith("code/inference.py:11 reads a value that the GPU computes")
     assert "warmup/" in event["reason"]
     assert "code/inference.py:11" in run("status", "--url", server.url).stdout
     assert server.post("[2]", JSON).json == [6]
     assert loads_in(tmp_path)[1:] == [server.workers()[0]["pid"]]
     assert not server.events("start_failed")
+
+
+def test_a_replay_that_goes_otherwise_ends_deferring(serve, one_gpu, tmp_path):
+    then = "with torch.autocast('cuda'): model.table = model.weight.half().exp()"
+    server = serve(write_script(tmp_path, then), environ=one_gpu, wait=False)
+    server.event("worker_ready")
+    assert "code/inference.py:11 went otherwise" in server.events("preloaded")[1]["reason"]
+    assert server.wait_ready().post("[2]", JSON).json == [6]
 
 
 @pytest.mark.cuda
@@ -113,9 +132,9 @@ class TestOnTheSimulatedGpu:
         assert server.invoke("use_gpu", size_mb=size_mb).json["pid"] == pid
 
     def test_a_load_that_will_not_stop_is_ended(self, serve, simulated_gpus, tmp_path):
-        stubborn = f"exec('while 1:\\n try: {FORWARD_PASS}; break\\n except BaseException: pass')"
+        stubborn = f"exec('while 1:\\n try: {READS_A_RESULT}; break\\n except BaseException: pass')"
         server = serve(write_script(tmp_path, stubborn), environ=simulated_gpus().environ)
-        assert "computes on the GPU" in server.event("preloaded")["reason"]
+        assert "reads a value" in server.event("preloaded")["reason"]
         assert server.post("[2]", JSON).json == [6]
 
     @pytest.mark.parametrize("has_sample", [False, True])

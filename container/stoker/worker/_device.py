@@ -20,6 +20,7 @@ class Device:
 
     def __init__(self, name: str) -> None:
         self.name, self._indices = name, range(0)
+        self._refusals = 0
         try:
             if name == "cuda":
                 torch.cuda.init()  # type: ignore[no-untyped-call]
@@ -40,10 +41,13 @@ class Device:
                 raise RuntimeError(f"{cell.device} computed 2 * 3 wrongly")
 
     def load_libraries(self) -> None:
-        """cuBLAS and cuDNN are loaded on first use, which a standby can get out of the way."""
-        for index in self._indices:
+        """cuDNN is loaded on first use, which a standby can get out of the way.
+
+        Not so cuBLAS, whose first use fixes CUBLAS_WORKSPACE_CONFIG before the handler can set it.
+        """
+        for index in self._indices if torch.backends.cudnn.enabled else ():
             image = torch.ones(1, 4, 8, 8, device=f"cuda:{index}")
-            torch.conv2d(image @ image, image)
+            torch.conv2d(image, image)
         self.probe()
 
     def remember_streams(self) -> None:
@@ -64,14 +68,19 @@ class Device:
 
     def take_memory(self) -> tuple[int, int, int, int]:
         """Live bytes and their peak since the last call, then the same of reserved bytes."""
-        live = peak = reserved = reserved_peak = 0
+        live = peak = reserved = reserved_peak = self._refusals = 0
         for index, stats in enumerate(self._stats()):
             live += stats["allocated_bytes"]["all"]["current"]
             peak += stats["allocated_bytes"]["all"]["peak"]
             reserved += stats["reserved_bytes"]["all"]["current"]
             reserved_peak += stats["reserved_bytes"]["all"]["peak"]
+            self._refusals += stats["num_ooms"]
             torch.cuda.reset_peak_memory_stats(index)
         return live, peak, reserved, reserved_peak
+
+    def has_run_out(self) -> bool:
+        """Whether the allocator has refused anything since memory was last taken."""
+        return bool(sum(each["num_ooms"] for each in self._stats()) > self._refusals)
 
     def free_and_total_bytes(self) -> tuple[int, int]:
         pairs = [torch.cuda.mem_get_info(index) for index in self._indices]

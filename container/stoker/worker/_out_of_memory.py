@@ -2,6 +2,7 @@
 
 import errno
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from stoker.common import MB
@@ -12,10 +13,14 @@ _MESSAGES = re.compile(
     r"|CU(BLAS|DNN|FFT|SOLVER|SPARSE|RAND)_\w*ALLOC(ATION)?_FAILED"
     r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
     r"|DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc"
+    # Under MIG, torch may be refused the list of processes with which it words its error.
+    r"|NVML_SUCCESS == .*INTERNAL ASSERT FAILED at .*CUDACachingAllocator"
     r"|Failed to allocate memory"  # ONNX Runtime
     r"|ResourceExhaustedError"  # Paddle
     r"|\(-4:Insufficient memory\)"  # OpenCV
 )
+# cuDNN's search swallows each plan's error. An unsupported type or GPU gives these words too.
+_NO_PLAN = re.compile(r"[Uu]nable to find (an engine|a valid cuDNN algorithm)")
 _HOST_MESSAGES = re.compile(r"^(_Array)?MemoryError|^OSError|DefaultCPUAllocator|bad_alloc|OpenCV")
 _SIZE = r"(\d+\.?\d*) (bytes|[KMGTPE]iB)"
 _WANTED = re.compile(rf"(?:[Tt]ried|Unable) to allocate {_SIZE}")
@@ -66,10 +71,15 @@ TOO_LARGE = Diagnosis(
 )
 
 
-def find_out_of_memory(error: BaseException | None) -> BaseException | None:
-    """The out-of-memory error that `error` is, or was raised in place of."""
+def find_out_of_memory(
+    error: BaseException | None, has_run_out: Callable[[], bool] = bool
+) -> BaseException | None:
+    """The out-of-memory error that `error` is, or was raised in place of.
+
+    `has_run_out` tells whether the GPU's allocator has refused anything during this job.
+    """
     for _ in range(16):  # A chain can be made to loop.
-        if error is None or _is_out_of_memory(error):
+        if error is None or _is_out_of_memory(error, has_run_out):
             return error
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     return None
@@ -105,7 +115,7 @@ def _size_in(message: str, pattern: re.Pattern[str]) -> int:
     return int(float(match[1]) * 1024 ** _UNITS.index(match[2])) if match else 0
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
+def _is_out_of_memory(error: BaseException, has_run_out: Callable[[], bool]) -> bool:
     name = type(error).__name__
     if isinstance(error, MemoryError) or name == "OutOfMemoryError":
         return True
@@ -117,6 +127,6 @@ def _is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, ValueError | LookupError):
         return False
     try:
-        return bool(_MESSAGES.search(str(error)))
+        return bool(_MESSAGES.search(str(error)) or (_NO_PLAN.search(str(error)) and has_run_out()))
     except Exception:
         return False

@@ -120,6 +120,9 @@ def accelerator_error(code):
     return error
 
 
+ASSERT = '{} INTERNAL ASSERT FAILED at "/pytorch/c10/cuda/{}.cpp":1154, please report a bug'
+
+
 def raised_from(cause):
     error = ValueError("could not predict")
     error.__cause__ = cause
@@ -137,6 +140,8 @@ def raised_from(cause):
         (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"), True),
         (RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"), True),
         (Exception("BFCArena: Failed to allocate memory for requested buffer of size 9"), True),
+        (RuntimeError(ASSERT.format("NVML_SUCCESS == r", "CUDACachingAllocator")), True),
+        (RuntimeError(ASSERT.format("NVML_SUCCESS == r", "PeerToPeerAccess")), False),
         (raised_from(MemoryError()), True),
         (accelerator_error(710), False),
         (RuntimeError("CUDA error: an illegal memory access was encountered"), False),
