@@ -58,6 +58,18 @@ def test_each_worker_has_its_own_gpu_through_kills_and_losses(serve, simulated_g
     assert "Every GPU is lost" in server.event("start_failed")["message"]
 
 
+def test_each_mig_slice_is_a_gpu_but_shares_its_cards_fate(serve, simulated_gpus):
+    gpus, slices = simulated_gpus(count=2, mig=""), ["MIG-0-simulated", "MIG-1-simulated"]
+    server = serve("gpu_puppet", environ=gpus.environ, standby="off")
+    assert [worker["gpus"] for worker in server.workers()] == [[each] for each in slices]
+    assert [gpu["total_mb"] for gpu in server.status()["gpus"]] == [8000, 8000]
+    reply = server.invoke("use_gpu", size_mb=9000)
+    assert (reply.status, "NVML_SUCCESS" in reply.error["message"]) == (507, True)
+    gpus.set("xid-0", 79)
+    server.wait_state("dead")
+    assert all(server.event("gpu_lost", gpu=each) for each in slices)
+
+
 def test_the_users_own_choices_are_honoured(serve, simulated_gpus):
     chosen = {"CUDA_VISIBLE_DEVICES": "3,GPU-1", "PYTORCH_ALLOC_CONF": "max_split_size_mb:64"}
     server = serve(

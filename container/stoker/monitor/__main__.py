@@ -2,7 +2,9 @@
 
 import ctypes
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import pynvml
@@ -19,27 +21,38 @@ def main() -> None:
         try:
             pynvml.nvmlInit()
             driver = pynvml.nvmlSystemGetDriverVersion()
-            cards = [_Card(index) for index in range(pynvml.nvmlDeviceGetCount())]
+            indices = range(pynvml.nvmlDeviceGetCount())
+            cards = [_Gpu(index, pynvml.nvmlDeviceGetHandleByIndex) for index in indices]
         except pynvml.NVMLError as error:
             channel.send(wire.GpuReport([], error=str(error)))
             return
+        gpus = [gpu for card in cards for gpu in card.slices() or [card]]
         events = _subscribe_to_xids(cards)
         while True:
-            channel.send(wire.GpuReport([card.read() for card in cards], driver))
-            _relay_xids(events, cards, channel, until=time.monotonic() + _POLL_INTERVAL_S)
+            channel.send(wire.GpuReport([gpu.read() for gpu in gpus], driver))
+            _relay_xids(events, gpus, channel, until=time.monotonic() + _POLL_INTERVAL_S)
 
 
-class _Card:
-    def __init__(self, index: int) -> None:
+class _Gpu:
+    """A card, or one of its MIG slices."""
+
+    def __init__(self, index: int, get_handle: Callable[[int], Any], card: Any = None) -> None:
         self.handle: Any = None
         self.uuid, self._name = str(index), "unknown"
         self._lost: str | None = None
         try:
-            self.handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            self.handle = get_handle(index)
             self.uuid = pynvml.nvmlDeviceGetUUID(self.handle)
             self._name = pynvml.nvmlDeviceGetName(self.handle)
         except pynvml.NVMLError as error:
             self._note(error)
+        self.card = card or self.handle  # Xids come only through it.
+
+    def slices(self) -> list["_Gpu"]:
+        """A worker can use only one, and only they tell of their memory."""
+        get_slice = partial(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, self.handle)
+        places = range(self._ask(pynvml.nvmlDeviceGetMaxMigDeviceCount) or 0)
+        return [each for place in places if (each := _Gpu(place, get_slice, self.handle)).handle]
 
     def read(self) -> wire.Gpu:
         memory = self._ask(pynvml.nvmlDeviceGetMemoryInfo)
@@ -66,7 +79,7 @@ class _Card:
             self._lost = f"NVML: {error}"
 
 
-def _subscribe_to_xids(cards: list[_Card]) -> Any:
+def _subscribe_to_xids(cards: list[_Gpu]) -> Any:
     try:
         events = pynvml.nvmlEventSetCreate()
     except pynvml.NVMLError:
@@ -79,14 +92,14 @@ def _subscribe_to_xids(cards: list[_Card]) -> Any:
     return events
 
 
-def _relay_xids(events: Any, cards: list[_Card], channel: Channel, until: float) -> None:
+def _relay_xids(events: Any, gpus: list[_Gpu], channel: Channel, until: float) -> None:
     with suppress(pynvml.NVMLError):  # A timeout is raised as an error too.
         while events is not None and (left_s := until - time.monotonic()) > 0:
             event = pynvml.nvmlEventSetWait_v2(events, int(left_s * 1000))
             # By its handle, since a GPU that has fallen off the bus cannot be asked for its UUID.
-            for card in cards:
-                if _address(card.handle) == _address(event.device):
-                    channel.send(wire.Xid(card.uuid, event.eventData))
+            for gpu in gpus:
+                if _address(gpu.card) == _address(event.device):
+                    channel.send(wire.Xid(gpu.uuid, event.eventData))
     time.sleep(max(0.0, until - time.monotonic()))
 
 

@@ -6,6 +6,7 @@ kernels. They take their orders from a folder, in which `SimulatedGpus.set` writ
     count, total_mb      how many GPUs there are, and the memory of each
     cuda_version         the newest CUDA that the driver runs, such as 12060
     context_ms           how long a context takes to make
+    mig                  the GPUs are slices of one card
     no_virtual_memory    the driver lacks the calls that expandable segments need
     foreign_mb-GPU       memory that another program holds
     lost-GPU             the GPU is gone

@@ -39,7 +39,7 @@ static void find_visible_gpus(void) {
     const char *entry = getenv("CUDA_VISIBLE_DEVICES");
     if (!entry)
         for (; device_count < count; device_count++) gpus[device_count] = device_count;
-    while (entry && (sscanf(entry, "GPU-%d", &gpu) == 1 || sscanf(entry, "%d", &gpu) == 1)) {
+    while (entry && (sscanf(entry, "%*3[A-Z]-%d", &gpu) == 1 || sscanf(entry, "%d", &gpu) == 1)) {
         if (gpu < 0 || gpu >= count || state_has("lost-%d", gpu)) break;
         gpus[device_count++] = gpu;
         if ((entry = strchr(entry, ','))) entry++;

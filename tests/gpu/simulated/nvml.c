@@ -5,7 +5,9 @@
 
 #include "gpus.h"
 
-enum { NVML_NOT_SUPPORTED = 3, NVML_TIMEOUT = 10, NVML_GPU_IS_LOST = 15 };
+enum { NVML_NOT_SUPPORTED = 3, NVML_NO_PERMISSION, NVML_NOT_FOUND = 6 };
+enum { NVML_TIMEOUT = 10, NVML_GPU_IS_LOST = 15 };
+enum { SLICED_CARD = MAX_GPUS, MOST_SLICES = 7 };
 
 struct memory {
     size_t total, free, used;
@@ -40,13 +42,23 @@ int nvmlSystemGetDriverVersion(char *version, unsigned size) {
 }
 
 int nvmlDeviceGetCount_v2(unsigned *count) {
-    *count = state_number("count");
+    *count = state_has("mig") ? 1 : state_number("count");
     return 0;
 }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle) {
-    *handle = index + 1;
+    *handle = state_has("mig") ? SLICED_CARD : index + 1;
     return 0;
+}
+
+int nvmlDeviceGetMaxMigDeviceCount(long handle, unsigned *count) {
+    *count = handle == SLICED_CARD ? MOST_SLICES : 0;
+    return 0;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(long card, unsigned index, long *handle) {
+    *handle = index + 1;
+    return index < state_number("count") ? 0 : NVML_NOT_FOUND;
 }
 
 int nvmlDeviceGetName(long handle, char *name, unsigned size) {
@@ -55,11 +67,13 @@ int nvmlDeviceGetName(long handle, char *name, unsigned size) {
 }
 
 int nvmlDeviceGetUUID(long handle, char *uuid, unsigned size) {
-    snprintf(uuid, size, "GPU-%ld-simulated", handle - 1);
+    bool is_slice = state_has("mig") && handle != SLICED_CARD;
+    snprintf(uuid, size, "%s-%ld-simulated", is_slice ? "MIG" : "GPU", handle - 1);
     return has_fallen_off_the_bus[handle - 1] ? NVML_GPU_IS_LOST : 0;
 }
 
 int nvmlDeviceGetMemoryInfo(long handle, struct memory *memory) {
+    if (handle == SLICED_CARD) return NVML_NO_PERMISSION;
     memory->total = total_bytes();
     memory->used = used_bytes(handle - 1);
     memory->free = memory->total - memory->used;
@@ -83,7 +97,7 @@ int nvmlEventSetWait_v2(long set, struct event *event, unsigned timeout_ms) {
         for (int gpu = state_number("count"); gpu--;)
             if ((event->data = state_take_number("xid-%d", gpu))) {
                 has_fallen_off_the_bus[gpu] |= event->data == 79;
-                event->handle = gpu + 1;
+                event->handle = state_has("mig") ? SLICED_CARD : gpu + 1;
                 return 0;
             }
     return NVML_TIMEOUT;
@@ -97,7 +111,7 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char *id, long *handle) {
 
 int nvmlDeviceGetComputeRunningProcesses(long handle, unsigned *count, void *processes) {
     *count = 0;
-    return 0;
+    return handle == SLICED_CARD ? NVML_NO_PERMISSION : 0;
 }
 
 int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NVML_NOT_SUPPORTED; }
