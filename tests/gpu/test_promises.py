@@ -46,6 +46,11 @@ def test_a_large_request_is_cleaned_up_after_and_its_worker_kept(server):
     assert server.worker_pid() == pid
 
 
+def test_cudnn_is_out_of_memory_only_if_the_allocator_was(server):
+    replies = [server.invoke("find_no_engine", size_mb=size_mb) for size_mb in (2**20, 1)]
+    assert [reply.status for reply in replies] == [507, 500]
+
+
 def test_a_matmul_and_a_convolution_agree_with_the_cpu(server):
     errors = server.invoke("compute").json
     assert errors == dict.fromkeys(("matmul", "conv2d"), pytest.approx(0, abs=5e-3))  # TF32.

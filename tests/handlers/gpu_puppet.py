@@ -1,5 +1,6 @@
 """A puppet for the GPU, real or simulated. Marker files in its folder change how it loads."""
 
+import contextlib
 import ctypes
 import fcntl
 import json
@@ -75,6 +76,14 @@ def compute(context):
         expected, result = operation(*inputs), operation(*(each.cuda() for each in inputs))
         errors[operation.__name__] = float((result.cpu() - expected).abs().max() / expected.max())
     return errors
+
+
+@action
+def find_no_engine(context, size_mb):
+    """As cuDNN does, whether its plans lack memory or it has none for the type."""
+    with contextlib.suppress(torch.OutOfMemoryError):
+        torch.empty(size_mb * MB, dtype=torch.uint8, device="cuda")
+    raise RuntimeError("FIND was unable to find an engine to execute this computation")
 
 
 @action

@@ -128,20 +128,23 @@ class BatchRunner:
                     self._fail(request, error)
             if failed:
                 self.replies.note_split(len(batch), describe(error))
-            return failed, bool(failed and find_out_of_memory(error))
+            return failed, bool(failed and self._out_of_memory_in(error))
         failed = []
         for request, result in zip(batch, results, strict=True):
             if isinstance(result, bytes):
                 self._finish(request, result)
             elif not isinstance(result, Exception):
                 self._streams.append(Stream(request, result, interrupter))
-            elif find_out_of_memory(result) and self._may_retry(request, batch):
+            elif self._out_of_memory_in(result) and self._may_retry(request, batch):
                 if not failed:
                     self.replies.note_split(len(batch), describe(result))
                 failed.append(request)
             else:
                 self._fail(request, result, function_that_raised(result))
         return failed, bool(failed)
+
+    def _out_of_memory_in(self, error: BaseException) -> BaseException | None:
+        return find_out_of_memory(error, self.device.has_run_out)
 
     def _may_retry(self, request: HandlerRequest, batch: Sequence[HandlerRequest]) -> bool:
         return len(batch) > 1 and not (request.is_streaming or self._is_device_broken())
@@ -193,7 +196,7 @@ class BatchRunner:
             self._outcome.fault = Fault(wire.MIXED_DEVICES, describe(error), details["traceback"])
         if self._is_device_broken():
             status, code, message = 500, "gpu_error", f"The GPU failed: {describe(error)}"
-        elif cause := find_out_of_memory(error):
+        elif cause := self._out_of_memory_in(error):
             status, code, message = 507, "out_of_memory", describe(cause)
             details |= self._explain_out_of_memory(message)
         elif isinstance(error, RequestError):
