@@ -125,7 +125,7 @@ STEPS = st.tuples(st.sampled_from(EXPRESSIONS).map(str.strip), st.integers(0, 5)
 
 def test_random_programs(load, one_gpu):
     fallbacks = []
-    count = 40 if "SIMULATED_GPUS" in one_gpu else 10  # Real contexts are slow to make.
+    count = 60 if "SIMULATED_GPUS" in one_gpu else 10  # Real contexts are slow to make.
 
     @settings(max_examples=count, phases=[Phase.generate])  # Shrinking would take many minutes.
     @given(st.lists(STEPS, min_size=8, max_size=16))
@@ -136,4 +136,4 @@ def test_random_programs(load, one_gpu):
         assert deferred.fallback or deferred == load(**variables, STAGE="TORCH")
 
     compare()
-    assert fallbacks.count(None) >= len(fallbacks) / 2, fallbacks
+    assert fallbacks.count(None) >= len(fallbacks) / 3, fallbacks

@@ -169,6 +169,11 @@ def scripted_after_the_move():
 
 
 @way
+def attention_scripted():
+    return torch.jit.script(nn.TransformerEncoderLayer(8, 2).eval()).cuda()
+
+
+@way
 def factories():
     like = torch.ones(2, 3, 4, 5, device="cuda").to(memory_format=torch.channels_last)
     return loaded().cuda(), [
@@ -358,7 +363,9 @@ def written_through_a_view():
 def deep_copy():
     table = torch.arange(6.0).cuda()
     sines = table.sin()
-    copies = copy.deepcopy([table, table[2:], sines, sines[::2]])
+    loop = {}
+    loop[0] = loop
+    copies = copy.deepcopy([loop, table, table[2:], sines, sines[::2]])
     table.zero_(), sines.zero_()
     return copy.deepcopy(loaded().cuda()), copies
 
@@ -616,6 +623,18 @@ def reads_statistics_that_batch_norm_changed():
 @way(falls_back="a value from it")
 def shaped_by_what_it_computed():
     return loaded().cuda(), torch.ones(3).cuda().sin().nonzero()
+
+
+@way(falls_back="asarray")
+def moved_back_by_asarray():
+    return loaded().cuda(), torch.asarray(torch.ones(2).cuda(), device="cpu")
+
+
+@way(falls_back="zeros")
+def catches_what_only_the_host_would_raise():
+    with contextlib.suppress(RuntimeError):
+        torch.zeros(2**48, device="cuda")
+    return loaded().cuda()
 
 
 @way(falls_back="backward")

@@ -43,18 +43,18 @@ def put_in_a_graph(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def leaves(value: Any) -> list[Any]:
-    """What is in a call's arguments or its result, however they are nested."""
-    if type(value) is dict:
-        value = tuple(value.values())
-    if isinstance(value, list | tuple):
-        return [leaf for each in value for leaf in leaves(each)]
-    return [value]
+def leaves(values: Any, named: dict[str, Any] | None = None) -> list[Any]:
+    """What is in a call's arguments or its result, however its lists and tuples are nested."""
+    found = []
+    for each in (values, *(named or {}).values()):
+        is_nested = isinstance(each, list | tuple)
+        found += [leaf for part in each for leaf in leaves(part)] if is_nested else [each]
+    return found
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
+def tensors_in(values: Any, named: dict[str, Any] | None = None) -> list[torch.Tensor]:
     """Each only once."""
-    found = {id(each): each for each in leaves(value) if isinstance(each, torch.Tensor)}
+    found = {id(each): each for each in leaves(values, named) if isinstance(each, torch.Tensor)}
     return list(found.values())
 
 

@@ -10,6 +10,7 @@ from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 import torch
+from torch.jit._builtins import _register_builtin
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from stoker.template.loading.deferral._attempt import PRELOAD, WARM_UP, Attempt
@@ -19,6 +20,7 @@ from stoker.template.loading.deferral._tensor_calls import FunctionMode
 
 # As pybind11 writes a function's signature into its docstring.
 _TAKES_A_TENSOR = re.compile(r"\(.*(torch\.|at::)Tensor.*\) ->")
+_KEPT: list[object] = []
 
 
 class NativeCode:
@@ -92,6 +94,9 @@ class NativeCode:
                 return original(arguments)
 
         self._attempt.replace(torch.overrides, "has_torch_function", has_torch_function)
+        # TorchScript knows it by its identity, which must therefore never be another's.
+        _KEPT.append(torch.overrides.has_torch_function)
+        _register_builtin(_KEPT[-1], "aten::has_torch_function")
 
     def _guard_extensions(self) -> None:
         """A C++ extension can read a tensor's device and memory without calling an operator."""

@@ -83,7 +83,7 @@ class Recording:
         pairs = zip(trial.operands, trial.twins, strict=True)
         followed = set(map(id, trial.twins + trial.new_tensors))
         if (
-            not all(isinstance(each, _CONSTANTS) for each in leaves(arguments))
+            not all(isinstance(each, _CONSTANTS) for each in leaves(*arguments))
             or not all(map(self._storages.holds, trial.written))
             or any(Layout.of(operand)[:4] != Layout.of(twin)[:4] for operand, twin in pairs)
             or any(id(each) not in followed for each in tensors_in(trial.result))

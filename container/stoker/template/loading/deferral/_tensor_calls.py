@@ -156,63 +156,67 @@ class TensorCalls:
         return result
 
     def _compute(self, name: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        """On the host, where that gives the same bits and saves the worker some work."""
         self._check_devices(name, args, kwargs)
-        trial = self._try(name, function, args, kwargs)
-        storages, new, written = self._storages, trial.new_tensors, trial.written
-        blocks = [storages.block_of(each) for each in self._held_in(args, kwargs)]
-        device = kwargs.get("device")
-        is_download = (device is not None and not self.is_gpu(device)) or not all(
-            map(storages.holds, written)
-        )
-        with torch._C._DisableTorchDispatch():
-            if is_download:
-                self._check_known(name, args, kwargs, is_exact=trial.is_exact)
-                return function(*args, **kwargs)
-            if not (trial.operators or new):  # It makes views.
-                return function(*args, **kwargs)
-            if trial.only_allocates and new and new[0] is trial.result:
-                return Layout.of(new[0]).tensor(
-                    storages.allocate(new[0].untyped_storage().nbytes())
-                )
-            most_bytes = max(SMALL_BYTES, sum(each.nbytes for each in trial.operands))
-            if not (
-                trial.is_exact
-                and all(block.is_known for block in blocks)
-                and all(storages.block_of(each).on_host is None for each in written)
-                and all(each is trial.result for each in new)
-                and not (trial.operators and new and new[0].nbytes > most_bytes)
-                and kwargs.get("out") is None
-            ):
-                return self._recording.add(name, function, args, kwargs, trial)
-            result = function(*args, **kwargs if device is None else kwargs | {"device": "cpu"})
-            if new:
-                result.data = self._copy_to_gpu(result.detach(), result.dtype)
-            return result
-
-    def _try(self, name: str, function: Function, args: Args, kwargs: Kwargs) -> Trial:
+        if name in ("backward", "grad"):  # Even on meta, autograd would start CUDA and threads.
+            self._refuse(name)
         is_ours = isinstance(_get_current_dispatch_mode(), OperatorMode)
         if not is_ours or torch.jit.is_tracing() or is_called_by_the_compiler():  # type: ignore[no-untyped-call]
             self._attempt.give_up("compiles or traces a call on the GPU", WARM_UP)
-        operands = tensors_in((args, kwargs))
-        for each in operands:
-            self._check_plain(each)
-        inputs = tensors_in((args[1:] if name in _COPIES_INTO else args, kwargs))
-        scalars = {id(each) for each in inputs if not (each.dim() or self._storages.holds(each))}
         try:
-            trial = Trial(function, args, kwargs, scalars)
-        except Exception:
+            trial = self._try(name, function, args, kwargs)
+            with torch._C._DisableTorchDispatch():
+                return self._carry_out(name, function, args, kwargs, trial)
+        except Exception:  # A GPU might not have raised it, so the load must not get to catch it.
             self._refuse(name)
-        results = [each for each in leaves(trial.result) if each is not None]
-        if not all(isinstance(each, torch.Tensor) for each in results):
-            self._refuse(name)
-        if not (results or trial.written) or not all(each.is_meta for each in trial.new_tensors):
-            self._refuse(name)
-        for each in trial.new_tensors:
+
+    def _try(self, name: str, function: Function, args: Args, kwargs: Kwargs) -> Trial:
+        for each in tensors_in(args, kwargs):
             self._check_plain(each)
-        if self.is_gpu(kwargs.get("device")) and not trial.new_tensors:  # As asarray may do.
+        inputs = tensors_in(args[1:] if name in _COPIES_INTO else args, kwargs)
+        scalars = {id(each) for each in inputs if not (each.dim() or self._storages.holds(each))}
+        trial = Trial(function, args, kwargs, scalars)
+        results, new = [e for e in leaves(trial.result) if e is not None], trial.new_tensors
+        for each in new:
+            self._check_plain(each)
+        if not (
+            (results or trial.written)
+            and all(isinstance(each, torch.Tensor) for each in results)
+            and all(each.is_meta for each in new)
+            and (new or kwargs.get("device") is None)  # Or it may be a move, which meta hides.
+        ):
             self._refuse(name)
         return trial
+
+    def _carry_out(
+        self, name: str, function: Function, args: Args, kwargs: Kwargs, trial: Trial
+    ) -> Any:
+        storages, new, device = self._storages, trial.new_tensors, kwargs.get("device")
+        is_for_gpu = device is None or self.is_gpu(device)
+        if not (is_for_gpu and all(map(storages.holds, trial.written))):  # It is a download.
+            self._check_known(name, args, kwargs, is_exact=trial.is_exact)
+            return function(*args, **kwargs)
+        if not (trial.operators or new):  # It makes views.
+            return function(*args, **kwargs)
+        if trial.only_allocates and new and new[0] is trial.result:
+            return Layout.of(new[0]).tensor(storages.allocate(new[0].untyped_storage().nbytes()))
+        if kwargs.get("out") is not None or not self._suits_the_host(trial):
+            return self._recording.add(name, function, args, kwargs, trial)
+        result = function(*args, **kwargs if device is None else kwargs | {"device": "cpu"})
+        if new:
+            result.data = self._copy_to_gpu(result.detach(), result.dtype)
+        return result
+
+    def _suits_the_host(self, trial: Trial) -> bool:
+        """Whether it can give the same bits there, and would leave no more to be uploaded."""
+        block_of, new = self._storages.block_of, trial.new_tensors
+        most_bytes = max(SMALL_BYTES, sum(each.nbytes for each in trial.operands))
+        return (
+            trial.is_exact
+            and all(block_of(each).is_known for each in self._held_in(trial.operands, {}))
+            and all(block_of(each).on_host is None for each in trial.written)
+            and all(each is trial.result for each in new)
+            and not (trial.operators and any(each.nbytes > most_bytes for each in new))
+        )
 
     def _copy_to_gpu(
         self, source: torch.Tensor, dtype: Any, memory_format: Any = torch.preserve_format
@@ -234,7 +238,7 @@ class TensorCalls:
     def _check_devices(self, name: str, args: Args, kwargs: Kwargs) -> None:
         """A GPU takes the host's tensors only as numbers, indices, or to copy them."""
         holds = self._storages.holds
-        others = [each for each in tensors_in((args, kwargs)) if not holds(each)]
+        others = [each for each in tensors_in(args, kwargs) if not holds(each)]
         may_mix = name in _COPIES_INTO or (name == "__getitem__" and holds(args[0]))
         if any(each.dim() for each in others) and not may_mix and kwargs.get("device") is None:
             what = f"mixes the host's tensors with the GPU's ({name})"
@@ -245,8 +249,8 @@ class TensorCalls:
         if not (is_exact and all(block.is_known for block in blocks)):
             self._attempt.give_up(f"reads a value that the GPU computes ({name})", WARM_UP)
 
-    def _held_in(self, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
-        found = tensors_in((args, kwargs)) if self._storages else []
+    def _held_in(self, args: Any, kwargs: Kwargs) -> list[torch.Tensor]:
+        found = tensors_in(args, kwargs) if self._storages else []
         return list(filter(self._storages.holds, found))
 
     def _refuse(self, name: str) -> NoReturn:

@@ -62,7 +62,7 @@ class Trial:
 
     def __init__(self, function: Function, args: Args, kwargs: Kwargs, scalars: set[int]) -> None:
         """`scalars` has the id of each operand that is a number on the host, and can stay so."""
-        self.operands = tensors_in((args, kwargs))
+        self.operands = tensors_in(args, kwargs)
         self.operators: set[str] = set()  # All but views.
         self.is_exact = True
         self._written: set[int] = set()
@@ -98,14 +98,15 @@ class Trial:
         if _is_view(operator):
             return result
         self.operators.add(name)
-        has_floats = any(map(_is_float, leaves((args, kwargs))))
+        has_floats = any(map(_is_float, leaves(args, kwargs)))
         gives_floats = any(map(_is_float, leaves(result)))
         if name in _COPIES:  # What becomes of a float that no integer can hold is up to the device.
             is_exact = gives_floats or not has_floats or result.dtype is torch.bool
         else:
             is_listed = name in _EXACT_ON_INTEGERS or torch.Tag.pointwise in operator.tags
             is_exact = is_listed and not (has_floats or gives_floats)
-        self.is_exact &= is_exact and operator.namespace == "aten"
+        is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        self.is_exact &= is_exact and not is_random and operator.namespace == "aten"
         # Batch norm changes its running statistics without declaring it, and so may an extension.
         writes_any = "batch_norm" in name or operator.namespace != "aten"
         for index, declared in enumerate(operator._schema.arguments):
