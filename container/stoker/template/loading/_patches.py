@@ -1,5 +1,7 @@
 """Replacing functions while a model loads, and telling which of its lines has called one."""
 
+import ctypes
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -54,6 +56,17 @@ class Patches:
         def restore() -> None:
             if getattr(owner, name) is either:  # Or the handler has put its own there since.
                 setattr(owner, name, declared)
+
+    def replace_method(self, kind: type, name: str, function: Callable[..., Any]) -> None:
+        """Of a native class, which can be changed only through the dict behind its __dict__."""
+        (methods,) = gc.get_referents(vars(kind))
+
+        def use(method: Any) -> None:
+            methods[name] = method
+            ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
+
+        self.cleanups.callback(use, methods[name])
+        use(function)
 
 
 def is_own(frame: FrameType) -> bool:

@@ -1,9 +1,7 @@
 """Where native code would find a stand-in to be on the host, with no call that torch shows us."""
 
 import _thread
-import gc
 import re
-import sys
 from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader
 from types import BuiltinFunctionType, ModuleType
@@ -67,21 +65,15 @@ class NativeCode:
 
     def _answer_type_checks(self) -> None:
         """As in isinstance(weight, torch.cuda.FloatTensor)."""
-        # Their metaclass is native, and can be changed only through the dict behind its __dict__.
-        (methods,) = gc.get_referents(vars(type(torch.FloatTensor)))
-        original = methods["__instancecheck__"]
+        metaclass = type(torch.FloatTensor)
+        original = vars(metaclass)["__instancecheck__"]
 
         def is_instance(kind: Any, value: object) -> Any:
             if self._attempt.is_active and self._storages.holds(value):
                 return kind.is_cuda and original(getattr(torch, kind.__name__, kind), value)
             return original(kind, value)
 
-        def use(method: Any) -> None:
-            methods["__instancecheck__"] = method
-            sys._clear_type_cache()
-
-        use(is_instance)
-        self._attempt.cleanups.callback(use, original)
+        self._attempt.replace_method(metaclass, "__instancecheck__", is_instance)
 
     def _hide_the_mode(self) -> None:
         """torch's attention layers take other kernels under any function mode, such as ours."""

@@ -1,5 +1,6 @@
 """The host memory that stands in for the GPU's until a worker uploads it."""
 
+import ctypes
 import os
 import shutil
 import tempfile
@@ -65,27 +66,31 @@ class Storages:
             block.on_host = tensor.untyped_storage()
         return block
 
-    def on_host(self, size_bytes: int) -> torch.UntypedStorage:
-        return _in_memory(size_bytes) if size_bytes < SMALL_BYTES else self._map_a_file(size_bytes)
+    def on_host(self, size_bytes: int, source: int | None = None) -> torch.UntypedStorage:
+        """With the bytes at the address `source`, if there is one."""
+        if size_bytes >= SMALL_BYTES:
+            return self._map_a_file(size_bytes, source)
+        storage = _in_memory(size_bytes)
+        if source:
+            ctypes.memmove(storage.data_ptr(), source, size_bytes)
+        return storage
 
-    def allocate(self, size_bytes: int) -> torch.UntypedStorage:
-        return self._hold(self.on_host(size_bytes), self._attempt.where(), is_computed=False)
+    def allocate(self, size_bytes: int, source: int | None = None) -> torch.UntypedStorage:
+        storage = self.on_host(size_bytes, source)
+        return self._hold(storage, self._attempt.where(), is_computed=False)
 
     def reserve(self, size_bytes: int, origin: str) -> torch.UntypedStorage:
         """For a recorded call's result. It is never touched, and so takes no memory."""
         return self._hold(_in_memory(size_bytes), origin, is_computed=True)
 
     def copy_of(self, source: torch.UntypedStorage) -> torch.UntypedStorage:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            storage = self.allocate(source.nbytes())
-            storage.copy_(source)
-        return storage
+        return self.allocate(source.nbytes(), source.data_ptr())
 
     def hand_over(self) -> list[tuple[Block, list[torch.Tensor]]]:
         """Each block that is still in use, and its tensors. Gives up if one is out of reach."""
         self._forget_freed()
-        found = find_unfrozen(torch.Tensor) if self else []
-        for module in find_unfrozen(torch.jit.RecursiveScriptModule) if self else ():
+        found = find_unfrozen((torch.Tensor, torch.jit.RecursiveScriptModule)) if self else []
+        for module in [each for each in found if not isinstance(each, torch.Tensor)]:
             found += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
         groups: dict[int, dict[int, torch.Tensor]] = {key: {} for key in self._blocks}
         for tensor in filter(self.holds, found):  # It grows.
@@ -128,7 +133,7 @@ class Storages:
                 what = "makes a GPU tensor that keeps an autograd graph"
                 self._attempt.give_up(what, "load under torch.no_grad()", origin)
 
-    def _map_a_file(self, size_bytes: int) -> torch.UntypedStorage:
+    def _map_a_file(self, size_bytes: int, source: int | None) -> torch.UntypedStorage:
         """The kernel can drop a file's pages, so they are never why a model does not fit."""
         what = f"needs more room for the weights than {self._folder} has"
         remedy = "set TMPDIR to a larger disk"
@@ -140,6 +145,9 @@ class Storages:
                 if size_bytes > room_bytes:
                     self._attempt.give_up(what, remedy)
                 os.posix_fallocate(file.fileno(), 0, size_bytes)  # Or a full disk would be SIGBUS.
+                if source:  # Writing is several times as quick as faulting each page in.
+                    file.write((ctypes.c_char * size_bytes).from_address(source))
+                    file.flush()
                 storage: Any = torch.UntypedStorage.from_file(file.name, True, size_bytes)
         except OSError as error:
             self._attempt.give_up(f"cannot keep the weights in a file ({error})", remedy)

@@ -226,8 +226,11 @@ class TensorCalls:
             self._attempt.give_up("copies a meta tensor, which has no values", "use to_empty")
         with torch._C._DisableTorchDispatch():
             twin = source.detach().to("meta", dtype, memory_format=memory_format)
-            storage = self._storages.allocate(twin.untyped_storage().nbytes())
-            return Layout.of(twin).view(storage).copy_(source)
+            layout, size_bytes = Layout.of(twin), twin.untyped_storage().nbytes()
+            is_tracked = source.requires_grad and torch.is_grad_enabled()
+            if (layout.dtype, layout.strides) == (source.dtype, source.stride()) and not is_tracked:
+                return layout.view(self._storages.allocate(size_bytes, source.data_ptr()))
+            return layout.view(self._storages.allocate(size_bytes)).copy_(source)
 
     def _check_plain(self, tensor: torch.Tensor) -> None:
         is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
