@@ -46,7 +46,7 @@ class AfterFork:
         # Large imports would set off many full collections, and one is to come anyway.
         usual = gc.get_threshold()
         gc.set_threshold(*usual[:2], _NEVER)
-        with self.load_files.noting_tokens():
+        with self.load_files.noting_tokens(), self.randomness.watching_torch():
             yield
         if gc.get_threshold()[2] == _NEVER:
             gc.set_threshold(*usual)

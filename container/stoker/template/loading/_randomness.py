@@ -3,6 +3,8 @@
 import pickle
 import random
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 from weakref import WeakValueDictionary
@@ -10,6 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
+from stoker.template.loading._patches import Patches
 from stoker.worker import find_unfrozen, find_untracked
 
 _TORCHS_DEFAULT_SEED = torch.Generator().initial_seed()
@@ -32,12 +35,33 @@ class Randomness:
         # Only the CPU's. A GPU's generator is made after the fork, with a seed of its own.
         torch.default_generator.manual_seed(self._torch_mark)
         self._libraries_seeds = {_TORCHS_DEFAULT_SEED, *map(_seed_of, _find_generators())}
+        self._has_large_seed = False
         self._watch_python()
         self._watch_numpy()
 
+    @contextmanager
+    def watching_torch(self) -> Iterator[None]:
+        """The search for torch's generators is slow, and needless if none gets a large seed."""
+        patches = Patches("")
+
+        def watch(name: str) -> None:
+            original = getattr(torch.Generator, name)
+
+            def noting(generator: torch.Generator, *args: Any, **kwargs: Any) -> Any:
+                result = original(generator, *args, **kwargs)
+                self._has_large_seed |= generator.initial_seed() > _LARGEST_LIKELY_CHOICE
+                return result
+
+            patches.replace_method(torch.Generator, name, noting)
+
+        for name in ("seed", "manual_seed", "set_state", "__setstate__", "clone_state"):
+            watch(name)
+        with patches.cleanups:
+            yield
+
     def inspect(self) -> str | None:
         """Call after each stage of loading. Names a generator that a fork could not set right."""
-        generators = _find_generators()
+        generators = _find_generators(self._has_large_seed)
         drawn = self._numpy_entropy
         self._numpy_unseeded = [each for each in generators if _seed_of(each) in drawn]
         for bits in self._numpy_unseeded:
@@ -130,9 +154,10 @@ class Randomness:
             setattr(np.random, name, function)
 
 
-def _find_generators() -> list[Any]:
+def _find_generators(with_torchs: bool = True) -> list[Any]:
     tracked = find_unfrozen((torch.Generator, np.random.BitGenerator))
-    return [torch.default_generator, *tracked, *find_untracked(torch.Generator)]
+    untracked = find_untracked(torch.Generator) if with_torchs else []
+    return [torch.default_generator, *tracked, *untracked]
 
 
 def _seed_of(generator: Any) -> int:
