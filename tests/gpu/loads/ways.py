@@ -228,7 +228,10 @@ def tied_weights():
 @way
 def under_inference_mode():
     with torch.inference_mode():
-        return loaded().cuda(), torch.ones(3, device="cuda")[1:]
+        first = torch.ones(3, device="cuda")[1:]
+    between = torch.ones(3).cuda()
+    with torch.inference_mode():
+        return loaded().cuda(), first, between
 
 
 @way
@@ -549,7 +552,7 @@ def attended():
 
 @way
 def kernel_chooses_other_strides():
-    return loaded().cuda(), attended()[0, 1].sum(0), attended().transpose(1, 2).flatten()
+    return loaded().cuda(), attended()[0, 1].sin(), attended().transpose(1, 2).flatten()
 
 
 @way(needs="sam2")

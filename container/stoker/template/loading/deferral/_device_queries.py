@@ -63,7 +63,9 @@ class DeviceQueries:
     def check_fit(self, copies: int) -> None:
         """Call at the end, with how many workers share a GPU."""
         peak_bytes = max(self._storages.peak_bytes, self._storages.size_bytes)
-        if peak_bytes > _SMALLEST_GPU_BYTES and peak_bytes > self._fact("total_memory"):
+        if peak_bytes > _SMALLEST_GPU_BYTES and any(
+            peak_bytes > card["total_memory"] for card in self._cards
+        ):
             # It would have run out of memory, and may be written to catch that.
             self._attempt.give_up("asks for more than the GPU has", "load less", "the handler")
         if self._planned_at:

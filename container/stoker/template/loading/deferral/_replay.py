@@ -39,10 +39,11 @@ class Replay:
             apply_settings(final_settings)
             while self._groups:
                 block, tensors = self._groups.pop(0)
+                storage = self._on_gpu(block)
                 # They stay the same objects, so globals, closures and tied weights all follow.
                 for tensor in tensors:
                     with torch.inference_mode(tensor.is_inference()):
-                        tensor.data = Layout.of(tensor).view(self._on_gpu(block))
+                        tensor.data = Layout.of(tensor).view(storage)
         self._staging.finish()
 
     def _replay(self, step: Step) -> None:

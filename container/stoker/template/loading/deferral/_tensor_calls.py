@@ -157,7 +157,7 @@ class TensorCalls:
 
     def _compute(self, name: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
         self._check_devices(name, args, kwargs)
-        if name in ("backward", "grad"):  # Even on meta, autograd would start CUDA and threads.
+        if name == "backward":  # Even on meta, autograd would start CUDA and threads.
             self._refuse(name)
         is_ours = isinstance(_get_current_dispatch_mode(), OperatorMode)
         if not is_ours or torch.jit.is_tracing() or is_called_by_the_compiler():  # type: ignore[no-untyped-call]
@@ -197,7 +197,7 @@ class TensorCalls:
             return function(*args, **kwargs)
         if not (trial.operators or new):  # It makes views.
             return function(*args, **kwargs)
-        if trial.only_allocates and new and new[0] is trial.result:
+        if trial.only_allocates and "empty" in name and kwargs.get("out") is None:
             return Layout.of(new[0]).tensor(storages.allocate(new[0].untyped_storage().nbytes()))
         if kwargs.get("out") is not None or not self._suits_the_host(trial):
             return self._recording.add(name, function, args, kwargs, trial)
@@ -212,6 +212,7 @@ class TensorCalls:
         most_bytes = max(SMALL_BYTES, sum(each.nbytes for each in trial.operands))
         return (
             trial.is_exact
+            and not trial.only_allocates  # Meta has taken a short cut.
             and all(block_of(each).is_known for each in self._held_in(trial.operands, {}))
             and all(block_of(each).on_host is None for each in trial.written)
             and all(each is trial.result for each in new)
