@@ -10,7 +10,7 @@ from stoker_aws._account import Account, AwsError, ignoring_denial, ignoring_err
 from stoker_aws._deployment import ASYNC, LIMITS, REALTIME, SCALE_TO_ZERO, SERVERLESS
 from stoker_aws._model_data import encryption, parse_s3
 from stoker_aws._resources import MB, Json, Place, given
-from stoker_handler._text import shortened
+from stoker_handler._for_server import shortened
 
 _LONGEST_POLL_S = 10
 _OUR_ERROR = re.compile(rb'\{"error":\s*\{"code":\s*"(\w+)".*"request_id":\s*"[^"]*"\}\}')

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from stoker_aws._json_path import JsonPath
-from stoker_handler._media_types import JSON, bare_type
-from stoker_handler._protocol import MOST_PAYLOAD_MB
+from stoker_handler._for_server import JSON, MOST_PAYLOAD_MB, bare_type
 
 CSV = "text/csv"
 JSON_LINES = "application/jsonlines"

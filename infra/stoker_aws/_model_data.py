@@ -15,8 +15,14 @@ from typing import IO, Any
 from stoker_aws import _names as names
 from stoker_aws._account import Account, AwsError, ignoring_errors
 from stoker_aws._resources import MB, Place, Text, given, is_archive, split_s3
-from stoker_handler._layout import find_script, is_clutter
-from stoker_handler._packing import MOST_SECRET_BYTES, CannotPack, Selection, is_secret
+from stoker_handler._for_server import (
+    MOST_SECRET_BYTES,
+    CannotPack,
+    Selection,
+    find_script,
+    is_clutter,
+    is_secret,
+)
 
 _CLAIM_NAME = "bucket-in-use"
 _UPLOAD_NAME = re.compile(rf"[0-9a-f]{{32}}(/[^/]+)?\.tar\.gz|{_CLAIM_NAME}")

@@ -17,8 +17,7 @@ from stoker_aws._job import CSV, Job
 from stoker_aws._model_data import ModelData, parse_s3
 from stoker_aws._resources import Json, Place, given, is_archive, model, role, tag_list
 from stoker_aws._stack import BUCKET_TAG, MODE_TAG, Stack, StackFailed
-from stoker_handler._media_types import bare_type
-from stoker_handler._tables import SPLIT_TYPE_VARIABLE
+from stoker_handler._for_server import SPLIT_TYPE_VARIABLE, bare_type
 
 _POLL_S = 15
 _CheckFile = Callable[[str, bytes], None]

@@ -4,6 +4,9 @@ import ast
 
 from tests.harness import ROOT
 
+# stoker_handler's own __init__ is for handlers, so the server has these instead.
+FOR_THE_SERVER = ("stoker_handler._for_server", "stoker_handler._for_workers")
+
 
 def private_imports(path, root):
     """Those that reach past another package's __init__."""
@@ -12,12 +15,11 @@ def private_imports(path, root):
         if isinstance(node, ast.ImportFrom):
             for alias in node.names:
                 package, is_private, _ = f"{node.module}.{alias.name}".partition("._")
-                # stoker_handler's own __init__ is for handlers, and offers only public names.
                 if (
                     is_private
                     and not home.startswith(f"{package}.")
                     and package.startswith("stoker")
-                    and package != "stoker_handler"
+                    and node.module not in FOR_THE_SERVER
                 ):
                     yield f"{path}: {node.module}"
 

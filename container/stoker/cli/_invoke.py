@@ -15,8 +15,13 @@ from stoker.cli._options import url_option
 from stoker.common import MB, STATUS_BY_CODE
 from stoker.tools import CallFailed, Client, describe_error, raise_for_status
 from stoker_aws import Endpoint, ModelError
-from stoker_handler._media_types import BINARY, bare_type, type_of_file
-from stoker_handler._protocol import CUSTOM_ATTRIBUTES, TARGET_MODEL
+from stoker_handler._for_server import (
+    BINARY,
+    CUSTOM_ATTRIBUTES,
+    TARGET_MODEL,
+    bare_type,
+    type_of_file,
+)
 
 _API_FIELDS = {
     "Content-Type": "ContentType",

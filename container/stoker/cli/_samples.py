@@ -8,9 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from stoker.tools.check import Sample
-from stoker_handler._layout import is_clutter
-from stoker_handler._media_types import type_of_file
-from stoker_handler._protocol import CUSTOM_ATTRIBUTES
+from stoker_handler._for_server import CUSTOM_ATTRIBUTES, is_clutter, type_of_file
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 

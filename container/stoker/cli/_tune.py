@@ -30,7 +30,7 @@ from stoker.tools.tune import (
     Trial,
     draw_chart,
 )
-from stoker_handler._text import shortened
+from stoker_handler._for_server import shortened
 
 _USUAL_TRIALS = 8
 _LEAST_TRIAL_S = 1.0

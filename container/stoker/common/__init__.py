@@ -3,13 +3,14 @@
 from stoker.common._compile_cache import COMPILE_CACHE_FOLDER, COMPILE_CACHE_STAMP_VARIABLE
 from stoker.common._doubts import warnings_about
 from stoker.common._errors import STATUS_BY_CODE, Failure, NoRoom, StartError, encodable
-from stoker.common._hosts import (
+from stoker.common._frames import is_our_file
+from stoker.common._log_events import Level, LogEvent
+from stoker.common._platforms import (
     BUILT_DIR_VARIABLE,
     EMPTY_PLACEHOLDER,
     health_paths,
     vertex_predict_path,
 )
-from stoker.common._log_events import Level, LogEvent
 from stoker.common._settings import (
     DECLARATIONS,
     MAX_BATCH_SIZE,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from stoker.common._hosts import is_on_runpod
+from stoker.common._platforms import is_on_runpod
 from stoker.common._settings import (
     DECLARATIONS,
     Settings,

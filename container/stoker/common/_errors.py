@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from stoker_handler._text import shortened
+from stoker_handler._for_server import shortened
 
 # SageMaker relays no more of an error's body than this.
 _BODY_LIMIT_BYTES = 2048

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from stoker.common._errors import StartError
-from stoker.common._hosts import settings_from_host
+from stoker.common._platforms import settings_from_platform
 
 _T = TypeVar("_T")
 _PREFIX = "STOKER_"
@@ -334,7 +334,7 @@ def resolve(
     archive: Mapping[str, tuple[str, str]] | None = None,
 ) -> Settings:
     """Settings from their sources. `archive` maps a name to its text and where that was read."""
-    values, from_host = {}, settings_from_host(environ)
+    values, from_host = {}, settings_from_platform(environ)
     for name, declaration in DECLARATIONS.items():
         variable = variable_of(name)
         archived_text, archive_file = (archive or {}).get(name, ("", ""))

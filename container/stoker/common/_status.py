@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 import stoker
-from stoker.common._hosts import is_on_runpod
+from stoker.common._platforms import is_on_runpod
 
 
 class ModelStatus(Struct, frozen=True):

@@ -20,7 +20,7 @@ from stoker._restart_state import RestartState
 from stoker.common import LogEvent, Settings
 from stoker.front.http import Connections
 from stoker.front.models import Models, OneModel, Registry, ReloadingModel
-from stoker.host import Host
+from stoker.machine import Machine
 from stoker.model import Model
 from stoker.system import adopt_orphans, kill_descendants
 
@@ -52,8 +52,8 @@ class Front:
         hub.loop.install_sigchld()
         adopt_orphans()
 
-        host = Host(log, settings, self._restart_state, service.temporary_folder)
-        self._models = self._start_models(service, host)
+        machine = Machine(log, settings, self._restart_state, service.temporary_folder)
+        self._models = self._start_models(service, machine)
         self._drain_until = inf
         for signum in STOP_SIGNALS:
             drain_s = settings.drain_s if signum == signal.SIGTERM else 0
@@ -63,7 +63,7 @@ class Front:
         # Flask loads while the template is busy with torch.
         from stoker.front.routes import Invoker, Metrics, create_app
 
-        invoker = Invoker(self._models, host, settings)
+        invoker = Invoker(self._models, machine, settings)
         self._metrics = Metrics(self._models, settings, log)
         app = create_app(self._models, invoker, self._metrics, settings, log)
         self._connections = Connections(app, log, settings, service.max_connections)
@@ -91,16 +91,20 @@ class Front:
         self._metrics.close()
         self._exit(gives_up=bool(self._models.exit_status.get()))
 
-    def _start_models(self, service: Service, host: Host) -> Models:
+    def _start_models(self, service: Service, machine: Machine) -> Models:
         if service.settings.reload:
             scratch = service.temporary_folder
-            return ReloadingModel(service.settings_for, service.model, host, self._log, scratch)
+            return ReloadingModel(service.settings_for, service.model, machine, self._log, scratch)
         if not service.settings.multi_model:
-            return OneModel(service.settings, service.model, host, self._log, self._restart_state)
+            return OneModel(
+                service.settings, service.model, machine, self._log, self._restart_state
+            )
         # Half of the descriptors are for connections.
         room = service.temporary_folder, service.max_connections
         was_ready = bool(self._restart_state.get("was_ready"))
-        registry = Registry(service.model, service.settings_for, host, self._log, *room, was_ready)
+        registry = Registry(
+            service.model, service.settings_for, machine, self._log, *room, was_ready
+        )
         registry.has_started.rawlink(lambda _: self._restart_state.set("was_ready", True))
         return registry
 

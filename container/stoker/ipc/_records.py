@@ -12,8 +12,7 @@ import msgspec
 from stoker.common import Level, encodable
 from stoker.ipc import _wire as wire
 from stoker.ipc._shared_state import read_record_mark
-from stoker_handler._calls import current_request_id
-from stoker_handler._text import shortened
+from stoker_handler._for_server import current_request_id, shortened
 
 _MESSAGE_LIMIT_CHARS = 12_000
 _MOST_FIELDS, _FIELD_LIMIT_CHARS = 32, 400

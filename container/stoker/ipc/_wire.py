@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from stoker.common import MB, Level, to_mb
-from stoker_handler._protocol import Operation
+from stoker_handler._for_server import Operation
 
 # Makes a process dump its stack, and a worker look at its shared state. Libraries that want a
 # real-time signal take theirs from either end of the range.
@@ -84,8 +84,8 @@ class Memory(msgspec.Struct, array_like=True, frozen=True):
     resources: tuple[Resource, ...] = ()
     cuda_reserved_peak_bytes: int = 0
     gpu_others_bytes: int = 0  # In use by anything but its own torch, when that was last measured.
-    holds_cache: bool = False  # A large job's cache was kept for the next one.
-    # The job ran out of memory on a shared GPU, and this much held by others would explain that.
+    holds_cache: bool = False  # A large batch's cache was kept for the next one.
+    # The batch ran out of memory on a shared GPU, and this much held by others would explain that.
     crowded_out_by_bytes: int = 0
     written_files: frozenset[str] = frozenset()  # Those that it keeps open between requests.
 

@@ -8,9 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from stoker.common import BUILT_DIR_VARIABLE
-from stoker_handler._layout import is_clutter
-from stoker_handler._packing import Selection
-from stoker_handler._text import encoding_of
+from stoker_handler._for_server import Selection, encoding_of, is_clutter
 
 HOSTS_MODEL_DIR = "/opt/ml/model"
 

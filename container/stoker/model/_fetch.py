@@ -16,8 +16,8 @@ from urllib.parse import quote
 from stoker.common import StartError, to_mb
 from stoker.model._unpack import ARCHIVE_SUFFIXES, place_in, require_disk_space
 from stoker_aws import split_s3
-from stoker_handler._errors import LoadError
-from stoker_handler._remedies import naming_remedies
+from stoker_handler._for_server import LoadError
+from stoker_handler._for_workers import naming_remedies
 
 _REPORT_INTERVAL_S = 5.0
 _REPOSITORY_ARN = re.compile(r"arn:[^:]+:codeartifact:([^:]+):([^:]+):repository/([^/]+)/(.+)")

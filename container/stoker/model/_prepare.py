@@ -17,20 +17,20 @@ from stoker.model._steps import Steps
 from stoker.model._torchserve_config import Config, read_config
 from stoker.model._unpack import open_model, without_suffix
 from stoker.system import Cgroup
-from stoker_handler._errors import LoadError
-from stoker_handler._layout import (
+from stoker_handler._for_server import (
     HUGGING_FACE_SERVER,
     SHARED_CODE_VARIABLE,
+    LoadError,
     find_endpoint_handler,
     find_other_handlers,
     find_script,
     is_clutter,
     is_from_the_hub,
+    outline_of,
     read_manifest,
     sharing_store,
     trusts_remote_code,
 )
-from stoker_handler._outline import outline_of
 
 _BESIDE_A_SCRIPT = ("code", "warmup", "requirements.txt")
 

@@ -18,7 +18,7 @@ from stoker.common import LogEvent, StartError, to_ms
 from stoker.model._built import built, digest_of, wheels_beside
 from stoker.model._steps import Steps
 from stoker.model._torchserve_config import Config
-from stoker_handler._layout import find_endpoint_handler, find_script
+from stoker_handler._for_server import find_endpoint_handler, find_script
 
 _NAME = "requirements.txt"
 

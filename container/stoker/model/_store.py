@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stoker.common import Failure
 from stoker.model._unpack import ARCHIVE_SUFFIXES, MODEL_SUFFIXES, without_suffix
-from stoker_handler._layout import MANIFEST, find_script, is_clutter
+from stoker_handler._for_server import MANIFEST, find_script, is_clutter
 
 _SIGNS_OF_A_MODEL = ("code", MANIFEST, "config.json", "model_index.json", "handler.py", "model.pt")
 

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.common import MB, StartError
-from stoker_handler._layout import read_model_config
-from stoker_handler._text import encoding_of
+from stoker_handler._for_server import encoding_of, read_model_config
 
 _SETTINGS_BY_MODEL_KEY = {
     "minWorkers": "workers",

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from stoker.common import MB, NoRoom, StartError, to_mb
 from stoker.system import room_bytes
-from stoker_handler._layout import find_script, is_clutter, read_manifest
+from stoker_handler._for_server import find_script, is_clutter, read_manifest
 
 if sys.version_info < (3, 11, 4) and not TYPE_CHECKING:  # As on Debian 12: it has no data filter.
     from backports import tarfile

@@ -21,9 +21,9 @@ from stoker.common import (
     Status,
     to_mb,
 )
-from stoker.host import Host
 from stoker.ipc import wire
 from stoker.ipc.parent import AsyncResult, Event
+from stoker.machine import Machine
 from stoker.model import Model
 from stoker.pool.io import (
     HeldReplies,
@@ -43,7 +43,7 @@ from stoker.pool.policy import (
     events,
     place_workers,
 )
-from stoker_handler._protocol import MAIN_MODULE
+from stoker_handler._for_server import MAIN_MODULE
 
 _LAST_EXIT_S = 0.3
 _POLL_S = 0.01
@@ -61,7 +61,7 @@ class Pool:
         self,
         settings: ModelSettings,
         model: Model,
-        host: Host,
+        machine: Machine,
         log: Log,
         *,
         was_ready: bool = False,
@@ -74,14 +74,16 @@ class Pool:
         self.has_started = Event()  # Set when a worker is first ready.
         self.exit_status = AsyncResult()  # Set when the pool has stopped: 1 if it gave up.
         self.uploading = 0  # Callers that have found it, and are still to be submitted.
-        self._host = host
+        self._machine = machine
         self._sharing = sharing
         self._scheduler = Scheduler(settings, time.monotonic, self, was_ready)
-        self._held_replies = HeldReplies(host.replies, settings.deadline_s, log, self._set_paused)
+        self._held_replies = HeldReplies(
+            machine.replies, settings.deadline_s, log, self._set_paused
+        )
         self._context = LinkContext(
             settings,
             model,
-            host,
+            machine,
             self.reporter,
             self._held_replies,
             self._scheduler,
@@ -102,7 +104,7 @@ class Pool:
         self._timer_at, self._lingers_until = inf, 0.0
 
     def start(self) -> None:
-        self._host.gpus.on_lost.append(self._lose_gpu)
+        self._machine.gpus.on_lost.append(self._lose_gpu)
         gevent.spawn(self._place_workers)
         self._step()
 
@@ -169,7 +171,7 @@ class Pool:
 
     def close(self) -> None:
         """Once it has stopped: return when every process of the pool has gone."""
-        self._host.gpus.on_lost.remove(self._lose_gpu)
+        self._machine.gpus.on_lost.remove(self._lose_gpu)
         links = self._links()
         for link in links:
             link.process.kill()
@@ -203,7 +205,7 @@ class Pool:
             workers=scheduler.worker_statuses(),
             standbys=scheduler.standby_statuses(),
             queue=QueueStatus(len(queue), to_mb(waiting_bytes), self.settings.max_queue),
-            gpus=self._host.gpus.status(),
+            gpus=self._machine.gpus.status(),
             events=tuple(self.reporter.recent_events),
         )
 
@@ -263,7 +265,7 @@ class Pool:
         match action:
             case act.Send():
                 self._workers[action.worker].send(action.requests)
-                self._host.memory_watch.wake()
+                self._machine.memory_watch.wake()
             case act.Fail(invocation, failure):
                 assert isinstance(invocation, Invocation)
                 invocation.has_ended = True
@@ -288,7 +290,7 @@ class Pool:
                 self._workers[worker] = link
             case act.Proceed(worker):
                 self._workers[worker].process.send([wire.frame(wire.Proceed())])
-                self._host.memory_watch.wake()
+                self._machine.memory_watch.wake()
             case act.Drop(worker):
                 self._workers[worker].drop()
             case act.FlagStandby(worker, has_standby):
@@ -341,7 +343,7 @@ class Pool:
             if self._sharing:
                 placements = self._sharing.placements
             else:
-                gpus = [] if self.settings.device == "cpu" else self._host.usable_gpus()
+                gpus = [] if self.settings.device == "cpu" else self._machine.usable_gpus()
                 placements = place_workers(self.settings, gpus)
             self._handle(events.Placed(placements))
             self._placements.set(placements)
@@ -357,7 +359,7 @@ class Pool:
             device="cuda" if first.gpus else "cpu",
             stage=stage,
             threads=self.settings.threads
-            or max(1, self._host.cgroup.cores() // max(1, self.capacity)),
+            or max(1, self._machine.cgroup.cores() // max(1, self.capacity)),
             overrides_threads=bool(self.settings.threads),
             cleanup_peak_bytes=int(self.settings.cleanup_peak_mb * MB),
             max_batch_size=self.settings.max_batch_size,

@@ -10,7 +10,7 @@ import urllib3
 from urllib3.exceptions import HTTPError, NewConnectionError, ReadTimeoutError
 
 from stoker._logs import printable
-from stoker_handler._text import shortened
+from stoker_handler._for_server import shortened
 
 MOST_CONNECTIONS = 1000
 NO_REPLY = 0  # The status that SageMaker reports for a timeout or a broken connection.

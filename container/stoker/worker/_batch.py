@@ -25,11 +25,8 @@ from stoker.worker._out_of_memory import (
 )
 from stoker.worker._replies import Replies
 from stoker.worker._stream import Stream
-from stoker_handler._batching import Batcher
-from stoker_handler._errors import Cancelled, RequestError
-from stoker_handler._media_types import GZIP_MAGIC
-from stoker_handler._protocol import HandlerRequest
-from stoker_handler._remedies import remedy_for
+from stoker_handler._for_server import GZIP_MAGIC, Cancelled, HandlerRequest, RequestError
+from stoker_handler._for_workers import Batcher, remedy_for
 
 
 @dataclass(slots=True)

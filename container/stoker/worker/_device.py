@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from stoker.system import driver_cuda_version
-from stoker_handler._errors import LoadError
+from stoker_handler._for_server import LoadError
 
 _USE_THE_CPU = "To serve on the CPU instead, set STOKER_DEVICE=cpu."
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")

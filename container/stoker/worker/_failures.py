@@ -7,16 +7,11 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
-import stoker
-import stoker_handler
-from stoker.common import encodable, to_mb
+from stoker.common import encodable, is_our_file, to_mb
 from stoker.ipc import loggable
 from stoker.worker import _out_of_memory as oom
-from stoker_handler._errors import RequestError
-from stoker_handler._text import shortened
+from stoker_handler._for_server import RequestError, shortened
 
-# Not stoker_handler/examples/, which is user code.
-_OUR_FOLDERS = (f"{stoker.__path__[0]}/", f"{stoker_handler.__path__[0]}/_")
 _LIBRARY_FOLDERS = tuple(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib"))
 _TEXT_LIMIT_CHARS = 4000
 _MIXED_DEVICES = re.compile(
@@ -62,7 +57,7 @@ def function_that_raised(error: BaseException) -> str | None:
 
 def _first_of_the_users(error: BaseException) -> TracebackType | None:
     first = error.__traceback__
-    while first and first.tb_frame.f_code.co_filename.startswith(_OUR_FOLDERS):
+    while first and is_our_file(first.tb_frame.f_code.co_filename):
         first = first.tb_next
     return first
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stoker.system import is_running, list_process_tree
-from stoker_handler._calls import call_that_started
+from stoker_handler._for_server import call_that_started
 
 _CONNECTIONS = {stat.S_IFSOCK: "socket", stat.S_IFIFO: "pipe"}
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from time import monotonic
 
 from stoker.ipc import Channel, SharedState, leave, wire
-from stoker_handler._protocol import HandlerRequest
+from stoker_handler._for_server import HandlerRequest
 
 # Callers that have just been answered often call again at once. One that misses the batch by a
 # moment waits for two, so a batch waits a little for them, for as long as that fills it.

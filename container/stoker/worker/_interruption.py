@@ -10,8 +10,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from stoker.ipc import Channel, SharedState
-from stoker_handler._calls import current_call
-from stoker_handler._errors import Cancelled
+from stoker_handler._for_server import Cancelled, current_call
 
 _T = TypeVar("_T")
 

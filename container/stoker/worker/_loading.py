@@ -17,10 +17,8 @@ from stoker.worker._out_of_memory import (
     is_about_the_host,
     with_sizes_from,
 )
-from stoker_handler._context import Context
-from stoker_handler._dialects import import_handler
-from stoker_handler._dialects.protocol import Handler
-from stoker_handler._errors import LoadError
+from stoker_handler._for_server import LoadError
+from stoker_handler._for_workers import Context, Handler, import_handler
 
 # Something else has the port, lock, descriptors or disk that the load wanted.
 _CROWDED = (errno.EADDRINUSE, errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOSPC)

@@ -76,9 +76,10 @@ def find_out_of_memory(
 ) -> BaseException | None:
     """The out-of-memory error that `error` is, or was raised in place of.
 
-    `has_run_out` tells whether the GPU's allocator has refused anything during this job.
+    `has_run_out` tells whether the GPU's allocator has refused anything during this batch.
     """
-    for _ in range(16):  # A chain can be made to loop.
+    # Follow at most 16 causes, because exceptions can name each other as their cause.
+    for _ in range(16):
         if error is None or _is_out_of_memory(error, has_run_out):
             return error
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)

@@ -11,7 +11,7 @@ from typing import Any
 from stoker.common import STATUS_BY_CODE
 from stoker.ipc import Channel, SharedState, wire, write_record
 from stoker.worker._interruption import Interrupter
-from stoker_handler._protocol import HandlerRequest, Runtime
+from stoker_handler._for_server import HandlerRequest, Runtime
 
 _READER_POLL_S = 0.001
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")

@@ -7,8 +7,7 @@ import torch
 
 from stoker.worker._interruption import Interrupter
 from stoker.worker._modes import Modes
-from stoker_handler._calls import Call
-from stoker_handler._protocol import HandlerRequest
+from stoker_handler._for_server import Call, HandlerRequest
 
 
 class Stream:

@@ -5,11 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stoker.worker._failures import describe
-from stoker_handler._batching import Batcher
-from stoker_handler._calls import Call
-from stoker_handler._errors import LoadError
-from stoker_handler._media_types import type_of_file
-from stoker_handler._protocol import HandlerRequest
+from stoker_handler._for_server import Call, HandlerRequest, LoadError, type_of_file
+from stoker_handler._for_workers import Batcher
 
 
 class Warmup:

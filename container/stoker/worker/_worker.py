@@ -34,9 +34,8 @@ from stoker.worker._modes import Modes
 from stoker.worker._replies import Replies
 from stoker.worker._resources import ResourceGauge
 from stoker.worker._warmup import Warmup
-from stoker_handler._batching import Batcher
-from stoker_handler._calls import hand_calls_to_threads
-from stoker_handler._protocol import HandlerRequest
+from stoker_handler._for_server import HandlerRequest, hand_calls_to_threads
+from stoker_handler._for_workers import Batcher
 
 # Until then a replacement waits, so that it finds whatever the exit hooks save.
 _LINGERS_AFTER_S = 1.0

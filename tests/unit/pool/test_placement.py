@@ -4,7 +4,7 @@ import pytest
 
 from stoker.common._errors import StartError
 from stoker.common._settings import Settings
-from stoker.host._host import visible_gpus
+from stoker.machine._machine import visible_gpus
 from stoker.pool.policy._placement import place_workers
 
 INVENTORY = ["GPU-aa", "GPU-ab", "GPU-c"]

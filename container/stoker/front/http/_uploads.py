@@ -8,9 +8,9 @@ import gevent
 
 from stoker.common import MB, Failure, ServerSettings, to_mb
 from stoker.front.http._requests import HttpRequest, MalformedRequest
-from stoker.host import Budget
 from stoker.ipc import wire
 from stoker.ipc.parent import give_way
+from stoker.machine import Budget
 from stoker.pool import Invocation
 
 _ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS

@@ -65,7 +65,7 @@ def refusal(
 
 
 def load_failure(failed_start: Mapping[str, Any]) -> Failure:
-    """From its `start_failed` event. A 507 makes the host unload other models and try again."""
+    """From its `start_failed` event. A 507 makes the platform unload other models and try again."""
     message = failed_start.get("message", "The model's load was stopped.")
     if failed_start.get("oom_killed") or failed_start.get("cause") == wire.OUT_OF_MEMORY:
         shortage = {name: failed_start.get(name) for name in ("wanted_mb", "ran_out_on")}

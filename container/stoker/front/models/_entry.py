@@ -19,7 +19,7 @@ class Entry:
     url: str
     path: Path
     log: LabelledLog
-    is_on_demand: bool  # A call loaded it, so it is ours to evict. The others are the host's.
+    is_on_demand: bool  # A call loaded it, so it is ours to evict. The others are the platform's.
     state: str = "loading"  # Then `loaded`, and then `unloading`.
     unloaded_because: str = "shutdown"
     pool: Pool | None = None

@@ -6,8 +6,8 @@ from typing import Protocol
 from stoker._logs import Log
 from stoker._restart_state import RestartState
 from stoker.common import Failure, Settings, Status
-from stoker.host import Host
 from stoker.ipc.parent import AsyncResult
+from stoker.machine import Machine
 from stoker.model import Model
 from stoker.pool import Health, Pool
 
@@ -35,9 +35,9 @@ class Models(Protocol):
 
 class OneModel:
     def __init__(
-        self, settings: Settings, model: Model, host: Host, log: Log, restart: RestartState
+        self, settings: Settings, model: Model, machine: Machine, log: Log, restart: RestartState
     ) -> None:
-        self._pool = Pool(settings, model, host, log, was_ready=bool(restart.get("was_ready")))
+        self._pool = Pool(settings, model, machine, log, was_ready=bool(restart.get("was_ready")))
         self._pool.has_started.rawlink(lambda _: restart.set("was_ready", True))
         self._pool.start()
         self.exit_status = self._pool.exit_status

@@ -29,7 +29,7 @@ from stoker.front.models._entry import Entry
 from stoker.front.models._memory_budget import MemoryBudget
 from stoker.front.models._models import has_version
 from stoker.front.models._store_health import StoreHealth
-from stoker.host import Host, in_a_thread
+from stoker.machine import Machine, in_a_thread
 from stoker.model import (
     Model,
     find_in_store,
@@ -51,7 +51,7 @@ class Registry:
         self,
         store: Model,
         settings_for: Callable[[Mapping[str, tuple[str, str]]], Settings],
-        host: Host,
+        machine: Machine,
         log: Log,
         scratch: Path,
         spare_descriptors: int,
@@ -59,13 +59,13 @@ class Registry:
     ) -> None:
         self._store = Path(store.folder)
         self._settings_for, self._settings = settings_for, settings_for({})
-        self._host = host
+        self._machine = machine
         self._log = log
         self._folders = (scratch / f"model-{number}" for number in count(1))
-        self._budget = MemoryBudget(host, spare_descriptors)
+        self._budget = MemoryBudget(machine, spare_descriptors)
         self._entries: dict[str, Entry] = {}
         self._too_large: set[Path] = set()  # They did not fit even with every other unloaded.
-        self._server = StoreHealth(self._settings, store.environ, host, log, was_ready)
+        self._server = StoreHealth(self._settings, store.environ, machine, log, was_ready)
         self.has_started, self.exit_status = self._server.root.is_ready, self._server.exit_status
 
     # What any route may ask.
@@ -86,7 +86,7 @@ class Registry:
         return entry.pool
 
     def find_or_load(self, name: str | None, version: str | None, deadline_at: float) -> Pool:
-        """Play the host's part."""
+        """Play the platform's part."""
         if not name:
             message = "This server has many models. Name one, as TargetModel or in the path."
             raise Failure("bad_input", message)
@@ -105,7 +105,7 @@ class Registry:
         return self.find(name, version)
 
     def note_out_of_memory(self, pool: Pool, failure: Failure) -> None:
-        """As the host would, make room for the caller's next try."""
+        """As the platform would, make room for the caller's next try."""
         if failure.details.get("wanted_mb") and self._would_make_room(failure, pool):
             gevent.spawn(self._evict_one, but=pool)
 
@@ -132,12 +132,12 @@ class Registry:
             ),
             standbys=tuple(each for status in statuses.values() for each in status.standbys),
             queue=QueueStatus(*map(sum, zip(*map(structs.astuple, queues), strict=True))),
-            gpus=self._host.gpus.status(),
+            gpus=self._machine.gpus.status(),
             events=tuple(sorted(events, key=lambda event: event["time"])[-_EVENTS_KEPT:]),
             models=tuple(e.status(statuses.get(name)) for name, e in self._entries.items()),
         )
 
-    # What the host may ask.
+    # What the platform may ask.
 
     def entry(self, name: str) -> Entry:
         entry = self._entries.get(name)
@@ -254,7 +254,7 @@ class Registry:
         ):
             return failure
         sharing = Sharing(self._server.root, entry.placements)
-        pool = entry.pool = Pool(settings, model, self._host, entry.log, sharing=sharing)
+        pool = entry.pool = Pool(settings, model, self._machine, entry.log, sharing=sharing)
         pool.start()
         gevent.wait([pool.has_started, pool.exit_status], count=1)
         entry.promised = None
@@ -277,8 +277,8 @@ class Registry:
             if e.pool and e.pool is not pool and e.is_on_demand
         ]
         held_bytes = sum(proportional_bytes(pid) for each in others for pid in each.pids())
-        gpu_mb = max((gpu.total_mb or 0 for gpu in self._host.gpus.status()), default=0)
-        host_bytes = self._host.cgroup.free_bytes() + held_bytes
+        gpu_mb = max((gpu.total_mb or 0 for gpu in self._machine.gpus.status()), default=0)
+        host_bytes = self._machine.cgroup.free_bytes() + held_bytes
         return _admission.would_make_room(failure, host_bytes, int(gpu_mb * MB))
 
     def _make_room(self, entry: Entry) -> bool:
@@ -304,7 +304,7 @@ class Registry:
         return bool(idle)
 
     def _share_memory(self) -> None:
-        free_bytes = self._host.cgroup.free_bytes()
+        free_bytes = self._machine.cgroup.free_bytes()
         for pool in self.pools():
             pool.note_free_memory(free_bytes)
 

@@ -15,8 +15,8 @@ from stoker._logs import Event, LabelledLog, Log
 from stoker.common import Level, LogEvent, Settings, StartError, Status, to_ms
 from stoker.front.models._code import CodeCopy, is_watched, read_code
 from stoker.front.models._models import OneModel
-from stoker.host import Host, in_a_thread
 from stoker.ipc.parent import AsyncResult
+from stoker.machine import Machine, in_a_thread
 from stoker.model import Model, prepare_model
 from stoker.pool import Health, HealthState, Pool
 
@@ -28,12 +28,12 @@ class ReloadingModel(OneModel):
         self,
         settings_for: Callable[[Mapping[str, tuple[str, str]]], Settings],
         model: Model,
-        host: Host,
+        machine: Machine,
         log: Log,
         scratch: Path,
     ) -> None:
         self.exit_status = AsyncResult()
-        self._settings_for, self._host, self._log = settings_for, host, log
+        self._settings_for, self._machine, self._log = settings_for, machine, log
         self._folders = (scratch / f"reload-{number}" for number in count(1))
         self._is_stopping = False
         self._folder = Path(model.folder)
@@ -78,7 +78,7 @@ class ReloadingModel(OneModel):
         # Python takes a file for unchanged if it has the same size and second as its bytecode.
         model = replace(model, environ={**model.environ, "PYTHONDONTWRITEBYTECODE": "1"})
         log = _PoolLog(self._log, is_serving=lambda: self._pool is pool)
-        pool: Pool = Pool(self._settings_for(model.settings), model, self._host, log)
+        pool: Pool = Pool(self._settings_for(model.settings), model, self._machine, log)
         gevent.spawn(pool.start)
         self._pools[pool] = gevent.spawn(live)
         return pool

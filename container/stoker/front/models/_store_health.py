@@ -6,8 +6,8 @@ import gevent
 
 from stoker._logs import Log
 from stoker.common import LogEvent, Settings, StartError
-from stoker.host import Host
 from stoker.ipc.parent import AsyncResult
+from stoker.machine import Machine
 from stoker.pool import DRAINING, Health, HealthState, RootTemplate, place_workers
 
 _STARTING = Health(HealthState.STARTING, "torch is being imported.")
@@ -17,14 +17,19 @@ _RECOVERING = Health(HealthState.RECOVERING, "The root template is being replace
 
 class StoreHealth:
     def __init__(
-        self, settings: Settings, environ: Mapping[str, str], host: Host, log: Log, was_ready: bool
+        self,
+        settings: Settings,
+        environ: Mapping[str, str],
+        machine: Machine,
+        log: Log,
+        was_ready: bool,
     ) -> None:
         self.health = _RECOVERING if was_ready else _STARTING
         self.exit_status = AsyncResult()
-        self._settings, self._host = settings, host
+        self._settings, self._machine = settings, machine
         self._exit_timer: gevent.Greenlet | None = None
         self.root = RootTemplate(log, environ, settings.load_timeout_s, self._assess)
-        host.gpus.on_lost.append(lambda *lost: gevent.spawn(self._assess))
+        machine.gpus.on_lost.append(lambda *lost: gevent.spawn(self._assess))
 
     def stop(self, lives: Sequence[gevent.Greenlet]) -> None:
         def finish() -> None:
@@ -53,7 +58,7 @@ class StoreHealth:
     def _device_trouble(self) -> str | None:
         try:
             is_on_cpu = self._settings.device == "cpu"
-            place_workers(self._settings, [] if is_on_cpu else self._host.usable_gpus())
+            place_workers(self._settings, [] if is_on_cpu else self._machine.usable_gpus())
         except StartError as error:
             return str(error)
         return None

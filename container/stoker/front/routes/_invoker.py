@@ -8,9 +8,9 @@ from math import inf
 from stoker.common import Failure, Settings
 from stoker.front.http import AbortReply, Answer, Connection, Uploads, error_answer, new_request_id
 from stoker.front.models import Models
-from stoker.host import Host
+from stoker.machine import Machine
 from stoker.pool import Invocation, Pool
-from stoker_handler._protocol import CUSTOM_ATTRIBUTES, TARGET_MODEL, Operation
+from stoker_handler._for_server import CUSTOM_ATTRIBUTES, TARGET_MODEL, Operation
 
 _DEADLINE_MS = re.compile(r"(?:^|[;,])\s*deadline_ms\s*=([^;,]*)")
 _ATTRIBUTES, _TARGET_MODEL = CUSTOM_ATTRIBUTES.upper(), TARGET_MODEL.upper()
@@ -24,9 +24,9 @@ class StreamBroken(AbortReply):
 
 
 class Invoker:
-    def __init__(self, models: Models, host: Host, settings: Settings) -> None:
+    def __init__(self, models: Models, machine: Machine, settings: Settings) -> None:
         self._models = models
-        self._uploads = Uploads(settings, host.uploads)
+        self._uploads = Uploads(settings, machine.uploads)
         self._has_many = settings.multi_model
         self._deadline_s = settings.deadline_s
 

@@ -10,7 +10,7 @@ from stoker.front.http import Answer, Connection, MalformedRequest
 from stoker.front.models import Entry, Registry
 from stoker.front.routes._invoker import Invoker
 from stoker.front.routes._responses import flask_connection, inference, json_response
-from stoker_handler._protocol import TARGET_MODEL
+from stoker_handler._for_server import TARGET_MODEL
 
 _PAGE_LENGTH = 100
 _MOST_NAME_CHARS = 1024
@@ -52,7 +52,7 @@ def multi_model_routes(registry: Registry, invoker: Invoker) -> Blueprint:
     @routes.post("/<path:name>/invoke")
     @inference
     def invoke(connection: Connection, name: str) -> Answer:
-        # The host's name for a model is a hash. This is the one that its users know.
+        # The platform's name for a model is a hash. This is the one that its users know.
         if target := connection.request.headers.get(TARGET_MODEL.upper()):
             registry.entry(name).log.labels["target_model"] = target[:_MOST_NAME_CHARS]
         return invoker.invoke(connection, registry.find(name))

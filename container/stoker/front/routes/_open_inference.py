@@ -12,7 +12,7 @@ from stoker.front.models import Models
 from stoker.front.routes._invoker import Invoker
 from stoker.front.routes._responses import flask_connection, inference, json_response
 from stoker.pool import Invocation
-from stoker_handler._open_inference import NO_INPUTS, json_size_bytes
+from stoker_handler._for_server import NO_INPUTS, json_size_bytes
 
 _MODEL = "/models/<name>"
 _VERSION = f"{_MODEL}/versions/<version>"

@@ -1,6 +1,6 @@
 """The SageMaker runtime's own routes, so that an AWS SDK can be pointed at a local container.
 
-They answer as the host would after calling /invocations. Any endpoint name will do, and
+They answer as the platform would after calling /invocations. Any endpoint name will do, and
 signatures are not checked.
 """
 
@@ -15,7 +15,7 @@ from stoker.front.http import Answer, Connection, json_answer, new_request_id
 from stoker.front.routes import _event_stream
 from stoker.front.routes._invoker import Invoker, StreamBroken
 from stoker.front.routes._responses import inference
-from stoker_handler._protocol import CUSTOM_ATTRIBUTES
+from stoker_handler._for_server import CUSTOM_ATTRIBUTES
 
 _SESSION, _NEW_SESSION = "X-Amzn-SageMaker-Session-Id", "X-Amzn-SageMaker-New-Session-Id"
 # The API has no field for any other header, so a caller must not come to rely on one.

@@ -10,7 +10,7 @@ from stoker.front.http import Answer, Connection, json_answer
 from stoker.front.models import Models
 from stoker.front.routes._invoker import Invoker
 from stoker.front.routes._responses import inference, json_response, to_response
-from stoker_handler._protocol import DEFAULT_PAYLOAD_MB, MOST_PAYLOAD_MB
+from stoker_handler._for_server import DEFAULT_PAYLOAD_MB, MOST_PAYLOAD_MB
 
 
 def sagemaker_routes(models: Models, invoker: Invoker, settings: Settings) -> Blueprint:

@@ -14,7 +14,7 @@ from stoker.front.models import Models, Registry
 from stoker.front.routes._invoker import Invoker
 from stoker.front.routes._responses import flask_connection, inference, json_response, to_response
 from stoker.pool import Pool
-from stoker_handler._protocol import Operation
+from stoker_handler._for_server import Operation
 
 _METHODS = ["GET", "POST", "PUT"]
 _SERVING_STATES = ("idle", "busy", "checking")

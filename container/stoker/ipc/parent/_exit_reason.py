@@ -4,6 +4,8 @@ import re
 import signal
 from typing import Any
 
+from stoker.common import is_our_file
+
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _HINTS = {
     "SIGBUS": "A full /dev/shm is the usual cause; it may be only 64 MB. DataLoader workers and "
@@ -37,7 +39,7 @@ def explain_stack(dump: str, model_dir: str) -> dict[str, str]:
     _, found, last = dump.rpartition("Stack (most recent call first):")
     frames = _FRAME.findall(last) if found else []
     # What lies outside the first call into user code is the same in every stack.
-    while len(frames) > 1 and _is_ours(frames[-1][0]):
+    while len(frames) > 1 and (is_our_file(path := frames[-1][0]) or path.startswith("<frozen ")):
         frames.pop()
     if not frames:
         return {}
@@ -47,9 +49,3 @@ def explain_stack(dump: str, model_dir: str) -> dict[str, str]:
         "where": f"{path.removeprefix(f'{model_dir}/')}:{line} in {function}",
         "stack": "\n".join(f'File "{f[0]}", line {f[1]}, in {f[2]}' for f in reversed(frames)),
     }
-
-
-def _is_ours(path: str) -> bool:
-    return bool(
-        re.search(r"^<frozen |/stoker/(worker|template|ipc)/[\w/]+\.py$|/stoker_handler/_", path)
-    )

@@ -7,7 +7,7 @@ import gevent
 
 from stoker._logs import Log
 from stoker.common import MB, Failure, LogEvent, to_mb
-from stoker.host import Budget
+from stoker.machine import Budget
 from stoker.pool.io._invocation import Invocation
 
 _LOOK_INTERVAL_S = 0.25

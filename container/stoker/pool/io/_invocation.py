@@ -9,7 +9,7 @@ from gevent.hub import Waiter
 
 from stoker.common import Failure
 from stoker.pool.policy import Request
-from stoker_handler._protocol import Operation
+from stoker_handler._for_server import Operation
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

@@ -13,8 +13,8 @@ import gevent
 import psutil
 
 from stoker.common import Failure, ModelSettings, to_mb
-from stoker.host import Host, in_a_thread
 from stoker.ipc.parent import Output, Process, explain_exit, explain_stack
+from stoker.machine import Machine, in_a_thread
 from stoker.model import Model
 from stoker.pool.io._held_replies import HeldReplies
 from stoker.pool.io._invocation import Invocation
@@ -32,7 +32,7 @@ _LAST_STACK_WAIT_S = 0.1  # A kill waits for this one.
 class LinkContext(NamedTuple):
     settings: ModelSettings
     model: Model
-    host: Host
+    machine: Machine
     reporter: Reporter
     held_replies: HeldReplies
     scheduler: Scheduler
@@ -48,10 +48,10 @@ class Link:
 
     def __init__(self, context: LinkContext, on_output: Callable[[str, Output], None]) -> None:
         self._context = context
-        self._oom_kills = context.host.cgroup.oom_kills()
+        self._oom_kills = context.machine.cgroup.oom_kills()
         self.is_dismissed = False  # Its end is no news to the scheduler.
         self.process = Process(on_output, _MANY_POLL_S if context.is_one_of_many else _POLL_S)
-        self.journal = Journal(next(context.host.journals))
+        self.journal = Journal(next(context.machine.journals))
         self.was_stopped_for_memory = False
         self._reserved_bytes = 0  # At its start, and then what it asked for on top, once stopped.
 
@@ -75,11 +75,11 @@ class Link:
         self._be_watched()
 
     def _be_watched(self) -> None:
-        self._context.host.memory_watch.watched.add(self)
-        self._context.host.memory_watch.wake()
+        self._context.machine.memory_watch.watched.add(self)
+        self._context.machine.memory_watch.wake()
 
     def _reap(self) -> None:
-        self._context.host.memory_watch.watched.discard(self)
+        self._context.machine.memory_watch.watched.discard(self)
         self.process.reap()
 
     def _dispose_of_files(self) -> None:
@@ -94,14 +94,14 @@ class Link:
         return explain_stack(dump, self._context.model.folder)
 
     def _explain_end(self, what: str) -> tuple[str, dict[str, Any]]:
-        process, host = self.process, self._context.host
+        process, machine = self.process, self._context.machine
         process.await_exit(EXIT_STATUS_WAIT_S)
         process.drain_output()
         if self.was_stopped_for_memory:
             message = f"The {what} was stopped, as it was about to use up the container's memory."
             details = explain_exit(what, -SIGKILL, was_oom_killed=True)[1]
             return message, details | {"wanted_mb": to_mb(self._reserved_bytes) or None}
-        was_oom_killed = process.exit_code == -SIGKILL and host.claim_oom_kill(self._oom_kills)
+        was_oom_killed = process.exit_code == -SIGKILL and machine.claim_oom_kill(self._oom_kills)
         message, details = explain_exit(what, process.exit_code, was_oom_killed)
         _, is_fatal, crash = process.stack_dumps.rpartition("Fatal Python error")
         return message, details | self._explain_stack(crash if is_fatal else "")

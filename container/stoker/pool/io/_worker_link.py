@@ -208,7 +208,7 @@ class WorkerLink(Link):
         self._must_exit.set()
         self._reap()
         self._held.clear()
-        context.handle(events.WorkerGone(self._worker, context.host.cgroup.free_bytes()))
+        context.handle(events.WorkerGone(self._worker, context.machine.cgroup.free_bytes()))
         on_gone(self._worker)
         self._dispose_of_files()
 
@@ -222,10 +222,10 @@ class WorkerLink(Link):
                 self._shared.resume()
             case wire.Ready(memory):
                 self._context.signature.update(message.signature)
-                self._memory, free_bytes = memory, self._context.host.cgroup.free_bytes()
+                self._memory, free_bytes = memory, self._context.machine.cgroup.free_bytes()
             case wire.Lingering():
                 self._is_lingering = True
-                self._context.host.memory_watch.wake()
+                self._context.machine.memory_watch.wake()
         self._context.handle(events.WorkerSaid(self._worker, message, free_bytes))
 
     def _relay(self, part: wire.Reply | wire.Chunk | wire.Failed) -> None:
@@ -304,7 +304,7 @@ class WorkerLink(Link):
             info = psutil.Process(self.process.pid).memory_info()
             memory["host_mb"] = to_mb(info.rss - info.shared) or memory["host_mb"]
             memory["host_peak_mb"] = max(memory["host_mb"], memory["host_peak_mb"])
-        if gpus := [gpu for gpu in self._context.host.gpus.status() if gpu.uuid in self._gpus]:
+        if gpus := [gpu for gpu in self._context.machine.gpus.status() if gpu.uuid in self._gpus]:
             memory["gpu_used_mb"] = sum(gpu.used_mb or 0 for gpu in gpus)
             memory["gpu_total_mb"] = sum(gpu.total_mb or 0 for gpu in gpus)
         size = end.batch_size if end else sum(bool(self._shared.began_at(s)) for s in self._held)

@@ -25,7 +25,7 @@ from stoker.pool.policy._state import (
     WorkerState,
 )
 from stoker.pool.policy._template import Limit, TemplatePolicy
-from stoker_handler._text import shortened
+from stoker_handler._for_server import shortened
 
 _LEAST_OVERDUE_S = 60.0
 _STUCK_AFTER_S = 60.0

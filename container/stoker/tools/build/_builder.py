@@ -15,7 +15,7 @@ from stoker._logs import Log
 from stoker.common import StartError
 from stoker.model import HOSTS_MODEL_DIR, Contents, files_needed_by, read_contents
 from stoker.tools.build._recipe import Recipe
-from stoker_handler._packing import IGNORE_FILE, CannotPack, Selection
+from stoker_handler._for_server import IGNORE_FILE, CannotPack, Selection
 
 # Links to the project's own files, which a wheel holds as copies.
 _SOURCES = Path(__file__).parent / "sources"

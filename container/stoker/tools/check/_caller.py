@@ -10,7 +10,7 @@ from stoker.common import MB
 from stoker.tools._client import CallFailed, Client
 from stoker.tools.check._answers import Answer, AnswerReader
 from stoker.tools.check._record import Call, Sample
-from stoker_handler._text import shortened
+from stoker_handler._for_server import shortened
 
 _PATIENCE_S = 30  # On top of the deadline, by which the server always answers.
 

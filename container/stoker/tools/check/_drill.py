@@ -32,7 +32,7 @@ from stoker.tools.check._growth import LEAST_READINGS
 from stoker.tools.check._order import Sequence, find_dependence
 from stoker.tools.check._record import Call, Cancellation, Dependence, Kill, Reading, Record, Sample
 from stoker.tools.check._stray_files import StrayFiles
-from stoker_handler._layout import MANIFEST, find_endpoint_handler, find_script, read_manifest
+from stoker_handler._for_server import MANIFEST, find_endpoint_handler, find_script, read_manifest
 
 _MOST_CALLS = 200
 _ENOUGH_GROWTH_MB = 128  # By then a leak is plain, and more would only crowd the machine.

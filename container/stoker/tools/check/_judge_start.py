@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from math import ceil
 from typing import Any
 
-from stoker.common import Settings
+from stoker.common import Settings, is_our_file
 from stoker.tools.check._findings import Finding, Terms, Verdict, duration
 from stoker.tools.check._record import Comparison, Record
 from stoker_aws import SERVERLESS
@@ -20,7 +20,7 @@ _REMEDY_BY_DOUBT = {
 _LONGEST_START_WINDOW_S = 3600
 _SLOW_WORKER_START_S = 2.0
 _FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)', re.MULTILINE)
-_LIBRARY = re.compile(r"^<|/lib(64)?/python\d|/stoker/(worker|template)/|/stoker_handler/_")
+_LIBRARY = re.compile(r"^<|/lib(64)?/python\d")
 
 
 def layout(record: Record, terms: Terms) -> Iterator[Finding]:
@@ -151,7 +151,8 @@ def _lost_handler(record: Record) -> str | None:
 def _failed_start(record: Record) -> Finding:
     failures = record.logged("start_failed")
     event = failures[-1] if failures else {"message": str(record.start_failure)}
-    own = [f for f in _FRAME.findall(event.get("traceback", "")) if not _LIBRARY.search(f[0])]
+    frames = _FRAME.findall(event.get("traceback", ""))
+    own = [each for each in frames if not (_LIBRARY.search(each[0]) or is_our_file(each[0]))]
     where = event.get("where") or (own and "{}:{} in {}".format(*own[-1]))
     summary = f"The model did not start. {event['message']}" + (f" ({where})" if where else "")
     remedy = "Mend that. `stoker serve` with this model shows the whole log."

@@ -17,9 +17,8 @@ from stoker.tools.check._heap_walk import Holding, walk_heap
 from stoker.tools.check._record import Holder, Sample
 from stoker.tools.check._side_process import Order, carry_out_order
 from stoker.worker import Device, Loader, whole_answer
-from stoker_handler._batching import Batcher
-from stoker_handler._dialects.protocol import Handler
-from stoker_handler._protocol import HandlerRequest
+from stoker_handler._for_server import HandlerRequest
+from stoker_handler._for_workers import Batcher, Handler
 
 _ADDERS = (
     "append",

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from stoker_handler._text import encoding_of
+from stoker_handler._for_server import encoding_of
 
 _POLL_S = 0.1
 _READ_BYTES = 2**16

@@ -13,7 +13,7 @@ from stoker.metrics import GROWTH, error_code, recycle_reason
 from stoker.tools.log_analysis._events import CONTINUATION, EPOCH
 from stoker.tools.log_analysis._lateness import Lateness
 from stoker.tools.log_analysis._leaks import GrowthTrail
-from stoker_handler._text import shortened
+from stoker_handler._for_server import shortened
 
 _PERCENTILES = (50, 90, 99, 100)
 _LEAKS = {"host_growth": "host ", "gpu_growth": "GPU "}

@@ -17,7 +17,7 @@ from stoker.tools._client import (
 )
 from stoker.tools.transform._errors import JobFailed
 from stoker_aws import Job
-from stoker_handler._protocol import DEFAULT_PAYLOAD_MB
+from stoker_handler._for_server import DEFAULT_PAYLOAD_MB
 
 _START_LIMIT_S = 900
 _PING_INTERVAL_S = 0.1

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from stoker.tools.transform._errors import FileFailed
-from stoker_handler._tables import (
+from stoker_handler._for_server import (
     DELIMITERS,
     GROUPED,
     NUMBER,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from stoker.tools.transform._errors import JobFailed
 from stoker.tools.transform._storage import Place, StoredFile, place_at
 from stoker_aws import Job
-from stoker_handler._media_types import BINARY, type_of_file
+from stoker_handler._for_server import BINARY, type_of_file
 
 OUTPUT_SUFFIX = ".out"
 

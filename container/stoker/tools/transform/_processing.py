@@ -9,9 +9,15 @@ from stoker.tools.transform._errors import FileFailed, counted, record_failed
 from stoker.tools.transform._records import Batch
 from stoker.tools.transform._source import Layout, to_bytes, to_text
 from stoker_aws import CSV, Job, JsonPath, NoMatch
-from stoker_handler._media_types import JSON, JSON_LINES_TYPES, bare_type, parameter_of
-from stoker_handler._tables import LAYOUT_HEADER, MARK_NAMES
-from stoker_handler._text import encoding_of
+from stoker_handler._for_server import (
+    JSON,
+    JSON_LINES_TYPES,
+    LAYOUT_HEADER,
+    MARK_NAMES,
+    bare_type,
+    encoding_of,
+    parameter_of,
+)
 
 
 class Output(NamedTuple):

@@ -12,15 +12,15 @@ from stoker.tools.transform import _csv
 from stoker.tools.transform._errors import FileFailed
 from stoker.tools.transform._records import Batch, batches, read_records
 from stoker_aws import CSV, Job, JsonPath
-from stoker_handler._media_types import (
+from stoker_handler._for_server import (
+    EXCEL_HINT,
     GZIP_MAGIC,
     JSON,
     JSON_LINES_TYPES,
     bare_type,
+    encoding_of,
     parameter_of,
 )
-from stoker_handler._tables import EXCEL_HINT
-from stoker_handler._text import encoding_of
 
 _OPENING_BYTES, _OPENING_ROWS = 2**20, 1000
 _TYPES_WITH_RECORDS = re.compile(r"^text/|jsonl|ndjson|record", re.IGNORECASE)

@@ -33,17 +33,17 @@ class EventTally:
     """What the server's log says of the requests since `clear`."""
 
     requests: int = 0
-    jobs: float = 0
+    batches: float = 0
     microseconds: Counter[str] = field(default_factory=Counter)
     trouble: str | None = None
 
     def clear(self) -> None:
-        self.requests, self.jobs, self.microseconds = 0, 0, Counter()
+        self.requests, self.batches, self.microseconds = 0, 0, Counter()
 
     def add(self, event: Event) -> None:
         if event["event"] == "request":
             self.requests += 1
-            self.jobs += 1 / event.get("batch_size", 1)
+            self.batches += 1 / event.get("batch_size", 1)
             for part, time_ms in {"queue": event["queue_ms"], **event["stages_ms"]}.items():
                 self.microseconds[part] += round(time_ms * 1000)
         elif event["event"] in ("batch_split", "worker_died"):
@@ -84,7 +84,7 @@ class Meter:
                 stop.wait(time_s * (1 - _WARM_UP_SHARE))
                 counts_to = time.monotonic()
                 times_ms = {part: total / 1000 for part, total in tally.microseconds.copy().items()}
-                requests, jobs = tally.requests, tally.jobs
+                requests, batches = tally.requests, tally.batches
                 _read_memory(pid, Client(url).status(), trial)
                 # Under load, so that each is in a batch with others.
                 trial.problem = None if stop.is_set() else self._changed_answer(url)
@@ -94,7 +94,7 @@ class Meter:
         error = next(filter(None, (error for _, error in results)), None)
         trial.problem = error or tally.trouble or trial.problem
         if requests:
-            trial.mean_batch_size = round(requests / jobs, 1)
+            trial.mean_batch_size = round(requests / batches, 1)
             trial.time_ms = {part: round(total / requests, 2) for part, total in times_ms.items()}
         _read_speed(list(chain(*(calls for calls, _ in results))), counts_from, counts_to, trial)
         return trial

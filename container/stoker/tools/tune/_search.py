@@ -26,7 +26,7 @@ class Choice(NamedTuple):
 
     @property
     def concurrencies(self) -> tuple[int, int]:
-        """One that always has the next job waiting, and one under which nothing waits."""
+        """One that always has the next batch waiting, and one under which nothing waits."""
         return min(2 * self.places, _MOST_CONCURRENCY), min(self.places, _MOST_CONCURRENCY)
 
 

@@ -23,7 +23,7 @@ from stoker.template.loading.deferral._storages import Storages
 from stoker.template.loading.deferral._tensor_calls import FunctionMode, TensorCalls
 from stoker.template.loading.deferral._trial import OperatorMode, without_importing_the_compiler
 from stoker.worker import describe
-from stoker_handler._text import shortened
+from stoker_handler._for_server import shortened
 
 _WATCH_INTERVAL_S = 0.01
 _UNWIND_S = 3.0

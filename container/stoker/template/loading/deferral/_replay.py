@@ -12,7 +12,7 @@ from stoker.template.loading.deferral._settings import apply_settings, read_sett
 from stoker.template.loading.deferral._staging import Staging
 from stoker.template.loading.deferral._storages import Block
 from stoker.worker import describe
-from stoker_handler._errors import LoadError
+from stoker_handler._for_server import LoadError
 
 
 class WentOtherwise(LoadError):

@@ -16,7 +16,7 @@ from stoker.system import count_device_files
 # NVIDIA's Xid catalogue asks for a GPU reset or a reboot after these (48 and 74 by the cautious
 # reading). The rest, such as 13, 31, 43 and the 45 that our SIGKILL causes, concern one process.
 _FATAL_XIDS = frozenset({46, 48, 62, 64, 74, 79, 95, 109, 119, 120, 140})
-# NVML can take seconds to start on a large host without persistence mode.
+# NVML can take seconds to start on a large machine without persistence mode.
 _INVENTORY_WAIT_S = 10.0
 _SILENCE_LIMIT_S = 60.0
 _RESTART_DELAY_S = 2.0

@@ -1,4 +1,4 @@
-"""What hosts other than SageMaker ask of a container, as their own variables tell."""
+"""What platforms other than SageMaker ask of a container, as their own variables tell."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ _CLOUD_RUN_DRAIN_S = "5"
 _RUNPOD_PORT = "80"  # Where its load balancer calls, unless the user sets PORT.
 
 
-def settings_from_host(environ: Mapping[str, str]) -> dict[str, tuple[str | None, str]]:
+def settings_from_platform(environ: Mapping[str, str]) -> dict[str, tuple[str | None, str]]:
     """Each setting's text and source. Elsewhere, a variable called PORT could be anybody's."""
     is_on_cloud_run, settings = bool(environ.get("K_SERVICE")), {}
     if is_on_cloud_run or is_on_runpod(environ):

@@ -8,14 +8,14 @@ from pathlib import Path
 from stoker._logs import Log
 from stoker._restart_state import RestartState
 from stoker.common import MB, ServerSettings, StartError
-from stoker.host._budget import Budget
-from stoker.host._gpu_watch import GpuWatch
-from stoker.host._memory_watch import MemoryWatch
-from stoker.host._threads import start_threads
+from stoker.machine._budget import Budget
+from stoker.machine._gpu_watch import GpuWatch
+from stoker.machine._memory_watch import MemoryWatch
+from stoker.machine._threads import start_threads
 from stoker.system import Cgroup
 
 
-class Host:
+class Machine:
     def __init__(
         self, log: Log, settings: ServerSettings, restart_state: RestartState, folder: Path
     ) -> None:
