@@ -50,10 +50,9 @@ class Batcher:
         for request, predictions in self._predict_together(data).items():
             try:
                 with Call([request]) as call:
-                    prediction, context = (
-                        _gather(data[request], predictions),
-                        self._context._for(call),
-                    )
+                    context = self._context._for(call)
+                    vars(context).update(request.attributes)
+                    prediction = _gather(data[request], predictions)
                     results[request] = self._codec.encode(prediction, request, context)
             except Exception as error:
                 results[request] = error

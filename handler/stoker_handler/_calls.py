@@ -33,6 +33,16 @@ class Call:
         return all(request.is_over for request in self.requests)
 
 
+def is_in_a_call() -> bool:
+    """Even one that is over."""
+    return _running.get() is not None
+
+
+def _in_progress() -> Call | None:
+    """An asyncio task keeps the variable's value for life, and may outlive that call."""
+    return call if (call := _running.get()) and not call.is_over else None
+
+
 def call_that_started(thread: Thread) -> Call | None:
     """For a pool's thread, the call that submitted its present task."""
     return getattr(thread, "_stoker_call", None)
@@ -45,7 +55,7 @@ def current_call(given: Call | None = None) -> Call | None:
     first. A thread that outlives the call which started it may by now be working for any other,
     so it has no call but the one whose context it holds.
     """
-    if running := _running.get():
+    if running := _in_progress():
         return running
     if given and not given.is_over:
         return given
@@ -66,14 +76,14 @@ def hand_calls_to_threads() -> None:
 
     @wraps(start)
     def starting(thread: Thread) -> None:
-        vars(thread)["_stoker_call"] = _running.get() or call_that_started(current_thread())
+        vars(thread)["_stoker_call"] = _in_progress() or call_that_started(current_thread())
         start(thread)
 
     @wraps(submit)
     def submitting(
         pool: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Future[Any]:
-        call = _running.get() or call_that_started(current_thread())
+        call = _in_progress() or call_that_started(current_thread())
 
         def task() -> Any:
             thread = vars(current_thread())

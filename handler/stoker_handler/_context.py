@@ -8,7 +8,7 @@ from math import inf
 from threading import current_thread, main_thread
 from typing import TYPE_CHECKING, Any
 
-from stoker_handler._calls import Call, call_that_started, current_call
+from stoker_handler._calls import Call, current_call, is_in_a_call
 from stoker_handler._metrics import Metrics
 from stoker_handler._protocol import CUSTOM_ATTRIBUTES, HandlerRequest, Runtime
 from stoker_handler._torchserve_parts import ChunkSocket, Headers, RequestProcessor
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     import torch
 
 _NO_REQUEST = (
-    "This context belongs to no request here. A thread that outlives a request, or serves many, "
-    "must be handed the context that each request's own function was given."
+    "This context belongs to no request here. A thread or task that outlives a request, or serves "
+    "many, must be handed the context that each request's own function was given."
 )
 
 
@@ -83,7 +83,7 @@ class Context:
     def cancelled(self) -> bool:
         """Whether nobody is waiting for the answer any more."""
         self._runtime.note_deadline_check()
-        call = current_call(self._call) or call_that_started(current_thread())
+        call = current_call(self._call)
         if not (call and all(map(self._runtime.is_cancelled, call.requests))):
             return False
         for request in call.requests:
@@ -96,8 +96,16 @@ class Context:
 
     def _for(self, call: Call) -> "Context":
         own = object.__new__(Context)
-        own.__dict__, own._call = self.__dict__, call
+        object.__setattr__(own, "__dict__", self.__dict__)
+        object.__setattr__(own, "_call", call)
         return own
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """What is set for one request of a batch is put back when its turn comes again."""
+        object.__setattr__(self, name, value)
+        call = current_call(getattr(self, "_call", None))
+        if call and len(call.requests) == 1 and name in self.__dict__:
+            call.requests[0].attributes[name] = value
 
     @property
     def _requests(self) -> Sequence[HandlerRequest]:
@@ -106,7 +114,7 @@ class Context:
     @property
     def _is_loading(self) -> bool:
         """Or checking its health. With no request on another thread, there may be a mistake."""
-        return not self._requests and current_thread() is main_thread()
+        return not (self._requests or is_in_a_call()) and current_thread() is main_thread()
 
     def _request(self, index: int) -> HandlerRequest:
         if not (requests := self._requests):

@@ -35,6 +35,7 @@ class HandlerRequest:
     status: int = 200
     phrase: str = ""
     reply_headers: dict[str, str] = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)  # The handler's, set on its context.
     # What a dialect learnt from reading the body.
     record_count: int | None = None
     field_types: dict[str, str] | None = None

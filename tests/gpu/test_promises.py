@@ -133,7 +133,8 @@ def test_an_error_that_merely_mentions_cuda_recycles_nothing(server):
     assert server.worker_pid() == pid
 
 
-def test_a_cancelled_job_waits_out_its_kernels_and_gives_its_memory_back(server, tmp_path):
+def test_a_kept_worker_waits_out_its_kernels_and_gives_its_memory_back(serve, one_gpu, tmp_path):
+    server = serve("gpu_puppet", environ=one_gpu, on_cancel="keep")
     pid = server.worker_pid()
     call = server.begin("queue_kernels", entered=tmp_path / "in", seconds=0.1, hold_mb=100)
     wait_for((tmp_path / "in").exists)
@@ -151,4 +152,4 @@ def test_a_hung_kernel_costs_its_worker_and_the_memory_returns(server, tmp_path)
     call.leave()
     assert server.invoke("use_gpu", size_mb=room_mb * 0.8).status == 200
     assert not is_running(pid)
-    assert server.event("worker_killed", pid=pid)
+    assert server.event("worker_recycled", pid=pid)["reason"] == "on_cancel"

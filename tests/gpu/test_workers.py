@@ -116,15 +116,3 @@ def test_the_cache_of_pinned_memory_is_not_a_leak(serve, one_gpu):
     pid = server.worker_pid()
     assert {server.invoke("pin", size_mb=size).json["pid"] for size in (30, 60, 120, 500)} == {pid}
     assert server.worker_pid() == pid
-
-
-def test_a_replayed_sample_may_differ_by_rounding_and_no_more(serve, one_gpu, tmp_path):
-    (make_model(tmp_path, "gpu_puppet") / "warmup").mkdir()
-    (tmp_path / "warmup" / "sample.json").write_text('{"do": "drift"}')
-    server = serve(tmp_path, environ=one_gpu)
-    pid = server.worker_pid()
-    for error, is_kept in ((1e-6, True), (0.05, False)):
-        server.invoke("evaluate", expression=f"globals().update(error={error})")
-        server.occupy().leave()
-        assert (server.worker_pid() == pid) == is_kept
-    assert server.event("worker_recycled", pid=pid)["reason"] == "answer_changed"

@@ -119,12 +119,6 @@ def use_second_gpu(context, size_mb, seconds):
 
 
 @action
-def drift(context):
-    """An answer with an error that tests can set, as by another choice of kernel."""
-    return {"label": 3, "scores": [0.25 * (1 + getattr(puppet, "error", 0)), 0.75]}
-
-
-@action
 def leak_gpu(context, size_mb):
     kept.append(allocate(size_mb))
 

@@ -251,8 +251,7 @@ class ModelSettings:
     recycle_peak_mb: float | None = _setting(
         None,
         _or_word(_POSITIVE, "off"),
-        "A request that peaks this far above the worker's baseline is followed by a fresh worker. "
-        "The warm-up, or else the first request, is exempt.",
+        "A request that peaks this far above the worker's baseline is followed by a fresh worker.",
     )
     max_growth_mb: float | None = _setting(
         None,

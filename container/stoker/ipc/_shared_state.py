@@ -21,7 +21,7 @@ _MAX_STEPS = 16
 _NAME_BYTES = 32
 # Numbers first, as doubles: single cells, the seconds spent in each step, and then the slots.
 _LAST_SENT, _IS_PAUSED, _INTERRUPTED_AT, _INSISTS, _KEEPS_STATE, _MUST_EXIT = range(6)
-_HAS_STANDBY, _STEP, _STEP_SINCE, _STEP_TOTALS = range(6, 10)
+_MAKES_FILES, _HAS_STANDBY, _STEP, _STEP_SINCE, _STEP_TOTALS = range(6, 11)
 # A slot has its request's number, negated once it is cancelled; when it began; and whether its
 # stream must wait for its reader.
 _NUMBERS = _STEP_TOTALS + _MAX_STEPS
@@ -100,7 +100,7 @@ class SharedState:
         self._cells[_HAS_STANDBY] = has_standby
 
     def resume(self) -> None:
-        """Call once all that the worker had not begun has been taken back."""
+        """What the worker skipped while it was paused must have been taken back by now."""
         self._cells[_IS_PAUSED] = False
 
     def ask_to_interrupt(self, *, insists: bool) -> None:
@@ -111,8 +111,9 @@ class SharedState:
 
     # Either side.
 
-    def keeps_state(self) -> bool:
-        return self._cells[_KEEPS_STATE] > 0
+    def must_finish(self) -> bool:
+        """Whether the running batch has something to lose that a new worker would not restore."""
+        return self._cells[_KEEPS_STATE] > 0 or self._cells[_MAKES_FILES] > 0
 
     def stages_ms(self) -> dict[str, float]:
         """Time in each step of the latest batch, in the order that they were first entered."""
@@ -162,14 +163,17 @@ class SharedState:
     def note_state(self) -> None:
         self._cells[_KEEPS_STATE] = True
 
+    def note_new_file(self) -> None:
+        self._cells[_MAKES_FILES] = True
+
     def must_exit(self) -> bool:
         return self._cells[_MUST_EXIT] > 0
 
     def has_standby(self) -> bool:
         return self._cells[_HAS_STANDBY] > 0
 
-    def clear_steps(self) -> None:
-        self._cells[_STEP] = _NO_STEP
+    def begin_batch(self) -> None:
+        self._cells[_STEP], self._cells[_MAKES_FILES] = _NO_STEP, False
         self._cells[_STEP_TOTALS:_NUMBERS] = _NO_TIME
 
     def enter_step(self, name: str | None) -> None:

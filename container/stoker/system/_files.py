@@ -27,6 +27,16 @@ class Journal:
         entries = self._entries()
         return [os.fsdecode(e[1:]) for e in entries if e[:1] == _DISPOSABLE or not only_disposable]
 
+    def findable(self, paths: Iterable[str]) -> frozenset[str]:
+        """Those that others might look for by name."""
+        unique = {os.path.realpath(name) for name in (*self.names(), str(self.path))}
+        return frozenset(
+            path
+            for path in map(os.path.realpath, paths)
+            if unique.isdisjoint(map(str, [path, *Path(path).parents]))
+            and not (path.startswith("/proc/") or "/__pycache__" in path)
+        )
+
     def forget_removed(self) -> None:
         entries = self._entries()
         left = [entry + b"\0" for entry in entries if os.path.lexists(entry[1:])]
@@ -55,10 +65,4 @@ def written_files(pids: Iterable[int], journal: Journal) -> frozenset[str]:
         with suppress(psutil.Error, OSError):
             files = psutil.Process(pid).open_files()
             paths.update(each.path for each in files if each.mode != "r")
-    unique = {os.path.realpath(name) for name in journal.names()}
-    return frozenset(
-        path
-        for path in paths
-        if unique.isdisjoint(map(str, [path, *Path(path).parents]))
-        and not path.startswith("/proc/")
-    )
+    return journal.findable(paths)

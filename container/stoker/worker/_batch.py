@@ -57,7 +57,7 @@ class BatchRunner:
         """End every request. The last of the replies wait for `send_replies`."""
         batch, replies, began_at = [first], self.replies, monotonic()
         self._outcome = outcome = Outcome()
-        self.shared.clear_steps()
+        self.shared.begin_batch()
         replies.begin(batch)
         replies.interrupter.begin_batch()
         self._batch = batch

@@ -3,12 +3,13 @@
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from stoker.system import Journal
 
-_UNIQUE = frozenset(("tempfile.mkstemp", "tempfile.mkdtemp"))
+_UNIQUE = {"tempfile.mkstemp": "file", "tempfile.mkdtemp": "folder"}
 # The other events that make a file or folder, and which of their arguments names it.
 _CREATIONS = {"open": 0, "os.mkdir": 0, "os.link": 1, "os.symlink": 1, "os.rename": 1}
 
@@ -19,10 +20,11 @@ class FileWatch:
     def __init__(self, journal: str | None) -> None:
         self.journal = Journal(journal or os.devnull)
         # What the template's load has made. Neither holds only what is still there.
-        self.unique: set[str] = set()
+        self.unique: dict[str, str] = {}
         self.made: set[str] = set()
         self._is_loading = True
-        self._events = events = {*_UNIQUE, *_CREATIONS}
+        self.on_creation: Callable[[str], None] = lambda path: None  # In a worker.
+        events = {*_UNIQUE, *_CREATIONS}
 
         def hear(event: str, arguments: tuple[Any, ...]) -> None:
             if event in events:  # Even id() is audited, so this must be quick.
@@ -32,7 +34,6 @@ class FileWatch:
 
     def begin_worker(self, journal: str) -> None:
         self.journal, self._is_loading = Journal(journal), False
-        self._events.intersection_update(_UNIQUE)
 
     def _note(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and not arguments[2] & os.O_CREAT:
@@ -43,5 +44,9 @@ class FileWatch:
                 # One that was put elsewhere on purpose may be a result that is meant to stay.
                 is_temporary = path.rpartition("/")[0] == tempfile.tempdir
                 self.journal.add(path, is_disposable=is_temporary)
-            if self._is_loading and not self.journal.path.is_relative_to(path):
-                (self.unique if event in _UNIQUE else self.made).add(path)
+            if not self._is_loading:
+                self.on_creation(path)
+            elif event in _UNIQUE:
+                self.unique[path] = _UNIQUE[event]
+            elif not self.journal.path.is_relative_to(path):
+                self.made.add(path)

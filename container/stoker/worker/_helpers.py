@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stoker.system import is_running, list_process_tree
-from stoker_handler._for_server import call_that_started
+from stoker_handler._for_server import HandlerRequest, call_that_started
 
 _CONNECTIONS = {stat.S_IFSOCK: "socket", stat.S_IFIFO: "pipe"}
 
@@ -48,11 +48,14 @@ class Helpers:
         return None
 
 
-def has_background_work() -> bool:
-    """Whether Python's exit would wait for a thread, other than those of cancelled requests."""
+def has_background_work(last_batch: list[HandlerRequest]) -> bool:
+    """Whether Python's exit would wait for a thread, other than one that has just been abandoned.
+
+    One that an earlier request started may since have been given others' work.
+    """
     for thread in threading.enumerate():
         call = call_that_started(thread)
-        is_abandoned = call and all(request.was_cancelled for request in call.requests)
+        is_abandoned = call and all(r.was_cancelled and r in last_batch for r in call.requests)
         if not (thread.daemon or is_abandoned or thread is threading.main_thread()):
             return True
     return False

@@ -57,9 +57,9 @@ class Interrupter:
     @contextmanager
     def shield(self) -> Iterator[None]:
         """The handler's own. Only the main thread is ever interrupted, so only there it holds."""
+        if current_call():
+            self._shared.note_state()
         if (thread := current_thread()) is main_thread():
-            if current_call():
-                self._shared.note_state()
             with self.hold():
                 yield
             self._raise_if_due(sys._getframe())
@@ -98,7 +98,7 @@ class Interrupter:
             try:
                 self._is_deciding = True  # The signal is repeated, and could land in here.
                 # The front has looked too, but the handler has run on since.
-                if self._shared.keeps_state() or self._is_writing():
+                if self._shared.must_finish() or self._is_writing():
                     return
             finally:
                 self._is_deciding = False

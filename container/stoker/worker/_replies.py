@@ -33,7 +33,7 @@ class Replies(Runtime):
         self._shared = shared
         self.enter_step = shared.enter_step  # type: ignore[method-assign]
         self.interrupter = Interrupter(channel, shared, self.is_unwanted, is_writing)
-        self._batch: list[HandlerRequest] = []
+        self.batch: list[HandlerRequest] = []
         self._began_at = self.work_s = 0.0
         self.may_stop_early = False  # The handler has raised, or has watched its deadline.
         self._last_parts: list[tuple[_LastPart, bytes]] = []
@@ -41,12 +41,12 @@ class Replies(Runtime):
 
     def begin(self, batch: list[HandlerRequest]) -> None:
         """Latecomers are added to this very list."""
-        self._batch, self.may_stop_early = batch, False
+        self.batch, self.may_stop_early = batch, False
         self._began_at, self.work_s = time.monotonic(), 0.0
 
     def is_unwanted(self) -> bool:
         """Whether nobody is waiting for anything that is still to be done."""
-        return all(each.is_over or self.is_cancelled(each) for each in self._batch)
+        return all(each.is_over or self.is_cancelled(each) for each in self.batch)
 
     # Ending a request. What is said is sent with the next `flush`.
 
@@ -94,7 +94,7 @@ class Replies(Runtime):
             time.sleep(_READER_POLL_S)
 
     def send_chunk(self, request_id: str, chunk: bytes) -> None:
-        for request in self._batch:
+        for request in self.batch:
             if request.id == request_id:
                 self.await_reader([request])
                 self.send_now(request, chunk)

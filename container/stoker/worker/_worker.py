@@ -34,7 +34,7 @@ from stoker.worker._modes import Modes
 from stoker.worker._replies import Replies
 from stoker.worker._resources import ResourceGauge
 from stoker.worker._warmup import Warmup
-from stoker_handler._for_server import HandlerRequest, hand_calls_to_threads
+from stoker_handler._for_server import HandlerRequest, current_call, hand_calls_to_threads
 from stoker_handler._for_workers import Batcher
 
 # Until then a replacement waits, so that it finds whatever the exit hooks save.
@@ -128,7 +128,8 @@ class _Worker:
         self._helpers = Helpers(start.front_pid)
         others = ResourceGauge(self._helpers.processes, inheritance.files.journal)
         replies = self._context._runtime = Replies(channel, shared, others.is_writing)
-        self._interrupter = replies.interrupter
+        self._replies, self._journal = replies, inheritance.files.journal
+        self._interrupter, inheritance.files.on_creation = replies.interrupter, self._note_creation
         on_interrupt_signal(fds, self._interrupter.on_signal)
 
         with self._timing("upload" if loader.upload else "load"):
@@ -188,9 +189,17 @@ class _Worker:
                     self._channel.send(wire.Lingering())
 
         def has_work() -> bool:
-            return has_background_work() or bool(self._interrupter.shielded_threads)
+            return has_background_work(self._replies.batch) or bool(
+                self._interrupter.shielded_threads
+            )
 
         exit_as_a_script(self._heap, has_work, self._shared.must_exit, linger)
+
+    def _note_creation(self, path: str) -> None:
+        """Work that goes on making files may be filling a folder, which must be finished."""
+        is_unwanted = current_call() and self._replies.is_unwanted()
+        if is_unwanted and not os.path.lexists(path) and self._journal.findable([path]):
+            self._shared.note_new_file()
 
     @contextmanager
     def _timing(self, step: str) -> Iterator[None]:

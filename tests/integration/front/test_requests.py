@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import resource
 import socket
 import subprocess
@@ -289,6 +290,17 @@ def test_a_large_body_needs_no_dev_shm(serve):
 def test_flasks_own_redirect_has_a_length(server):
     reply = server.get("/models//model")
     assert (reply.status, int(reply.headers["Content-Length"])) == (308, len(reply.body))
+
+
+def test_odd_but_lawful_framing_keeps_the_connection_in_step(server):
+    body = b'{"do": "identify"}'
+    with server.connect() as sock, sock.makefile("rb") as replies:
+        sock.sendall(b"HEAD /predictions/none/9 HTTP/1.1\r\n\r\n\r\n" + HEAD)
+        sock.sendall(b"Content-Length: %b%d\r\n\r\n%b\r\n" % (b"0" * 5000, len(body), body))
+        sock.sendall(HEAD + b"Expect: 100-continue\r\nContent-Length: 1000000000\r\n\r\n")
+        said = replies.read()
+    assert re.findall(rb"HTTP/1.1 (\d+)", said) == [b"404", b"200", b"413"]
+    assert b"not_found" not in said
 
 
 def test_head_and_http_1_0_keep_the_connection_in_step(server):

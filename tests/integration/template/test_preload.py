@@ -217,12 +217,18 @@ STAGES = {
     "named by uuid": ("os.mkdir(f'{folder}/{uuid.uuid4().hex[:8]}')", "to itself"),
     "named by token": ("os.mkdir(f'{folder}/a-{secrets.token_hex(8)}')", "to itself"),
     "named by pid": ("open(f'{folder}/work-{os.getpid()}', 'w').close()", "to itself"),
+    "name by pid": ("kept = {'input': f'{folder}/in-{os.getpid()}.wav'}", "chose the name"),
+    "name by uuid": ("kept = [pathlib.Path(folder, f'{uuid.uuid4()}.png')]", "chose the name"),
+    "name by mktemp": ("kept = tempfile.mktemp('.wav')", "chose the name"),
+    "name of a closed file": ("kept = tempfile.NamedTemporaryFile().name", "chose the name"),
+    "name of a removed folder": ("with tempfile.TemporaryDirectory() as kept: pass", None),
     "fixed name": ("os.mkdir(f'{folder}/downloads')", None),
     "child": ("p = subprocess.Popen(['sleep', '1'])", "child process"),
 }
 INSPECT = """
 import ctypes, fcntl, json, os, socket, subprocess, sys, threading, time, torch
-import secrets, tempfile, uuid
+import pathlib, secrets, tempfile, uuid
+from stoker.template.loading._kept_paths import kept_paths
 from stoker.template.loading._fork_safety import ForkInspector
 from stoker.template.loading._load_files import LoadFiles
 from stoker.worker import FileWatch
@@ -234,7 +240,8 @@ for name, source in json.loads(sys.argv[2]).items():
         with files.noting_tokens():
             exec(source)
         taint = inspector.find_taint()
-        print(json.dumps([name, taint.what if taint else files.inspect(0)]), flush=True)
+        paths = kept_paths("/none", globals().get("kept"))
+        print(json.dumps([name, taint.what if taint else files.inspect(0, paths)]), flush=True)
         os._exit(0)
     os.wait()
 """

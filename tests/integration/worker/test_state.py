@@ -1,5 +1,7 @@
 """With default settings, no caller is answered from state that another's leaving cut short."""
 
+from textwrap import dedent
+
 import pytest
 
 from tests.harness import wait_for
@@ -57,3 +59,43 @@ def test_impatient_callers_cannot_keep_a_lazy_load_from_finishing(serve, tmp_pat
     server = serve(tmp_path)
     wait_for(lambda: server.invoke(deadline_ms=300).status == 200, "an answer", limit_s=30)
     assert server.events("worker_recycled", reason="on_cancel")
+
+
+def script(tmp_path, source):
+    (tmp_path / "inference.py").write_text(dedent(source) + "def model_fn(model_dir): pass\n")
+    return tmp_path
+
+
+def test_a_folder_that_is_being_filled_is_left_to_be_finished(serve, tmp_path):
+    source = """
+        import os, time
+        def transform_fn(model, body, content_type, accept, context):
+            if not os.path.isdir("shards"):
+                os.mkdir("shards")
+                while not context.cancelled:
+                    time.sleep(0.01)
+                for index in range(10):
+                    open(f"shards/{index}", "w").close()
+                    time.sleep(0.15)
+            return [len(os.listdir("shards"))]
+    """
+    server = serve(script(tmp_path, source))
+    call = server.begin()
+    wait_for((tmp_path / "shards").exists)
+    call.leave()
+    assert server.invoke().json == [10]
+
+
+def test_what_input_fn_sets_on_its_context_is_there_for_its_own_output_fn(serve, tmp_path):
+    source = """
+        import json
+        def input_fn(body, content_type, context):
+            context.user = json.loads(body)["user"]
+        def batch_predict_fn(items, model):
+            return [len(items)] * len(items)
+        def output_fn(size, accept, context):
+            return [context.user, size]
+    """
+    server = serve(script(tmp_path, source), max_batch_size=3, max_batch_delay_ms=20_000)
+    calls = [server.begin(user=user) for user in "abc"]
+    assert [call.reply().json for call in calls] == [["a", 3], ["b", 3], ["c", 3]]

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 
 import pytest
 
@@ -74,3 +75,20 @@ def test_what_a_handler_sets_on_its_context_stays_as_under_torchserve(at_load):
         context.cache = {"kept": True}
     with serving(at_load, "bob") as (context, _):
         assert context.cache == at_load.cache == {"kept": True}
+
+
+def test_a_thread_is_not_cancelled_for_good_by_the_request_that_started_it(at_load):
+    at_load._runtime.is_cancelled = lambda request: True
+    with serving(at_load, "alice"):
+        ask = in_a_thread(lambda: at_load.cancelled)
+    with serving(at_load, "bob"):
+        assert ask() is False
+
+
+def test_a_task_that_outlives_its_request_reads_the_context_that_it_is_handed(at_load):
+    with serving(at_load, "alice"):
+        task = copy_context()  # As asyncio does.
+    with serving(at_load, "bob") as (context, _):
+        assert task.run(lambda: context.custom_attributes) == "bob"
+        with pytest.raises(IndexError, match="belongs to no request"):
+            task.run(lambda: at_load.custom_attributes)

@@ -85,3 +85,9 @@ def test_goodput_holds_when_each_request_costs_a_reload():
     world = Simulation(deadline_s=8, max_requests=1).start(2)
     assert run(world, [(at / 2, 0.1) for at in range(200)], reload_s=2) >= 0.85
     assert Counter(world.ends.values())["overloaded"] > 50
+
+
+def test_a_slow_first_call_gets_nobody_refused():
+    world = Simulation(deadline_s=4).start()
+    run(world, [(0, 2.0), *[(0.01, 0.0)] * 7])
+    assert set(world.ends.values()) == {"reply"}

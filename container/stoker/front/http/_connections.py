@@ -10,12 +10,13 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 
 import gevent
 from gunicorn_h1c import IncompleteError
 
 from stoker._logs import Log
-from stoker.common import Failure, LogEvent, Settings
+from stoker.common import MB, Failure, LogEvent, Settings
 from stoker.front.http._connection import Connection
 from stoker.front.http._replies import Answer, encode_reply, error_answer, new_request_id
 from stoker.front.http._requests import HttpRequest, MalformedRequest, read_slow_head
@@ -57,6 +58,7 @@ class Connections:
     ) -> None:
         self._answer = answer
         self._stall_s, self._deadline_s = settings.stall_s, settings.deadline_s
+        self._payload_limit_bytes = settings.max_payload_mb * MB or inf
         self._log = log
         self._open = 0
         self.replying = 0
@@ -89,6 +91,8 @@ class Connections:
                 give_way()
             elif not (data := connection.receive()):
                 return False
+            if not (data := data.lstrip(b"\r\n")):  # Some clients end a body with a line break.
+                continue
             connection.arrived_at = time.monotonic()
             try:
                 try:
@@ -101,7 +105,10 @@ class Connections:
                 return True
             connection.request = request
             if request.can_chunk and request.headers.get("EXPECT", "").lower() == "100-continue":
-                connection.send(b"HTTP/1.1 100 Continue\r\n\r\n")
+                if (request.left_bytes or 0) <= self._payload_limit_bytes:
+                    connection.send(b"HTTP/1.1 100 Continue\r\n\r\n")
+                else:
+                    request.must_close = True  # The body may or may not follow its refusal.
             self._reply(connection, request)
             if not _can_go_on(request):
                 return True

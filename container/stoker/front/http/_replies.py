@@ -14,7 +14,7 @@ import msgspec
 from stoker.common import Failure
 from stoker.ipc import wire
 
-_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+_PHRASES = {status.value: status.phrase for status in HTTPStatus} | {499: "Cancelled"}
 _STATUSES_WITHOUT_A_BODY = (204, 304)
 _request_numbers = count(1)
 NO_BODY: list[bytes] = []  # For a HEAD request, whose headers describe a body that is not sent.

@@ -58,7 +58,7 @@ class HttpRequest:
         self._receive = receive
         self.beyond = data[consumed:]  # Received, and not yet read as this request's.
         # Of the body. None while it is chunked and has not ended.
-        self.left_bytes: int | None = int(self.headers.get("CONTENT-LENGTH", 0))
+        self.left_bytes: int | None = int(self.headers.get("CONTENT-LENGTH", "").lstrip("0") or 0)
         if coding := self.headers.get("TRANSFER-ENCODING"):
             if coding.lower() != "chunked":
                 raise MalformedRequest("UnsupportedTransferCoding")

@@ -232,7 +232,8 @@ class Registry:
                 if not (
                     may_evict and self._would_make_room(failure, None) and self._make_room(entry)
                 ):
-                    self._too_large |= {entry.path} if has_evicted else set()
+                    if has_evicted and failure.code == "out_of_memory":
+                        self._too_large.add(entry.path)
                     return failure
                 has_evicted = True
             self._too_large.discard(entry.path)

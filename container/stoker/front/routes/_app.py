@@ -91,22 +91,18 @@ def create_app(
                 endpoint, arguments = routes.match(path, method)
                 route: Any = flask.view_functions[endpoint]
                 if hasattr(route, "is_inference"):
-                    route = partial(route, **arguments)
-                    return partial(_without_body, route) if method == "HEAD" else route, path
+                    return partial(route, **arguments), path
         return partial(through_flask, path=path), path
 
     def answer(connection: Connection) -> Answer:
         route, path = find_route(connection.request.method, connection.request.path)
         try:
-            return route(connection)
+            reply = route(connection)
         except Exception as error:
-            return explain(error, path)
+            reply = explain(error, path)
+        return reply._replace(body=NO_BODY) if connection.request.method == "HEAD" else reply
 
     return answer
-
-
-def _without_body(route: Callable[[Connection], Answer], connection: Connection) -> Answer:
-    return route(connection)._replace(body=NO_BODY)
 
 
 def _environ(sent: HttpRequest, path: str) -> dict[str, Any]:

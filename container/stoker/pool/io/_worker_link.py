@@ -66,7 +66,7 @@ class WorkerLink(Link):
 
     def must_finish(self) -> bool:
         assert self.process.pid and self._memory
-        if self._shared.keeps_state():
+        if self._shared.must_finish():
             return True
         pids = list_process_tree(self.process.pid, os.getpid())
         return not written_files(pids, self.journal) <= self._memory.written_files

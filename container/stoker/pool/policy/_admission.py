@@ -17,12 +17,14 @@ class UsualTime:
 
     def __init__(self) -> None:
         self._latest_s: deque[float] = deque(maxlen=_BATCHES_KEPT)
-        self._cautious_batches = 0
+        self._cautious_batches, self._last_s = 0, 0.0
 
-    def record(self, work_s: float) -> None:
-        if not self._latest_s or work_s != self._latest_s[0]:  # A batch's replies all report it.
+    def record(self, work_s: float, *, is_cold: bool) -> None:
+        """A worker's first call may have loaded or compiled, and says nothing of the next."""
+        if work_s != self._last_s and not is_cold:  # A batch's replies all report the same.
             self._latest_s.appendleft(work_s)
             self._cautious_batches -= 1
+        self._last_s = work_s
 
     def note_late_start(self) -> None:
         """A request has missed its deadline because it began too late, and its work is wasted."""

@@ -68,11 +68,15 @@ class Dispatcher:
         for worker in self._fleet.workers:
             if worker.state is not WorkerState.BUSY:
                 continue
-            is_stuck = self.is_paused or worker.progressed_at < stuck_before
+            is_stuck = self.is_paused or (
+                worker.progressed_at < stuck_before and self._last_begun_at(worker) < stuck_before
+            )
             if len(worker.requests) > 1 and (is_stuck or len(idle) > len(self.queue)):
                 # A worker that is slow to read its batch keeps it, or it could go round for ever.
+                # So does one that has nobody to pass it to.
                 is_at_work = self.has_begun(next(iter(worker.requests)))
-                self.take_back(worker, keep=1 if is_at_work else worker.batch_size)
+                is_of_use = self.is_paused or self._fleet.capacity > 1
+                self.take_back(worker, keep=1 if is_at_work and is_of_use else worker.batch_size)
             if not is_stuck:
                 moving.append(worker)
         if self.is_paused or not self.queue:
@@ -90,6 +94,9 @@ class Dispatcher:
                 ahead = min(batches_ahead * size, max(size, _MOST_AHEAD))
                 self._send(worker, size + ahead, len(moving) - index, usual_s, now)
         return inf
+
+    def _last_begun_at(self, worker: Worker) -> float:
+        return max((r.started_at or 0.0 for r in worker.requests if self.has_begun(r)), default=0.0)
 
     def _batch_due_at(self, worker: Worker, delay_s: float) -> float:
         if not 0 < len(self.queue) < worker.batch_size or self.queue[0].is_suspect:

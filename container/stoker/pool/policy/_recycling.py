@@ -136,7 +136,7 @@ class MemoryUsage:
         self._resource_baselines = {each.name: each.used for each in memory.resources}
         self.host.rebase()
         self.gpu.rebase()
-        self.requests_since_baseline = self.peak_bytes = 0
+        self.requests_since_baseline = 0
 
     def reading(self, settings: ModelSettings) -> Reading:
         if settings.recycle_peak_mb and self.peak_bytes >= settings.recycle_peak_mb * MB:

@@ -84,7 +84,9 @@ class Scheduler:
             self._time_stream(request)
             return is_awaited
         request.is_awaited = False
-        self._dispatcher.usual.record(end.work_s)
+        self._dispatcher.usual.record(
+            end.work_s, is_cold=not (worker.usage.requests or worker.is_warm)
+        )
         worker.usage.requests += 1
         if status < 400:
             self._grace.note_answer(worker, end.work_s)
@@ -389,7 +391,10 @@ class Scheduler:
         if now < worker.interrupt_at:
             self.wake_at = min(self.wake_at, worker.interrupt_at)
         elif not insists and self._inboxes.must_finish(worker):
-            worker.limit_at = now + _UNWINDING_S
+            worker.interrupt_at = min(
+                now + _UNWINDING_S, worker.insist_at
+            )  # One file may follow another.
+            worker.limit_at = worker.interrupt_at + _UNWINDING_S
         elif now < worker.limit_at:  # At each tick, since a bare `except` can swallow one.
             self._actions.append(act.Interrupt(worker, insists))
         else:

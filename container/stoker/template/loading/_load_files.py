@@ -6,9 +6,11 @@ import logging.handlers
 import os
 import random
 import re
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from stoker.ipc import PreforkStage, wire
 from stoker.worker import FileWatch, find_unfrozen, open_descriptors
@@ -29,30 +31,42 @@ class LoadFiles:
 
     @contextmanager
     def noting_tokens(self) -> Iterator[None]:
-        """uuid4 and secrets draw theirs through these two names."""
+        """uuid4 and secrets draw theirs through urandom."""
+        urandom, mktemp, tokens = os.urandom, tempfile.mktemp, self._tokens
 
         def noting_urandom(size: int, /) -> bytes:
-            if len(drawn := urandom(size)) >= 4:
-                self._tokens.add(drawn[:4].hex())
+            if len(drawn := urandom(size)) >= 4 and os.urandom is noting_urandom:
+                tokens.add(drawn[:4].hex())
             return drawn
 
-        urandom = os.urandom
+        def noting_mktemp(*args: Any, **kwargs: Any) -> Any:
+            path = mktemp(*args, **kwargs)
+            if os.urandom is noting_urandom:  # A module may keep either of these after the load.
+                tokens.add(re.escape(Path(os.fsdecode(path)).name))
+            return path
+
         os.urandom = vars(random)["_urandom"] = noting_urandom
+        tempfile.mktemp = noting_mktemp
         try:
             yield
         finally:
             os.urandom = vars(random)["_urandom"] = urandom
+            tempfile.mktemp = mktemp
 
-    def inspect(self, safe_stage: PreforkStage) -> str | None:
+    def inspect(self, safe_stage: PreforkStage, kept_paths: Iterable[str]) -> str | None:
         """Call after each stage. Says what it made that each worker must make for itself."""
         made, self._watch.made = self._watch.made, set()
         made = {path for path in made if not _CHANGES_HARMLESSLY.search(path)}
         token = re.compile("|".join(self._tokens))
-        own = self._watch.unique | {path for path in made if token.search(Path(path).name)}
+        own = self._watch.unique.keys() | {path for path in made if token.search(Path(path).name)}
         if any(map(os.path.lexists, own)):
             gc.collect()  # A TemporaryDirectory may be only garbage.
         for path in filter(os.path.lexists, sorted(own)):
             return f"made {path}, which each worker would expect to have to itself"
+        for path in kept_paths:
+            is_unique = self._watch.unique.get(path) == "file" or token.search(Path(path).name)
+            if is_unique and Path(path).parent.is_dir() and not os.path.lexists(path):
+                return f"chose the name {path}, which each worker would expect to have to itself"
         inodes: dict[str, int | None] = dict.fromkeys(
             sorted(filter(os.path.lexists, made), key=len)[:_MOST_WATCHED], _ANY
         )

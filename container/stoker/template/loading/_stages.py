@@ -12,6 +12,7 @@ import torch
 from stoker.ipc import PreforkStage, wire
 from stoker.template.loading._after_fork import AfterFork
 from stoker.template.loading._fork_safety import ForkInspector, Taint
+from stoker.template.loading._kept_paths import kept_paths
 from stoker.worker import Loader, require_cuda_build
 
 if TYPE_CHECKING:
@@ -71,7 +72,8 @@ class StagedLoad:
                 inspector.watch(partial(loader.load, stage))
             taint = inspector.find_taint()
             if not taint:
-                what = after_fork.load_files.inspect(self._safe_stage)
+                paths = kept_paths(loader.order.model_dir, loader.handler)
+                what = after_fork.load_files.inspect(self._safe_stage, paths)
                 what = what or after_fork.randomness.inspect()
                 taint = Taint(what) if what else None
             if taint:

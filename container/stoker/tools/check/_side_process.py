@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -80,7 +81,7 @@ def side_processes(source: str, settings: Settings, record: Record) -> Iterator[
     with tempfile.TemporaryDirectory(prefix="stoker-", ignore_cleanup_errors=True) as folder:
         # The server has already logged all that preparing the model has to say.
         log = Log("json", os.open(os.devnull, os.O_WRONLY))
-        model = prepare_model(source, Path(folder), log, settings)
+        model = prepare_model(source, Path(folder), log, replace(settings, host="127.0.0.1"))
         yield SideProcesses(model, Path(folder), settings, record)
 
 
