@@ -12,7 +12,6 @@ import platform
 import re
 import tempfile
 import zipfile
-import zlib
 from pathlib import Path
 
 import torch
@@ -31,7 +30,7 @@ def load_compile_cache(model_dir: str) -> None:
         for path in fitting:  # One for each kind of GPU. torch tells their entries apart.
             try:
                 _unpack(path)
-            except (OSError, KeyError, zipfile.BadZipFile, zlib.error) as error:
+            except Exception as error:  # Each kind of damage raises its own.
                 _log.warning("%s cannot be used, so the model is compiled anew: %s", path, error)
     else:
         if stored:

@@ -42,7 +42,7 @@ class Origins:
             original = getattr(owner, name)
 
             def noted(made: Any, *args: Any, **kwargs: Any) -> Any:
-                with suppress(TypeError):  # Its class has made it unhashable.
+                with suppress(Exception):  # A subclass may be unhashable, or not yet hashable.
                     self._lines[made] = patches.where()
                 return original(made, *args, **kwargs)
 
