@@ -127,6 +127,8 @@ def test_an_unsplit_json_file_is_one_record_however_it_is_laid_out():
         (b"1\n", b"", CSV | JOIN, "f, record 1: The reply has 0 lines for 1"),
         (b'1\n2,"a\nb\n', b"", CSV | JOIN, "f, record 2: It cannot be read: a quote"),
         (b"7;8\n1.200;3\n", b"", CSV | JOIN, "f, record 2: It cannot be read: '1.200' may be"),
+        (b"7;0.5\n1,200;3\n", b"", CSV | JOIN, "f, record 2: It cannot be read: '1,200' may be"),
+        (b"7\t0,5\n1.200\t3\n", b"", CSV | JOIN, "f, record 2: It cannot be read: '1.200' may"),
         (b"1,a;2;b,3\n", b"", CSV | JOIN, "f: Either ',' or ';' may divide"),
         (b"1\n", b"", CSV | {"input_filter": "$[1:]"}, "f, record 1: --input-filter does not"),
         (b"1\n2\n", b"1,2\n3\n", CSV | {"output_filter": "$[1]"}, "f, record 2: --output-filter"),

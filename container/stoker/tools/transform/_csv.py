@@ -137,12 +137,12 @@ def with_commas(fields: list[str], delimiter: str, decimal_mark: str | None) -> 
     """A row of a file with any delimiter, as plain CSV."""
     if delimiter == ",":
         return ",".join(fields)
+    mark = {".": ",", ",": "."}[decimal_mark] if decimal_mark else THOUSANDS_MARKS.get(delimiter)
 
     def convert(field: str) -> str:
         if not is_number(field):
             return _quoted(field, ",")
-        mark = THOUSANDS_MARKS.get(delimiter)
-        if mark and mark != decimal_mark and mark in field and GROUPED.fullmatch(bare(field)):
+        if mark and mark in field and GROUPED.fullmatch(bare(field)):
             raise ValueError(repr(field) + THOUSANDS_ADVICE.removesuffix("."))
         return field.replace(",", ".")
 
