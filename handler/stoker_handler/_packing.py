@@ -15,21 +15,22 @@ _CLUTTER = frozenset((".git", ".venv", "__pycache__", ".ipynb_checkpoints", ".DS
 _SECRET_NAME = re.compile(
     r"""(^|/)(
         [^/]*\.env | \.env[.-](?!example$|sample$|template$)[^/]* | \.envrc
-        | \.(aws|azure|docker|gnupg|huggingface|kaggle|kube|ssh) | \.config/(gcloud|gh)
+        | \.(aws|azure|docker|gnupg|kaggle|kube|ssh) | \.config/(gcloud|gh)
         | [._]netrc | \.(boto|git-credentials|npmrc|pgpass|pypirc|s3cfg) | pip\.(conf|ini)
         | id_(rsa|dsa|ecdsa|ed25519) | [^/]*\.(p12|pfx|tfstate) | [^/]*accessKeys\.csv
-        | huggingface/(token|stored_tokens)
+        | \.?huggingface/(token|stored_tokens)
     )(/|$)
     | (^|/)(credentials(\.json)? | secrets\.(json|toml|ya?ml) | kaggle\.json)$""",
     re.VERBOSE,
 )
 _SECRET_TEXT = re.compile(
     rb"-----BEGIN [A-Z ]*PRIVATE KEY-----"
-    rb"|(?i:aws_secret_access_key)\W{1,5}[\w/+]{40}\b|\b(hf_[A-Za-z]{34}|gh[op]_\w{36})\b"
+    rb"|(?i:aws_secret_access_key)\W{1,5}[\w/+]{40}"
+    rb"|\b(hf_[A-Za-z]{34}|gh[opsu]_\w{36}|github_pat_\w{82})\b"
 )
 # In a list of requirements. A variable, as in ${TOKEN}, is no password.
 _PASSWORD_IN_URL = re.compile(
-    rb"(?m)^(-[ief] |--[\w-]+[ =]|\S+ @ |git\+|http)[^#\n]*://[^/\s:@]*:[^/\s@$][^/\s@]*@"
+    rb"(?m)^[ \t]*(-|[^\s@#]+ ?@|git\+|http)[^#\n]*://[^/\s:@]*:[^/\s@$][^/\s@]*@"
 )
 _WEIGHTS_SUFFIXES = (".bin", ".ckpt", ".mar", ".onnx", ".pt", ".pt2", ".pth", ".safetensors")
 _WILDCARDS = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
@@ -43,6 +44,8 @@ class CannotPack(Exception):
 def is_secret(name: str, data: bytes = b"") -> bool:
     """Code is never one by its text, since a library may well spell out a key's first line."""
     path = PurePosixPath(name)
+    if (encoding := encoding_of(data)) != "utf-8":  # PowerShell writes UTF-16. Or it is no text.
+        data += b"\n" + data.decode(encoding, "ignore").encode()
     if path.suffix in (".txt", ".in", ".pip") and _PASSWORD_IN_URL.search(data):
         return True
     return bool(_SECRET_NAME.search(name) or (path.suffix != ".py" and _SECRET_TEXT.search(data)))

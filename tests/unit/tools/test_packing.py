@@ -45,6 +45,27 @@ def test_a_secret_is_left_out_and_named_unless_a_line_asks_for_just_it(tmp_path)
     assert taken(tmp_path) == {*others, ".env", ".dockerignore"}
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--index-url https://me:pass@example.com/simple",
+        "  --extra-index-url=https://me:pass@example.com/simple",
+        "tool@git+https://me:pass@example.com/tool",
+        f"git+https://github_pat_{'a' * 82}@example.com/tool",
+    ],
+)
+def test_a_password_in_requirements_is_found_however_they_were_saved(tmp_path, line, encoding):
+    write_files(tmp_path, {"code/requirements.txt": f"{line}\r\nnumpy\r\n".encode(encoding)})
+    with pytest.raises(CannotPack, match="it holds a secret"):
+        taken(tmp_path)
+
+
+def test_the_hubs_notes_on_a_download_are_no_secret(tmp_path):
+    write_files(tmp_path, {".huggingface/download/a.metadata": "1", ".huggingface/token": "1"})
+    assert taken(tmp_path) == {".huggingface/download/a.metadata"}
+
+
 @pytest.mark.parametrize("rule", ["code", "weights"])
 def test_a_model_is_never_packed_without_its_script_or_weights(tmp_path, rule):
     write_files(tmp_path, {"code/inference.py": "", "weights/a.pt": "", ".dockerignore": rule})
