@@ -64,7 +64,7 @@ class Arguments:
         named, parameters = dict(data), {}
         if PARAMETERS not in names and isinstance(named.get(PARAMETERS), dict):
             parameters = named.pop(PARAMETERS)
-        if named.keys() == {"inputs"} - self.forms.keys() and isinstance(named["inputs"], dict):
+        if len(named) == 1 and "inputs" not in names and isinstance(named.get("inputs"), dict):
             named = named["inputs"]
         named = self.regroup(named)
         if isinstance(self.forms.get(first), dict) and not isinstance(named.get(first), dict):

@@ -160,3 +160,14 @@ def test_an_exported_program_takes_its_arguments_or_the_tensors_of_its_metadata(
 def test_tritons_inputs_go_where_their_names_say(load, module, inputs, expected):
     (answer,) = load(scripted(module())).batch(infer(*inputs))
     assert outputs(answer) == {"output": expected} if expected else answer.status == 400
+
+
+class Inputs(torch.nn.Module):
+    def forward(self, inputs):
+        return inputs
+
+
+def test_an_empty_object_is_told_which_argument_it_lacks(load):
+    reply = load(scripted(Inputs())).post({})
+    assert reply.status == 400
+    assert "needs inputs" in reply.message
