@@ -88,6 +88,7 @@ def prepare_model(
         config = _read_any_config(folder, mar, settings.dialect)
     except (LoadError, OSError) as error:
         raise StartError(str(error)) from None
+    config.refuse_wider_access(settings.host)
     if config.ignored:
         message = f"These have no effect in Stoker: {', '.join(config.ignored)}."
         log.emit(LogEvent.CONFIG_IGNORED, message=message)

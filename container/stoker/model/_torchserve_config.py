@@ -39,6 +39,11 @@ _MISSING_EXECUTION_MODELS = {
     "continuousBatching": "continuous batching",
     "asyncCommunication": "asynchronous workers",
 }
+_LOOPBACK = r"(localhost|127(\.\d+){3}|\[?::1\]?)"
+_GUARDS = {
+    "inference_address": rf"https:.*|unix:.*|http://{_LOOPBACK}(:\d+)?/?",
+    "disable_token_authorization": "false",
+}
 _PROPERTY = re.compile(r"^[ \t]*([^#!=:\s][^=:\s]*)[ \t]*[=:]?[ \t]*(.*?)[ \t]*$", re.MULTILINE)
 
 
@@ -51,6 +56,15 @@ class Config:
     settings: dict[str, tuple[str, str]] = field(default_factory=dict)
     environ: dict[str, str] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
+    guards: list[str] = field(default_factory=list)  # What kept strangers from TorchServe's port.
+
+    def refuse_wider_access(self, host: str) -> None:
+        if self.guards and not re.fullmatch(_LOOPBACK, host, re.IGNORECASE):
+            raise StartError(
+                f"config.properties has {' and '.join(self.guards)}, but Stoker would answer "
+                f"anybody on {host}, with no TLS and no token. Set the host (STOKER_HOST) to "
+                "127.0.0.1, or take that out of the file if something else guards the port."
+            )
 
 
 def read_config(
@@ -65,6 +79,13 @@ def read_config(
     path = _find_properties(folder, mar, environ)
     properties = parse_properties(path.read_bytes()) if path else {}
     _apply_properties(config, properties, mar)
+    # TorchServe never read a file in the model's own folder unasked, and nor did AWS's image.
+    if path and (path.parent != folder or environ.get("TS_CONFIG_FILE")):
+        config.guards = [
+            f"{key}={properties[key]}"
+            for key, pattern in _GUARDS.items()
+            if re.fullmatch(pattern, properties.get(key, ""), re.IGNORECASE)
+        ]
     _apply_model_keys(config, read_model_config(folder, manifest), model.get("configFile", ""))
 
     def value_of(key: str) -> str | None:

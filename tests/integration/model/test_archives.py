@@ -220,6 +220,25 @@ def test_torchserves_configuration_becomes_settings(prepare, tmp_path, events):
 
 
 @pytest.mark.parametrize(
+    "line",
+    [
+        "inference_address=http://127.0.0.1:8080",
+        "inference_address=https://0.0.0.0:8443",
+        "disable_token_authorization=false",
+    ],
+)
+def test_a_port_that_torchserve_guarded_is_not_opened_to_all(prepare, tmp_path, line):
+    write_files(tmp_path, {"ts/x.mar": zip_of(ARCHIVE), "ts/config.properties": line})
+    with pytest.raises(StartError, match=f"has {line}, but .* on 0.0.0.0.*STOKER_HOST"):
+        prepare(tmp_path / "ts", host="0.0.0.0")
+    assert prepare(tmp_path / "ts", host="127.0.0.1")
+    write_files(tmp_path, under("aws/", ARCHIVE | {"config.properties": line}))
+    assert prepare(tmp_path / "aws", host="0.0.0.0")
+    (tmp_path / "ts/config.properties").write_text("inference_address=http://0.0.0.0:8080")
+    assert prepare(tmp_path / "ts", host="0.0.0.0")
+
+
+@pytest.mark.parametrize(
     ("config", "message"),
     [
         ("torchrun: {nproc-per-node: 2}", "asks for torchrun"),
