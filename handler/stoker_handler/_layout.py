@@ -182,7 +182,7 @@ def find_other_handlers(folder: Path, used: Path) -> list[Path]:
 
 
 def refuse_unused_handler(folder: Path) -> None:
-    """Before the defaults answer from bare weights, make sure that no code was meant to."""
+    """Before the defaults or a store's script answer, make sure that no other code was meant to."""
     for path in (folder / each for each in _files(folder)):
         outline = outline_of(path)
         is_named_so = path.suffix == ".mar" or path.name.lower() == "handler.py"

@@ -19,10 +19,12 @@ from stoker_handler._layout import (
     fetched_folder,
     find_endpoint_handler,
     find_other_handlers,
+    find_script,
     list_files,
     read_manifest,
     refuse_two_handlers,
     refuse_unused_handler,
+    sharing_store,
 )
 from stoker_handler._remedies import naming_remedies
 
@@ -77,7 +79,8 @@ def _import(folder: Path, context: Context, dialect: str) -> Handler:
     if dialect == "auto":
         refuse_two_handlers(folder)
     script = import_script(folder)
-    if not script and dialect == "auto":
+    is_shared = sharing_store() and not find_script(folder)
+    if (is_shared or not script) and dialect == "auto":
         for home in {folder, Path(fetched_folder() or folder)}:
             refuse_unused_handler(home)
     return ScriptHandler(script, choose_defaults(folder, script, dialect))

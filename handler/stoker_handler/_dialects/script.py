@@ -70,13 +70,16 @@ class Script(dict[str, Callable[..., Any]]):
             if callable(value) and getattr(value, "__module__", None) == module.__name__
         ]
         missing = _ARGUMENTS.keys() - self.keys() - (_CHAIN if "transform_fn" in self else set())
+        optional = {"model_warmup_fn", "health_fn"}  # The answers are the same without these.
+        if self.keys() & {"predict_fn", "batch_predict_fn"}:
+            optional |= {"predict_fn", "batch_predict_fn"}
         for name in sorted(set(own) - _ARGUMENTS.keys() - self.outline.used):
             nearest = difflib.get_close_matches(name.lower(), missing, 1, cutoff=0.87)
             if nearest and not name.startswith("_"):
-                raise LoadError(
-                    f"{name}, in {self.path}, is never called: is it meant to be {nearest[0]}? "
-                    f"If not, call it _{name}."
-                )
+                doubt = f"{name}, in {self.path}, is never called: is it meant to be {nearest[0]}?"
+                if nearest[0] not in optional:
+                    raise LoadError(f"{doubt} If not, call it _{name}.")
+                _log.warning("%s", doubt)
         if not self:
             # A training script is often the entry point too, and may leave it all to the defaults.
             unused = f"{self.path} defines no model_fn, nor any other function that Stoker calls."

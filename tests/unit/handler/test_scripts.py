@@ -88,11 +88,28 @@ def test_a_training_script_leaves_it_all_to_the_defaults_and_the_log_says_so(loa
     assert "The defaults serve the model" in caplog.text
 
 
+def test_a_stores_script_never_answers_in_place_of_a_models_own(load, monkeypatch):
+    store = load(script("def predict_fn(d, m): return 7")).context.system_properties["model_dir"]
+    monkeypatch.setenv("SHARED_BY_STOKER", store)
+    assert load({"model.pt": DOUBLE}).post([1]).json == 7
+    misplaced = {"model.pt": DOUBLE, "src/inference.py": script("")}
+    with pytest.raises(LoadError, match=r"src/inference\.py looks like a handler"):
+        load(misplaced)
+    assert load(misplaced, dialect="pytorch").post([1]).json == 7
+
+
 def test_no_default_answers_in_place_of_a_misspelt_function(load):
     with pytest.raises(LoadError, match=r"predict_fun, in .* is it meant to be predict_fn\?"):
         load(script("def predict_fun(data, model): pass"))
     helpers = "def input_fn2(x): return x\ndef _output_fn(): pass\ndef predict(data): pass\n"
     assert load(script(f"{helpers}def predict_fn(d, m): return input_fn2(7)")).post({}).json == 7
+
+
+@pytest.mark.parametrize("name", ["batch_predict", "model_warmup"])
+def test_an_unused_function_that_could_change_no_answer_draws_a_warning(load, caplog, name):
+    model = load(script(f"def {name}(rows): pass\ndef predict_fn(data, model): return 7"))
+    assert model.post({}).json == 7
+    assert f"is it meant to be {name}_fn?" in caplog.text
 
 
 @pytest.mark.parametrize(
