@@ -121,6 +121,20 @@ def test_a_bad_row_of_numbers_is_named(transform, sums, data, options, failure):
     assert transform(sums, data, options).startswith(failure)
 
 
+@pytest.mark.parametrize(
+    ("data", "options", "advice"),
+    [
+        (f"Sales,,\n\na,b,c\n{ROWS}", CSV, "The numbers begin at row 4."),
+        (f"Sales,,\n\na,b,c\n{ROWS}", JOIN, "The numbers begin at row 4."),
+        (f"Sales\na,b,c\n{ROWS}", JOIN, "The numbers begin at row 3."),
+        (f"a,b,c\nkg,m,s\n{ROWS}", CSV, "The numbers begin at row 3."),
+        (f"{ROWS}7,x,1\n", JOIN, "Columns are counted after --input-filter."),
+    ],
+)
+def test_a_failure_says_what_only_the_whole_file_shows(transform, sums, data, options, advice):
+    assert advice in transform(sums, data, options)
+
+
 def test_a_bad_sentence_is_named_and_not_its_header(transform, words):
     said = transform(words, "inputs\n" + "fine\n" * 8 + "well, no\nfine\n", CSV)
     assert said.startswith("f, record 10: 400 bad_input: Line 10 has 2 fields, but line 1 has 1.")

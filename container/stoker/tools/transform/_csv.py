@@ -23,6 +23,7 @@ _UNCLOSED = re.compile(f' *"{_QUOTED_TEXT}')
 _CLOSING = re.compile(f'{_QUOTED_TEXT}(" *(?:[{DELIMITERS}\r\n]|$)|$)')
 _OTHER_DELIMITERS = {";": re.compile(";"), "\t": re.compile(r"(?<![,\t])\t++(?!,)")}
 _MOST_FIELD_CHARS = 2**24
+_MOST_HEADING_ROWS = 10
 
 
 def find_delimiter(opening: str, *, must_be_sure: bool) -> str:
@@ -117,6 +118,14 @@ def is_header(first: list[str], below: list[list[str]]) -> bool:
     if len(names) > 1 and are_column_numbers(names) and "." in "".join(below[0]):
         return True  # It may be pandas', which the server can tell only beside a row.
     return all(map(is_name, names))
+
+
+def count_rows_above_numbers(rows: list[list[str]]) -> int:
+    """Titles, units and headers. A long run of words is taken for records."""
+    opening = enumerate(rows[:_MOST_HEADING_ROWS])
+    return next(
+        (n for n, row in opening if len(row) == len(rows[-1]) and any(map(is_number, row))), 0
+    )
 
 
 def count_columns(rows: list[list[str]]) -> int:

@@ -86,6 +86,15 @@ class Processing:
         keeps_positions = self._job.assemble_with == "Line" and self._job.join_source != "Input"
         return Output(b"", b"\n" * len(batch.records) * keeps_positions)
 
+    def explained(self, failure: FileFailed) -> FileFailed:
+        """With what the container could not know of the file."""
+        reason, start = str(failure), self._layout.numbers_from
+        if failure.records and failure.records[-1] < start:
+            reason += f" The numbers begin at row {start}. Leave only one row of names above them."
+        elif ", column " in reason and self._job.input_filter != "$":
+            reason += " Columns are counted after --input-filter."
+        return FileFailed(reason, failure.records)
+
     def _with_header(self, records: dict[int, bytes]) -> dict[int, bytes]:
         layout = self._layout
         return {layout.header_number: layout.header} | records if layout.header else records

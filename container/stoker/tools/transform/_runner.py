@@ -119,7 +119,9 @@ class Runner:
         try:
             reply = self._call(processing, batch, self._job.max_retries)
         except CallFailed as failure:
-            raise self._blame(processing, batch, failure) from None
+            raise processing.explained(self._blame(processing, batch, failure)) from None
+        except FileFailed as failure:
+            raise processing.explained(failure) from None
         return processing.output_of(batch, *reply)
 
     def _call(

@@ -38,6 +38,7 @@ class Layout:
     hint: bytes = b""  # Excel's `sep=` line.
     header: bytes = b""
     header_number: int = 0
+    numbers_from: int = 0  # The first row of numbers, if more than a header is above it.
 
 
 class Source:
@@ -118,6 +119,8 @@ class Source:
             decimal_mark=None if delimiter == "," else _csv.find_decimal_mark(tables),
             columns=_csv.count_columns(tables) if tables else None,
         )
+        if (count := _csv.count_rows_above_numbers(tables)) > 1:
+            self.layout = replace(self.layout, numbers_from=self._first_number + filled[count][0])
         declared = (parameter_of(self.layout.content_type, "header") or "").lower()
         if filled and declared != "absent":
             first, *below = tables
