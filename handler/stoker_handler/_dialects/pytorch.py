@@ -91,7 +91,7 @@ class PyTorchDefaults(Defaults):
             form = self._arguments.lone_tensor if self._arguments else torch.Tensor
             if form is torch.Tensor and self._float_type is torch.float64:
                 form = torch.float64
-            self._read_numbers = partial(fit, form=form or torch.Tensor)
+            self._read_numbers = partial(fit, form=form) if form else _as_lists
 
     def read(self, request: HandlerRequest) -> Any:
         return self._to_device(self._decode(request))
@@ -253,6 +253,11 @@ def _convert(data: Any, wanted: tuple[torch.dtype, ...]) -> Any:
     for dtype in sorted(wanted, key=lambda each: each.is_floating_point):
         data = _map_tensors(data, partial(arrays.convert, dtype=dtype))
     return data
+
+
+def _as_lists(numbers: Any) -> Any:
+    """Unrounded, until the arguments show which types they take."""
+    return arrays.to_array(numbers).tolist()
 
 
 def _is_row(record: Any) -> bool:

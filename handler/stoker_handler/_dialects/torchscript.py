@@ -64,7 +64,9 @@ def _is_only_cast_to_integers(value: Any) -> bool:
     """Read as float32, a large id would have become another before the cast."""
     users = [use.user for use in value.uses()]
     return bool(users) and all(
-        node.kind() == "aten::to" and node.inputsAt(1).toIValue() in _INTEGER_CODES
+        node.kind() == "aten::to"
+        and isinstance(code := node.inputsAt(1).toIValue(), int)
+        and code in _INTEGER_CODES
         for node in users
     )
 
@@ -90,5 +92,13 @@ def _sources_of_ids(graph: Any) -> Iterator[tuple[int, str | None]]:
         elif operands and operands[0].type().kind() == "DictType":
             if isinstance(key := operands[-1].toIValue(), str):
                 yield operands[0].unique(), key
-        elif node.kind().partition("::")[2] in _KEEP_TYPE:
+        elif node.kind().partition("::")[2] in _KEEP_TYPE and not _picks_from_argument(node):
             unseen += operands
+
+
+def _picks_from_argument(node: Any) -> bool:
+    """One tensor of a list says nothing of the others."""
+    is_pick = node.kind() == "prim::ListUnpack" or (
+        node.kind() == "aten::__getitem__" and node.inputsAt(1).toIValue() is not None
+    )
+    return is_pick and node.inputsAt(0).node().kind() == "prim::Param"

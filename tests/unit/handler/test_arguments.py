@@ -171,3 +171,34 @@ def test_an_empty_object_is_told_which_argument_it_lacks(load):
     reply = load(scripted(Inputs())).post({})
     assert reply.status == 400
     assert "needs inputs" in reply.message
+
+
+class Ids(torch.nn.Module):
+    def forward(self, ids: list[int]):
+        return ids
+
+
+@pytest.mark.parametrize("content_type", [CSV, "application/jsonlines"])
+def test_rows_for_a_list_of_integers_are_not_rounded(load, content_type):
+    reply = load(scripted(Ids())).post(b"16777217\n", content_type)
+    assert reply.body.strip(b"[]\n") == b"16777217"
+
+
+class PricedList(Priced):
+    def forward(self, inputs: list[Tensor]):
+        return self.bias(inputs[0]) + self.slope(inputs[1])
+
+
+def test_a_list_may_hold_both_ids_and_decimals(load):
+    assert load(scripted(PricedList())).post([[1], [[2.5]]]).json == [[5.25]]
+
+
+class Widened(torch.nn.Module):
+    def forward(self, x):
+        return x.to(torch.ones(3, dtype=torch.float64)) * 2
+
+
+def test_a_frozen_module_may_cast_to_the_type_of_a_constant(load):
+    with warnings.catch_warnings(action="ignore"):
+        files = scripted(torch.jit.freeze(torch.jit.script(Widened().eval())))
+    assert load(files).post([1.5]).json == [3]
