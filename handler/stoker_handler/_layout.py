@@ -184,12 +184,10 @@ def find_other_handlers(folder: Path, used: Path) -> list[Path]:
 def refuse_unused_handler(folder: Path) -> None:
     """Before the defaults or a store's script answer, make sure that no other code was meant to."""
     for path in (folder / each for each in _files(folder)):
-        outline = outline_of(path)
         is_named_so = path.suffix == ".mar" or path.name.lower() == "handler.py"
-        if is_named_so or outline.is_broken or _is_a_handler(outline):
-            what = "is not valid Python, and may be" if outline.is_broken else "looks like"
+        if is_named_so or _is_a_handler(outline_of(path)):
             raise HandlerNotFound(
-                f"{path} {what} a handler, but Stoker would not call it. To serve the weights "
+                f"{path} looks like a handler, but Stoker would not call it. To serve the weights "
                 "without it, set the dialect (STOKER_DIALECT) to pytorch or huggingface. To run "
                 "the handler.py of HF_MODEL_ID, set it to endpoints."
             )

@@ -1,14 +1,19 @@
 """What a Python file defines and imports, without running it. Comments have no part in that."""
 
 import ast
+import re
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from stoker_handler._text import encoding_of
+
+_DEFINITION = re.compile(r"^[ \t]*(?:async +)?(?:def|class) +(\w+)\(?([\w.]*)", re.MULTILINE)
+
 
 @dataclass
 class Outline:
-    is_broken: bool = False  # It is not valid Python, so nothing else is known.
+    is_broken: bool = False  # It is not valid Python, so only its definitions are known.
     defined: set[str] = field(default_factory=set)  # Functions and classes, at any depth.
     top_level: set[str] = field(default_factory=set)  # Those outside any other statement.
     bound: set[str] = field(default_factory=set)  # What is defined, assigned or imported.
@@ -24,11 +29,14 @@ def outline_of(path: Path | None) -> Outline:
     for each in paths:
         try:
             with warnings.catch_warnings(action="ignore"):
-                tree = ast.parse(each.read_bytes())
+                tree = ast.parse(source := each.read_bytes())
         except OSError:
             continue
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             outline.is_broken = True
+            for name, base in _DEFINITION.findall(source.decode(encoding_of(source), "replace")):
+                outline.defined.add(name)
+                outline.bases.add(base)
             continue
         outline.top_level.update(node.name for node in tree.body if hasattr(node, "name"))
         for node in ast.walk(tree):

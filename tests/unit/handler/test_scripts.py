@@ -98,6 +98,11 @@ def test_a_stores_script_never_answers_in_place_of_a_models_own(load, monkeypatc
     assert load(misplaced, dialect="pytorch").post([1]).json == 7
 
 
+def test_weights_are_served_beside_a_notebooks_export(load):
+    files = {"model.pt": DOUBLE, "train.py": "!pip install timm\ndef train(): pass"}
+    assert load(files).post([1]).json == [2]
+
+
 def test_no_default_answers_in_place_of_a_misspelt_function(load):
     with pytest.raises(LoadError, match=r"predict_fun, in .* is it meant to be predict_fn\?"):
         load(script("def predict_fun(data, model): pass"))
