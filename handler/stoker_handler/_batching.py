@@ -10,6 +10,7 @@ from stoker_handler._context import Context
 from stoker_handler._dialects.foreign import as_refusal
 from stoker_handler._dialects.instances import InstancesCodec
 from stoker_handler._dialects.protocol import Handler
+from stoker_handler._dialects.snapshots import snapshot
 from stoker_handler._errors import BadInput
 from stoker_handler._protocol import HandlerRequest, Result
 
@@ -67,19 +68,20 @@ class Batcher:
         ]
         size = max(len(data), self._context.system_properties["batch_size"])
         gathered: dict[HandlerRequest, list[Any]] = {request: [] for request in data}
+        is_in_parts = len(members) > size
         for start in range(0, len(members), size):
             requests, items = map(list, zip(*members[start : start + size], strict=True))
             with Call(requests) as call:
                 predictions = self._handler.predict_batch(items, self._context._for(call))
             for request, prediction in zip(requests, predictions, strict=True):
-                gathered[request].append(prediction)
+                gathered[request].append(snapshot(prediction) if is_in_parts else prediction)
         return gathered
 
     def _predict_lines(self, lines: Lines, context: Context) -> list[Any]:
         predictions = []
         for record, number in zip(*lines, strict=True):
             try:
-                predictions.append(self._handler.predict(record, context))
+                predictions.append(snapshot(self._handler.predict(record, context)))
             except Exception as error:
                 _name_line(error, number)
                 raise

@@ -20,6 +20,7 @@ from stoker._restart_state import RestartState
 from stoker.common import LogEvent, Settings
 from stoker.front.http import Connections
 from stoker.front.models import Models, OneModel, Registry, ReloadingModel
+from stoker.ipc import wire
 from stoker.machine import Machine
 from stoker.model import Model
 from stoker.system import adopt_orphans, kill_descendants
@@ -51,6 +52,7 @@ class Front:
         hub.handle_error = self._crash
         hub.loop.install_sigchld()
         adopt_orphans()
+        wire.keep_buffers()
 
         machine = Machine(log, settings, self._restart_state, service.temporary_folder)
         self._models = self._start_models(service, machine)

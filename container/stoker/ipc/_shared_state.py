@@ -57,7 +57,8 @@ class SharedState:
         self._fd = fd
         self._bytes = mmap.mmap(fd, _SIZE_BYTES)
         self._cells = memoryview(self._bytes)[:_NAMES_AT].cast("d")
-        self._steps: dict[str, int] = {}
+        self._steps: dict[str | None, int] = {None: _NO_STEP}
+        self._step = _NO_STEP
         self._names: list[str] = []
 
     def close(self) -> None:
@@ -122,10 +123,10 @@ class SharedState:
             start = _NAMES_AT + len(names) * _NAME_BYTES
             name = self._bytes[start : start + _NAME_BYTES].rstrip(b"\0")
             names.append(name.decode(errors="replace"))
-        totals_s: list[float] = list(cells[_STEP_TOTALS : _STEP_TOTALS + len(names)])
+        totals_s: list[float] = cells[_STEP_TOTALS : _STEP_TOTALS + len(names)].tolist()  # type: ignore[assignment]
         if 0 <= (current := int(cells[_STEP])) < len(names):
             totals_s[current] += monotonic() - cells[_STEP_SINCE]
-        return {name: to_ms(s) for name, s in zip(names, totals_s, strict=True) if s}
+        return {name: to_ms(s) for name, s in zip(names, totals_s) if s}  # noqa: B905
 
     # The worker's side.
 
@@ -173,24 +174,23 @@ class SharedState:
         return self._cells[_HAS_STANDBY] > 0
 
     def begin_batch(self) -> None:
-        self._cells[_STEP], self._cells[_MAKES_FILES] = _NO_STEP, False
+        self._cells[_STEP] = self._step = _NO_STEP
+        self._cells[_MAKES_FILES] = False
         self._cells[_STEP_TOTALS:_NUMBERS] = _NO_TIME
 
     def enter_step(self, name: str | None) -> None:
         cells, now = self._cells, monotonic()
-        current = int(cells[_STEP])
-        if current != _NO_STEP:
-            cells[_STEP_TOTALS + current] += now - cells[_STEP_SINCE]
+        if self._step != _NO_STEP:
+            cells[_STEP_TOTALS + self._step] += now - cells[_STEP_SINCE]
         cells[_STEP_SINCE] = now
-        cells[_STEP] = _NO_STEP if name is None else self._steps.get(name) or self._index(name)
+        step = self._steps.get(name)
+        cells[_STEP] = self._step = self._index(name or "") if step is None else step
 
     def step(self) -> str | None:
-        return next((name for name, at in self._steps.items() if at == self._cells[_STEP]), None)
+        return next((name for name, at in self._steps.items() if at == self._step), None)
 
     def _index(self, name: str) -> int:
-        if name not in self._steps:
-            self._steps[name] = min(len(self._steps), _MAX_STEPS - 1)
-            start = _NAMES_AT + self._steps[name] * _NAME_BYTES
-            padded = name.encode().ljust(_NAME_BYTES, b"\0")
-            self._bytes[start : start + _NAME_BYTES] = padded[:_NAME_BYTES]
-        return self._steps[name]
+        index = self._steps[name] = min(len(self._steps) - 1, _MAX_STEPS - 1)
+        start, padded = _NAMES_AT + index * _NAME_BYTES, name.encode().ljust(_NAME_BYTES, b"\0")
+        self._bytes[start : start + _NAME_BYTES] = padded[:_NAME_BYTES]
+        return index

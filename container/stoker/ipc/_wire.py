@@ -338,6 +338,11 @@ def frame(message: Message, body_bytes: int = 0) -> bytes:
     return _LENGTHS.pack(len(encoded), body_bytes) + encoded
 
 
+def keep_buffers() -> None:
+    """Have glibc reuse the memory of large bodies. Fresh pages cost more than the copying does."""
+    bytes(16 * MB)  # It keeps up to twice the largest block that has been freed.
+
+
 class Reader:
     """Reads frames. After `message`, the caller takes a body that is not empty."""
 
@@ -346,11 +351,11 @@ class Reader:
         self.body_bytes = 0
 
     def message(self) -> Message:
-        message_bytes, self.body_bytes = _LENGTHS.unpack(self._read(_LENGTHS.size))
+        message_bytes, self.body_bytes = _LENGTHS.unpack(self.read(_LENGTHS.size))
         if message_bytes > _MESSAGE_LIMIT_BYTES:
             raise ChannelClosed(f"a message claims {message_bytes} bytes")
         try:
-            message: Message = _decode(self._read(message_bytes))
+            message: Message = _decode(self.read(message_bytes))
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise ChannelClosed(str(error)) from None
         return message
@@ -363,12 +368,12 @@ class Reader:
 
     def body_pieces(self) -> Iterator[bytes]:
         for start in range(0, self.body_bytes, PIECE_BYTES):
-            yield self._read(min(PIECE_BYTES, self.body_bytes - start))
+            yield self.read(min(PIECE_BYTES, self.body_bytes - start))
 
     def close(self) -> None:
         self._stream.close()
 
-    def _read(self, size_bytes: int) -> bytes:
+    def read(self, size_bytes: int) -> bytes:
         try:
             data = self._stream.read(size_bytes)
         except OSError as error:

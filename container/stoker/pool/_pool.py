@@ -117,7 +117,7 @@ class Pool:
         return self._scheduler.health.refusal()
 
     def submit(self, invocation: Invocation) -> None:
-        """The invocation gets its end by its deadline. Call `release` once that has been sent."""
+        """It gets its end by its deadline. `release` a stream or a large reply once it is sent."""
         self._scheduler.submit(invocation)
         self._end_turn()
 

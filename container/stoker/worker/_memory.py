@@ -25,6 +25,7 @@ _PAGE_BYTES = resource.getpagesize()
 _DEVICE_WIDE_SHARE_OF_TIME = 0.01
 _LONGEST_DEVICE_WIDE_WAIT_S = 0.05
 _LONGEST_SILENCE_S = 1.0
+_FRESH_S = 0.001  # Too short to fill much of the host's memory.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it.
 
 
@@ -91,7 +92,7 @@ class Meter:
         self._record_bytes = self._reserved_peak_bytes = 0
         self._holds_cache = False
         self.resting = self.baseline = self.latest = self._before = self._reported = Memory()
-        self._report_due_at = 0.0
+        self._report_due_at = self._fresh_until = 0.0
 
     def begin_batch(self) -> Memory:
         self._reserved_peak_bytes, self._before = 0, self.latest
@@ -163,6 +164,15 @@ class Meter:
             or (now.resources, now.written_files) != (then.resources, then.written_files)
             or time.monotonic() >= self._report_due_at
         )
+
+    def note_no_news(self) -> None:
+        now = self.latest
+        if now.host_peak_bytes == now.host_bytes and not now.cuda_reserved_bytes:
+            self._fresh_until = time.monotonic() + _FRESH_S
+
+    def is_fresh(self) -> bool:
+        """Whether the latest measurement can stand for this batch too."""
+        return time.monotonic() < self._fresh_until
 
     def note_report(self, memory: Memory) -> None:
         self._reported, self._report_due_at = memory, time.monotonic() + _LONGEST_SILENCE_S

@@ -116,14 +116,10 @@ class Replies(Runtime):
             return wire.Chunk(request.slot)
         if not isinstance(request.status, int) or not 200 <= request.status <= 599:
             raise ValueError(f"A reply's status must be 200 to 599, not {request.status!r}.")
-        headers = {}
-        for name, value in request.reply_headers.items():
-            if not (isinstance(name, str) and isinstance(value, str) and _fits(name, value)):
-                raise ValueError(
-                    f"The reply header {name!r} must be one short line of Latin-1 text."
-                )
-            if name.lower() not in _OWN_HEADERS:
-                headers[name] = value
+        try:
+            headers = _fit_to_send(*request.reply_headers.items())
+        except TypeError:
+            raise ValueError("A reply's headers must be text.") from None
         return wire.Reply(request.slot, int(request.status), headers)
 
     # The rest of what a context asks.
@@ -145,5 +141,8 @@ class Replies(Runtime):
 
 
 @lru_cache(maxsize=64)
-def _fits(name: str, value: str) -> bool:
-    return bool(_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value))
+def _fit_to_send(*headers: tuple[str, str]) -> dict[str, str]:
+    for name, value in headers:
+        if not (_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value)):
+            raise ValueError(f"The reply header {name!r} must be one short line of Latin-1 text.")
+    return {name: value for name, value in headers if name.lower() not in _OWN_HEADERS}

@@ -59,6 +59,7 @@ def run_worker(fds: wire.Descriptors, loader: Loader, inheritance: Inheritance) 
     use_record_mark(fds.shared)
     inheritance.heap.note_fork()
     hand_calls_to_threads()
+    wire.keep_buffers()
     _rank_for_a_kill(loader.order)
     worker = start = None
     with suppress(wire.ChannelClosed, ConnectionError):
@@ -215,6 +216,9 @@ class _Worker:
         if self._interrupter.has_raised and not modes:
             outcome.fault = outcome.fault or wire.Fault(wire.INTERRUPTED, _INTERRUPTED)
         is_usual = outcome.has_succeeded and self._has_baseline and not outcome.needs_the_front
+        if is_usual and not outcome.fault and meter.is_fresh():
+            self._runner.send_replies()
+            return None
         try:
             memory = meter.measure(ran_out=outcome.shortage is not None)
         except Exception as error:  # Even reading a broken device's figures can fail.
@@ -222,6 +226,7 @@ class _Worker:
         else:
             if is_usual and not (outcome.fault or meter.has_news() or meter.is_large(memory)):
                 self._runner.send_replies()
+                meter.note_no_news()
                 return None
         self._shared.pause()
         self._runner.send_replies(pauses=True)  # The caller need not wait for a cleanup.

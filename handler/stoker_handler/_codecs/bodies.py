@@ -28,7 +28,7 @@ def contents_of(value: Any) -> Any:
 def write_body(value: Any, request: HandlerRequest, accepted: str) -> bytes | Iterator[bytes]:
     """The reply has the type that the handler set, or else `accepted` if the body suits that."""
     named = request.reply_header("Content-Type") if request.reply_headers else None
-    if isinstance(value := contents_of(value), Iterator):
+    if type(value) is not bytes and isinstance(value := contents_of(value), Iterator):
         request.set_reply_header("Content-Type", named or accepted)
         return _write_chunks(value, request, named, accepted)
     body, content_type = _write(value, named, accepted, b"")

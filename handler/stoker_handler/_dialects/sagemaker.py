@@ -22,7 +22,6 @@ from stoker_handler._dialects.open_inference import (
 )
 from stoker_handler._dialects.pipelines import is_pipeline
 from stoker_handler._dialects.script import Script
-from stoker_handler._dialects.snapshots import snapshot_between_records
 from stoker_handler._errors import BadInput, RequestError, UnsupportedMediaType
 from stoker_handler._layout import is_from_the_hub
 from stoker_handler._media_types import CSV, JSON, bare_type, preferred_type
@@ -105,7 +104,7 @@ class ScriptHandler:
             raise TypeError(f"batch_predict_fn gave a {type(predictions).__name__}, not a list")
         if len(predictions) != count:
             raise ValueError(f"batch_predict_fn gave {len(predictions)} results for {count} items")
-        return [snapshot_between_records(each, context) for each in predictions]
+        return predictions
 
     def signature(self) -> dict[str, Any]:
         return self._defaults.signature() if self._defaults.calls_model else {}
@@ -157,13 +156,11 @@ class ScriptHandler:
 
     def predict(self, data: Any, context: Context) -> Any:
         if "transform_fn" in self._script:
-            prediction = self._call("transform_fn", context, self._model, *data)
-        elif "predict_fn" in self._script:
-            prediction = self._call("predict_fn", context, data, self._model)
-        else:
-            context._runtime.enter_step("predict_fn")
-            prediction = self._defaults.predict(data, self._model)
-        return snapshot_between_records(prediction, context)
+            return self._call("transform_fn", context, self._model, *data)
+        if "predict_fn" in self._script:
+            return self._call("predict_fn", context, data, self._model)
+        context._runtime.enter_step("predict_fn")
+        return self._defaults.predict(data, self._model)
 
     def encode(self, prediction: Any, request: HandlerRequest, context: Context) -> Result:
         if type(request.reply_plan) is InferenceRequest:
@@ -207,7 +204,7 @@ class ScriptHandler:
             raise
 
     def _accept_of(self, request: HandlerRequest) -> str:
-        accept = request.header("Accept")
+        accept = request.headers.get("ACCEPT")
         return self._defaults.default_accept if not accept or accept == "*/*" else accept
 
     def _to_result(self, output: Any, request: HandlerRequest) -> Result:

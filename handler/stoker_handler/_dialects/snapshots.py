@@ -10,13 +10,6 @@ import numpy as np
 import torch
 
 from stoker_handler._codecs.images import is_image
-from stoker_handler._context import Context
-
-
-def snapshot_between_records(prediction: Any, context: Context) -> Any:
-    """A body of several records is answered only after the last of them."""
-    has_records = any(request.record_count for request in context._requests)
-    return snapshot(prediction) if has_records else prediction
 
 
 def snapshot(value: Any) -> Any:

@@ -20,7 +20,6 @@ from stoker_handler._codecs.text import read_text
 from stoker_handler._context import Context
 from stoker_handler._dialects.foreign import as_refusal
 from stoker_handler._dialects.open_inference import cannot_take_tensors
-from stoker_handler._dialects.snapshots import snapshot_between_records
 from stoker_handler._dialects.user_modules import add_to_path, import_entry
 from stoker_handler._errors import BadInput, HandlerNotFound, LoadError, RequestError
 from stoker_handler._layout import list_files, read_model_config
@@ -101,7 +100,7 @@ class TorchServeHandler:
                 f"The handler must return a list with an item for each of its {count} requests, "
                 f"but returned {what}."
             )
-        return [snapshot_between_records(output, context) for output in outputs]
+        return outputs
 
     def signature(self) -> dict[str, Any]:
         return {}

@@ -48,9 +48,9 @@ def error_answer(failure: Failure, request_id: str) -> Answer:
 def encode_reply(answer: Answer, *, must_close: bool, can_chunk: bool = True) -> Iterable[bytes]:
     """The pieces to send. Its headers must be fit to send, and say nothing of the body's length."""
     status, headers, body = answer
-    phrase, date = _PHRASES.get(status, "Unknown"), _date(int(time.time()))
-    head = f"HTTP/1.1 {status} {phrase}\r\nDate: {date}\r\n"
-    head += "".join([f"{name}: {value}\r\n" for name, value in headers])
+    head = _opening(status, int(time.time()))
+    for name, value in headers:
+        head += f"{name}: {value}\r\n"
     if must_close or not can_chunk:  # HTTP/1.0 closes unless it is told otherwise.
         head += f"Connection: {'close' if must_close else 'keep-alive'}\r\n"
     if body is NO_BODY or status in _STATUSES_WITHOUT_A_BODY:
@@ -66,6 +66,7 @@ def encode_reply(answer: Answer, *, must_close: bool, can_chunk: bool = True) ->
     return chain([f"{head}\r\n".encode("latin-1")], body)
 
 
-@lru_cache(maxsize=1)
-def _date(seconds: int) -> str:
-    return formatdate(seconds, usegmt=True)
+@lru_cache(maxsize=8)
+def _opening(status: int, now_s: int) -> str:
+    phrase, date = _PHRASES.get(status, "Unknown"), formatdate(now_s, usegmt=True)
+    return f"HTTP/1.1 {status} {phrase}\r\nDate: {date}\r\n"

@@ -75,6 +75,9 @@ class HttpRequest:
         if (left_bytes := self.left_bytes) is None:
             return self._read_chunks()
         piece, self.beyond = self.beyond[:left_bytes], self.beyond[left_bytes:]
+        if len(piece) == left_bytes:
+            self.left_bytes = 0
+            return piece
         limit_bytes = min(left_bytes, wire.PIECE_BYTES)
         while len(piece) < min(limit_bytes, _LEAST_PIECE_BYTES):
             if not (more := self._receive(limit_bytes - len(piece))):

@@ -8,6 +8,7 @@ from math import inf
 from stoker.common import Failure, Settings
 from stoker.front.http import AbortReply, Answer, Connection, Uploads, error_answer, new_request_id
 from stoker.front.models import Models
+from stoker.ipc import wire
 from stoker.machine import Machine
 from stoker.pool import Invocation, Pool
 from stoker_handler._for_server import CUSTOM_ATTRIBUTES, TARGET_MODEL, Operation
@@ -75,8 +76,10 @@ class Invoker:
             return explain(failure, invocation.id)
         finally:
             self._uploads.release(invocation)
-        if invocation.has_ended:
-            connection.stop_watching()
+        if invocation.is_streaming or invocation.reply_bytes > wire.SMALL_BYTES:
+            connection.on_replied = partial(pool.release, invocation)
+            if invocation.has_ended:
+                connection.stop_watching()
         if invocation.failure and not invocation.is_streaming:
             if invocation.failure.code == "out_of_memory":
                 self._models.note_out_of_memory(pool, invocation.failure)
@@ -105,7 +108,6 @@ class Invoker:
         finally:
             pool.uploading -= 1
         invocation.drop_caller = connection.evict
-        connection.on_replied = partial(pool.release, invocation)
         connection.watch(partial(pool.cancel, invocation, "The caller disconnected."))
         pool.submit(invocation)
 

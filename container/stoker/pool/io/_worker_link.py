@@ -19,6 +19,7 @@ from stoker.pool.policy import Worker, act, events
 from stoker.system import list_process_tree, written_files
 
 _LATE = object()
+_PARTS = wire.Reply, wire.Chunk, wire.Failed
 _STACK_WAIT_S = 1.0
 _STREAM_END_WAIT_S = 1.0
 _LAST_STOP_WAIT_S = 0.3
@@ -195,9 +196,12 @@ class WorkerLink(Link):
             self._identify(first.pid)
             self._hear(first)
             with suppress(wire.ChannelClosed):
-                for message in messages:
-                    if isinstance(message, wire.Reply | wire.Chunk | wire.Failed):
+                for count, message in enumerate(messages):
+                    if isinstance(message, _PARTS):
                         self._relay(message)
+                        # A batch's first callers can call again while the rest are answered.
+                        if count % 2 and message.end and message.end.batch_size > 2:
+                            gevent.sleep(1e-9)  # With 0, the loop would not look at its sockets.
                     else:
                         self._hear(message)
             self._report_death()
@@ -230,7 +234,7 @@ class WorkerLink(Link):
 
     def _relay(self, part: wire.Reply | wire.Chunk | wire.Failed) -> None:
         context, end, size_bytes = self._context, part.end, self.process.reader.body_bytes
-        failure, pieces = None, self._body_if_it_fits()
+        failure, pieces = None, self._body_if_it_fits(size_bytes)
         if not (invocation := self._held.get(part.slot)):
             return None
         if isinstance(part, wire.Failed):
@@ -263,9 +267,11 @@ class WorkerLink(Link):
         invocation.has_ended = end is not None
         return context.deliver(invocation, pieces, failure)
 
-    def _body_if_it_fits(self) -> list[bytes]:
+    def _body_if_it_fits(self, size_bytes: int) -> list[bytes]:
         reader = self.process.reader
-        if self._context.held_replies.has_room_for(reader.body_bytes):
+        if size_bytes <= wire.PIECE_BYTES:
+            return [reader.read(size_bytes)] if size_bytes else []
+        if self._context.held_replies.has_room_for(size_bytes):
             return list(reader.body_pieces())
         for _ in reader.body_pieces():
             pass

@@ -16,6 +16,9 @@ class HealthState(StrEnum):
     DRAINING = "draining"
 
 
+_OK = HealthState.SERVING, HealthState.RECOVERING
+
+
 class Health(NamedTuple):
     state: HealthState
     reason: str
@@ -23,10 +26,10 @@ class Health(NamedTuple):
     @property
     def is_ok(self) -> bool:
         """Whether the server can serve, or is about to."""
-        return self.state in (HealthState.SERVING, HealthState.RECOVERING)
+        return self.state in _OK
 
     def refusal(self) -> Failure | None:
-        return None if self.is_ok else Failure("unavailable", self.reason)
+        return None if self.state in _OK else Failure("unavailable", self.reason)
 
 
 STARTING = Health(HealthState.STARTING, "The model is loading.")
