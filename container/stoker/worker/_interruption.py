@@ -57,9 +57,9 @@ class Interrupter:
     @contextmanager
     def shield(self) -> Iterator[None]:
         """The handler's own. Only the main thread is ever interrupted, so only there it holds."""
-        if current_call():
-            self._shared.note_state()
         if (thread := current_thread()) is main_thread():
+            if current_call():
+                self._shared.note_state()
             with self.hold():
                 yield
             self._raise_if_due(sys._getframe())

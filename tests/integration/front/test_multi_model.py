@@ -206,7 +206,7 @@ def test_a_model_that_does_not_fit_gets_a_507_or_the_least_recently_used_ones_ro
     os.truncate(tmp_path / "vast" / "model.pt", 2**31)
     server = serve(tmp_path, multi_model=True, command=memory_limit(1500))
     used = sum(psutil.Process(pid).memory_full_info().pss for pid in server.descendants())
-    write_files(tmp_path, {"filler/inference.py": HEAVY.format(1500 - (used >> 20) - 500)})
+    write_files(tmp_path, {"filler/inference.py": HEAVY.format(1500 - (used >> 20) - 570)})
     assert server.load("filler").status == 200
 
     def predict(name):

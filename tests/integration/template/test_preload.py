@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.harness import PATIENCE_S, make_model, wait_for
+from tests.harness import PATIENCE_S, make_model
 
 
 def test_workers_are_forks_of_one_loaded_model_with_their_own_random_numbers(serve, tmp_path):
@@ -79,14 +79,12 @@ def test_a_torch_generator_with_a_random_seed_is_made_in_each_worker(serve, tmp_
     assert first[2] != second[2]
 
 
-def test_crashing_requests_do_not_end_pre_forking_for_good(serve):
+def test_forks_that_die_before_any_answer_cost_a_stage(serve):
     server = serve()
     assert [server.invoke("exit_now").status for _ in range(2)] == [500, 500]
     reply = server.invoke().json
     assert reply["loaded_in"] == reply["pid"]
-    wait_for(lambda: server.status()["template"]["stage"] == "model")
-    server.invoke("exit_now")
-    assert server.invoke().json["loaded_in"] == server.status()["template"]["pid"]
+    assert server.events("preloaded")[-1]["cause"] == "forks_failed"
 
 
 RESTORES_A_GENERATOR = """

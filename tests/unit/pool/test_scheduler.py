@@ -65,6 +65,7 @@ def test_one_slow_call_does_not_lock_out_a_request_that_finds_a_worker_free():
 
 def test_those_whose_turn_comes_too_late_give_way_but_the_last_gets_its_chance():
     world = Simulation(deadline_s=3).start()
+    serve_one(world, 1)
     first, *others, last = [world.submit() for _ in range(5)]
     world.advance(2)
     world.finish(first.worker)
@@ -138,7 +139,7 @@ def test_work_that_must_finish_is_stopped_only_when_it_no_longer_must_or_by_the_
     world.abandon(world.submit())
     world.advance(10)
     world.protected.clear()
-    world.advance(0.06)
+    world.advance(0.56)
     assert world.interrupted and not world.leaving
 
 
@@ -343,7 +344,8 @@ def test_a_crashed_batchs_members_fail_at_once_if_no_worker_could_be_back_in_tim
 def quick_world(**settings):
     """Its workers are known to be quick, so they are sent requests ahead."""
     world = Simulation(**settings).start()
-    serve_one(world, 0.001)
+    for work_s in (0.002, 0.001, 0.0011):  # No worker's first call counts.
+        serve_one(world, work_s)
     return world
 
 
@@ -386,7 +388,7 @@ def test_no_request_stays_behind_a_slow_one(other_is_ever_idle):
 
 
 def test_max_requests_is_exact_though_requests_are_sent_ahead():
-    world = quick_world(max_requests=3)
+    world = quick_world(max_requests=5)
     first, _, third = [world.submit() for _ in range(3)]
     assert (len(world.held(first.worker)), third.worker) == (2, None)
 

@@ -68,15 +68,11 @@ class Dispatcher:
         for worker in self._fleet.workers:
             if worker.state is not WorkerState.BUSY:
                 continue
-            is_stuck = self.is_paused or (
-                worker.progressed_at < stuck_before and self._last_begun_at(worker) < stuck_before
-            )
+            is_stuck = self.is_paused or self._is_stuck(worker, stuck_before)
             if len(worker.requests) > 1 and (is_stuck or len(idle) > len(self.queue)):
                 # A worker that is slow to read its batch keeps it, or it could go round for ever.
-                # So does one that has nobody to pass it to.
                 is_at_work = self.has_begun(next(iter(worker.requests)))
-                is_of_use = self.is_paused or self._fleet.capacity > 1
-                self.take_back(worker, keep=1 if is_at_work and is_of_use else worker.batch_size)
+                self.take_back(worker, keep=1 if is_at_work else worker.batch_size)
             if not is_stuck:
                 moving.append(worker)
         if self.is_paused or not self.queue:
@@ -95,8 +91,11 @@ class Dispatcher:
                 self._send(worker, size + ahead, len(moving) - index, usual_s, now)
         return inf
 
-    def _last_begun_at(self, worker: Worker) -> float:
-        return max((r.started_at or 0.0 for r in worker.requests if self.has_begun(r)), default=0.0)
+    def _is_stuck(self, worker: Worker, before: float) -> bool:
+        """A batch is left to fill where there is no other worker to take its requests."""
+        if worker.progressed_at >= before or (worker.batch_size > 1 and self._fleet.capacity == 1):
+            return False
+        return not any(self.has_begun(r) and (r.started_at or 0) >= before for r in worker.requests)
 
     def _batch_due_at(self, worker: Worker, delay_s: float) -> float:
         if not 0 < len(self.queue) < worker.batch_size or self.queue[0].is_suspect:
