@@ -42,6 +42,26 @@ def settle(server, settings):
         wait_for(lambda: [each["state"] for each in server.status()["standbys"]] == ["ready"])
 
 
+def after_leaving(server):
+    """A call that outlasts the grace period comes first, to show that no lazy load is under way."""
+    server.post(b"linger")
+    call = server.send(b"long")
+    time.sleep(0.1)
+    left_at = time.monotonic()
+    call.leave()
+    assert server.post(b"answer").status == 200
+    return ms_since(left_at)
+
+
+def report_leaving(model, name):
+    (title, environ), settings, times_ms = MODELS[name], {"standby": "on"}, []
+    with Server(model, environ=environ, device="cuda", workers=1, **settings) as server:
+        for _ in range(5):
+            settle(server, settings)
+            times_ms.append(after_leaving(server))
+    print(f"\n{title}, from a caller leaving a 30 s call to the next answer: {spread(times_ms)}.")
+
+
 def measure(model, environ, settings, crashes):
     """The time to the first worker, and from each crash to an answer; the steps; the digest."""
     started_at = time.monotonic()
@@ -103,6 +123,8 @@ def main():
     with model_folder("heavy", WEIGHTS_MB) as model:
         for title, environ in map(MODELS.get, options.models):
             report(title, model, environ, options.rounds, options.quick)
+        for name in sorted({"meta", "sam2"} & set(options.models)):
+            report_leaving(model, name)
         sys.exit(0 if options.quick else failures_while_recycling(model, calls=10))
 
 

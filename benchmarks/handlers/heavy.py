@@ -59,6 +59,8 @@ def transform_fn(model, body, content_type, accept):
     """No forward pass, which on the simulated GPU would take far longer than a replacement."""
     if body == b"crash":
         os._exit(1)
+    if body in (b"linger", b"long"):
+        time.sleep(1.5 if body == b"linger" else 30)
     if body == b"digest":
         return digest(model), "text/plain"
     if body == b"large":
