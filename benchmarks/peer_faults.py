@@ -129,14 +129,16 @@ def run(trial, name, work, venv):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers-venv", required=True)
-    venv = parser.parse_args().peers_venv
+    parser.add_argument("--servers", nargs="+", choices=SERVERS, default=SERVERS)
+    options = parser.parse_args()
+    venv, servers = options.peers_venv, options.servers
     print(f"{machine()}.\n")
-    heading("Fault", *SERVERS)
+    heading("Fault", *servers)
     with model_folder("faulty", weights_mb=200) as model:
         for title, trial, is_timed in TRIALS:
             timeout_s = TIMEOUT_S if is_timed else Work.timeout_s
             work = Work(title, "faulty", b"answer", 1, timeout_s=timeout_s, model=str(model))
-            row(title, *(run(trial, name, work, venv) for name in SERVERS))
+            row(title, *(run(trial, name, work, venv) for name in servers))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,14 @@ from stoker.template.loading import AfterFork, StagedLoad
 from stoker.worker import Loader, load_failure, run_worker
 
 # What most models would otherwise import each for itself, at a cost in time and memory.
-_SHARED_MODULES = ("numpy.random", "PIL.Image", "safetensors.torch", "werkzeug.http", "yaml")
+_SHARED_MODULES = (
+    "numpy.random",
+    "PIL.Image",
+    "safetensors.torch",
+    "torch.distributed.nn",
+    "werkzeug.http",
+    "yaml",
+)
 
 
 def follow_orders(fds: wire.Descriptors, channel: Channel) -> NoReturn:
@@ -36,7 +43,8 @@ def _fork_templates(fds: wire.Descriptors, channel: Channel) -> None:
         follow_orders(own_fds, own_channel)
 
     for name in _SHARED_MODULES:
-        importlib.import_module(name)
+        with suppress(ImportError):
+            importlib.import_module(name)
     gc.collect()
     gc.freeze()
     channel.send(wire.Loaded(wire.PreforkStage.TORCH, None))

@@ -15,8 +15,8 @@ from stoker.pool.policy._admission import UsualTime, refusal_at_its_turn
 from stoker.pool.policy._fleet import Fleet
 from stoker.pool.policy._state import Inboxes, Request, Worker, WorkerState
 
-# How much work may be sent ahead. Slower work gains nothing that could be measured.
-_MOST_AHEAD_S, _MOST_AHEAD = 0.1, 15
+# How much work may be sent ahead. Slower work gains little, and is fairer from one queue.
+_MOST_AHEAD_S, _MOST_AHEAD = 0.02, 15
 # A batch that outlasts two usual ones may be stuck, and nothing is left waiting behind it.
 _LEAST_PATIENCE_S, _MOST_PATIENCE_S = 0.01, 0.2
 _NOTABLE_WAIT_S = 0.05
@@ -84,6 +84,7 @@ class Dispatcher:
             if worker.requests:
                 moving.append(worker)
         batches_ahead = int(_MOST_AHEAD_S / usual_s) if usual_s else 0
+        moving.sort(key=lambda worker: len(worker.requests))
         for index, worker in enumerate(moving):
             if self.queue and not (delay_s and now < self._batch_due_at(worker, delay_s)):
                 size = worker.batch_size

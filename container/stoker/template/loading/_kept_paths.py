@@ -3,6 +3,7 @@
 import gc
 import sys
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import PurePath
 from types import FunctionType, ModuleType
 
@@ -12,9 +13,11 @@ _MOST_MEMBERS = 1000  # Anything larger is data, such as a vocabulary.
 
 def kept_paths(model_dir: str, handler: object) -> Iterator[str]:
     """Those near its model and its own modules' globals. Libraries' globals are not searched."""
+    # Only the latest, since a look at an inherited module would copy its page.
+    latest = list(takewhile(lambda item: item[0] != __name__, reversed(sys.modules.items())))
     own = {
         name: module
-        for name, module in list(sys.modules.items())
+        for name, module in latest
         if type(module) is ModuleType
         and str(vars(module).get("__file__")).startswith(f"{model_dir}/")
     }

@@ -18,7 +18,7 @@ from stoker.worker import Loader, require_cuda_build
 if TYPE_CHECKING:
     from stoker.template.loading.deferral import Deferral
 
-# Deferring leans on torch's private names. Add a version once test_deferred.py passes on it.
+# Deferring leans on torch's private names. Extend the range once test_deferred.py passes there.
 _TRIED_VERSIONS = ("2.7", "2.10", "2.11", "2.13", "2.14")
 _ACTIVITIES = {
     PreforkStage.IMPORTS: "importing the handler",
