@@ -47,11 +47,14 @@ def causes(record):
     """For each call that did not succeed, the fault that explains it, or else None."""
     # A batch that fails is run again in parts, so it is a call's last job that decides.
     jobs = {tag: job for job in record.jobs for tag in job.tags}
+    hangs = {call.tag for call in record.calls if call.kind.startswith("hang")}
     found = {}
     for call in record.calls:
         own_outcomes = OWN_OUTCOMES.get(call.kind, {"ok"})
         if call.outcome not in own_outcomes:
-            found[call.tag] = _cause(call, jobs.get(call.tag), record.faults)
+            job = jobs.get(call.tag)
+            has_hung = job and call.outcome == "deadline_exceeded" and hangs.intersection(job.tags)
+            found[call.tag] = "its batch hung" if has_hung else _cause(call, job, record.faults)
         elif call.outcome != "ok":
             found[call.tag] = "its own fault"
     return found
@@ -75,6 +78,9 @@ def _cause(call, job, faults):
     for fault in _during(faults, call.sent_at - LOAD_SLACK_S, call.ended_at):
         if fault.kind in _TEMPLATE_LOST and call.outcome == "deadline_exceeded" and call.was_queued:
             return "its deadline passed while a new template loaded"
+    for fault in _during(faults, call.sent_at - call.deadline_s / 2, call.ended_at):
+        if fault.kind == "freeze template" and call.outcome == "overloaded":
+            return "others had waited too long for a frozen template"
     return None
 
 
@@ -102,7 +108,7 @@ def _answered_twice(record):
     ids = Counter(call.request_id for call in record.calls if call.request_id)
     yield from (f"{count} replies had the id {id_}" for id_, count in ids.items() if count > 1)
     yield from (f"more followed the reply: {call}" for call in record.calls if call.surplus_bytes)
-    # Only the members of a batch may be run again, when it has crashed or hung.
+    # Only the members of a batch may be run again, when it has crashed.
     first_jobs = {}
     for job in record.jobs:
         for tag in job.tags:

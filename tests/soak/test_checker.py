@@ -61,6 +61,13 @@ SOUND = {
         "calls": [call(), call(8, kind="crash", outcome="worker_died")],
         "jobs": [Job(WORKER, [8, 9]), Job(OTHER_WORKER, [9])],
     },
+    "its batch hung": {
+        "calls": [
+            call(outcome="deadline_exceeded"),
+            call(8, kind="hang holding the GIL", outcome="deadline_exceeded"),
+        ],
+        "jobs": [Job(WORKER, [8, 9])],
+    },
     "nothing succeeded, but /ping said so": {
         "calls": [call(sent_at=299, answered_at=300, ended_at=300)],
         "faults": [replace(OUTAGE, at=190, ended_at=210, repaired_at=205)],

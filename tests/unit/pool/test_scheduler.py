@@ -387,6 +387,13 @@ def test_no_request_stays_behind_a_slow_one(other_is_ever_idle):
     assert {world.ends.get(each) for each in others} == {"reply"}
 
 
+def test_a_frozen_workers_request_goes_to_another():
+    world = Simulation(is_prompt=False, workers=2).start()
+    frozen = (request := world.submit()).worker
+    world.advance(2.1)
+    assert request.worker not in (frozen, None) and frozen.check == "health"
+
+
 def test_max_requests_is_exact_though_requests_are_sent_ahead():
     world = quick_world(max_requests=5)
     first, _, third = [world.submit() for _ in range(3)]

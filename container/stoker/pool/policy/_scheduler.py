@@ -34,6 +34,7 @@ from stoker.pool.policy._state import STREAM_LIMIT_S, Inboxes, Request, Worker, 
 TICK_S = 0.05
 _LONGEST_REST_S = 5.0
 _UNWINDING_S = 0.5  # From an interruption to a kill.
+_FROZEN_S = 2.0  # For a worker that begins nothing.
 _CACHE_LIFE_S = 1.0  # In an idle worker.
 # How long a reader that has fallen behind may keep a worker from other requests.
 _SLOW_READER_S = 5.0
@@ -350,7 +351,21 @@ class Scheduler:
                 limit_s = worker.limit_at - worker.since
                 message = f"A check or cleanup took over {limit_s:.1f} s; see health_timeout_s."
                 self._kill(worker, Failure("worker_died", message))
+            elif worker.state is _BUSY and now - worker.progressed_at > _FROZEN_S:
+                self._relieve_if_frozen(worker)
         self.wake_at, self._fleet.has_changed = wake_at, True
+
+    def _relieve_if_frozen(self, worker: Worker) -> None:
+        """Others take what it has not begun. Only once, in case it is just slow to read a body."""
+        requests = list(worker.requests)
+        if self._fleet.capacity > 1 and not any(
+            each.was_requeued or self._dispatcher.has_begun(each) for each in requests
+        ):
+            for request in requests:
+                request.was_requeued = True
+            self._dispatcher.take_back(worker)
+            if not worker.requests:
+                self._fleet.order_check(worker, "health")
 
     def _time_out(self, request: Request, now: float) -> None:
         # A deadline that its caller or the queue made short says nothing against the worker.
