@@ -17,6 +17,7 @@ DESCRIPTOR_SLACK = {"front": 24}
 OTHER_DESCRIPTOR_SLACK = 2
 MEMORY_SLACK_MB = 48
 LEAST_SAMPLES = 12
+WORKERS = 4
 
 _CUT_OFF = {"deadline_exceeded", "overloaded"}
 # What a fault may do to the call that carries it. Any other kind of call must succeed.
@@ -55,9 +56,22 @@ def causes(record):
             job = jobs.get(call.tag)
             has_hung = job and call.outcome == "deadline_exceeded" and hangs.intersection(job.tags)
             found[call.tag] = "its batch hung" if has_hung else _cause(call, job, record.faults)
+            is_starved = call.outcome == "overloaded" or call.was_queued
+            if not found[call.tag] and is_starved and _are_all_stuck(record, jobs, hangs, call):
+                found[call.tag] = "every worker was hung or frozen"
         elif call.outcome != "ok":
             found[call.tag] = "its own fault"
     return found
+
+
+def _are_all_stuck(record, jobs, hangs, starved):
+    """A batch that hangs holds its worker until the last of its deadlines."""
+    span = starved.ended_at - SLACK_S, starved.ended_at
+    pids = {each.pid for each in _during(record.faults, *span) if each.kind == "freeze worker"}
+    for call in record.calls:
+        if call.sent_at < span[0] < call.ended_at and (job := jobs.get(call.tag)):
+            pids |= {job.pid} if hangs.intersection(job.tags) else set()
+    return len(pids) >= WORKERS
 
 
 def _cause(call, job, faults):

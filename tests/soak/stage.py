@@ -10,11 +10,10 @@ import psutil
 
 from tests.gpu.simulated import SimulatedGpus, build_driver, build_runtime
 from tests.harness import PATIENCE_S, Server, is_running, make_model
-from tests.soak.checker import ORPHAN_SLACK_S
+from tests.soak.checker import ORPHAN_SLACK_S, WORKERS
 from tests.soak.client import DEADLINE_S, MB, STALL_S
 from tests.soak.record import Job, Record, Sample
 
-WORKERS = 4
 _MAX_GROWTH_MB = 64
 _ROUTINE = (b'"event":"request"', b'"event":"handler_output"')
 _BUGS = (b'"event":"front_crashed"', b'"event":"connection_failed"', b'"code":"internal_error"')
