@@ -239,8 +239,7 @@ class Pool:
     ) -> None:
         invocation.pieces += pieces
         invocation.failure = failure
-        # A small reply goes straight into its socket.
-        if invocation.is_streaming or invocation.reply_bytes > wire.SMALL_BYTES:
+        if invocation.is_reply_held:
             for piece in pieces:
                 self._held_replies.add(invocation, piece)
             if not invocation.has_ended:

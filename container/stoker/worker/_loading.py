@@ -11,12 +11,7 @@ from stoker.common import to_mb
 from stoker.ipc import PreforkStage, wire
 from stoker.worker._compile_cache import load_compile_cache
 from stoker.worker._failures import causes_of, describe, format_traceback, is_about_mixed_devices
-from stoker.worker._out_of_memory import (
-    Shortage,
-    find_out_of_memory,
-    is_about_the_host,
-    with_sizes_from,
-)
+from stoker.worker._out_of_memory import find_out_of_memory, is_about_the_host, wanted_bytes_in
 from stoker_handler._for_server import LoadError
 from stoker_handler._for_workers import Context, Handler, import_handler
 
@@ -86,6 +81,6 @@ def load_failure(error: BaseException, *, was_deferred: bool = False) -> wire.Lo
 
 
 def describe_shortage(message: str) -> dict[str, Any]:
-    wanted_mb = to_mb(with_sizes_from(message, Shortage(0, 0, 0)).wanted_bytes)
+    wanted_mb = to_mb(wanted_bytes_in(message))
     is_on_gpu = torch.cuda.is_initialized() and not is_about_the_host(message)  # type: ignore[no-untyped-call]
     return {"wanted_mb": wanted_mb or None, "ran_out_on": "gpu" if is_on_gpu else "host"}

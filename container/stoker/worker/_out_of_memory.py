@@ -90,9 +90,13 @@ def is_about_the_host(description: str) -> bool:
     return bool(_HOST_MESSAGES.search(description))
 
 
+def wanted_bytes_in(message: str) -> int:
+    return _size_in(message, _WANTED)
+
+
 def with_sizes_from(message: str, shortage: Shortage) -> Shortage:
     return shortage._replace(
-        wanted_bytes=_size_in(message, _WANTED),
+        wanted_bytes=wanted_bytes_in(message),
         unused_reserve_bytes=_size_in(message, _UNUSED_RESERVE),
     )
 

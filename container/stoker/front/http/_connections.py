@@ -10,16 +10,16 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from math import inf
 
 import gevent
 from gunicorn_h1c import IncompleteError
 
 from stoker._logs import Log
-from stoker.common import MB, Failure, LogEvent, Settings
+from stoker.common import Failure, LogEvent, Settings
 from stoker.front.http._connection import Connection
 from stoker.front.http._replies import Answer, encode_reply, error_answer, new_request_id
 from stoker.front.http._requests import HttpRequest, MalformedRequest, read_slow_head
+from stoker.front.http._uploads import payload_limit_bytes
 from stoker.ipc import wire
 from stoker.ipc.parent import give_way
 
@@ -58,7 +58,7 @@ class Connections:
     ) -> None:
         self._answer = answer
         self._stall_s, self._deadline_s = settings.stall_s, settings.deadline_s
-        self._payload_limit_bytes = settings.max_payload_mb * MB or inf
+        self._payload_limit_bytes = payload_limit_bytes(settings)
         self._log = log
         self._open = 0
         self.replying = 0

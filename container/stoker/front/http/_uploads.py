@@ -17,12 +17,16 @@ _ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS
 _LOOK_EVERY_BYTES = 16 * MB
 
 
+def payload_limit_bytes(settings: ServerSettings) -> float:
+    return settings.max_payload_mb * MB or inf
+
+
 class Uploads:
     """Small bodies count against no budget, so that large ones cannot shut them out."""
 
     def __init__(self, settings: ServerSettings, budget: Budget) -> None:
         self._settings = settings
-        self._payload_limit_bytes = settings.max_payload_mb * MB or inf
+        self._payload_limit_bytes = payload_limit_bytes(settings)
         self._budget = budget
         self._owners: dict[Invocation, object] = {}  # Whose share of the budget each is charged to.
 

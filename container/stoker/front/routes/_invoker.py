@@ -8,7 +8,6 @@ from math import inf
 from stoker.common import Failure, Settings
 from stoker.front.http import AbortReply, Answer, Connection, Uploads, error_answer, new_request_id
 from stoker.front.models import Models
-from stoker.ipc import wire
 from stoker.machine import Machine
 from stoker.pool import Invocation, Pool
 from stoker_handler._for_server import CUSTOM_ATTRIBUTES, TARGET_MODEL, Operation
@@ -76,7 +75,7 @@ class Invoker:
             return explain(failure, invocation.id)
         finally:
             self._uploads.release(invocation)
-        if invocation.is_streaming or invocation.reply_bytes > wire.SMALL_BYTES:
+        if invocation.is_reply_held:
             connection.on_replied = partial(pool.release, invocation)
             if invocation.has_ended:
                 connection.stop_watching()

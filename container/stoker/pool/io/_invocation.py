@@ -8,6 +8,7 @@ from typing import Any
 from gevent.hub import Waiter
 
 from stoker.common import Failure
+from stoker.ipc import wire
 from stoker.pool.policy import Request
 from stoker_handler._for_server import Operation
 
@@ -29,6 +30,11 @@ class Invocation(Request):
     failure: Failure | None = None
     drop_caller: Callable[[], None] | None = None
     _waiter: Any = None
+
+    @property
+    def is_reply_held(self) -> bool:
+        """Whether its reply counts against the budget. A small one goes straight to its socket."""
+        return self.is_streaming or self.reply_bytes > wire.SMALL_BYTES
 
     def wait(self) -> None:
         """For more pieces, or the end. The scheduler sees to it that one comes by the deadline."""
