@@ -40,6 +40,10 @@ def readings(levels_mb, worker=1):
     return [Reading(worker, 200 + level, 200 + level, level) for level in levels_mb]
 
 
+def leaving(resource):
+    return [Reading(1, resources={resource: count}) for count in range(30)]
+
+
 def calls(duration_s=0.1, reply_bytes=100, **fields):
     return [Call(duration_s, fields.pop("wait_s", duration_s), reply_bytes, **fields)] * 30
 
@@ -114,6 +118,8 @@ MISSPELT = event("handler_output", logger="stoker", message="predict_fun is neve
             {"growth": "problem"},
             {"max_growth_mb": 256},
         ),
+        ({"readings": leaving("stray_files")}, {"resources": "problem"}, {}),
+        ({"readings": leaving("shared_files")}, {"resources": "warning"}, {}),
         ({"readings": LEAK[:3]}, {"growth": "skipped", "resources": "skipped"}, {}),
         ({"calls": calls(2), "cancellations": RAN_ON}, {"cancellation": "warning"}, {}),
         ({"calls": calls(0.5), "cancellations": WITHIN_THE_GRACE}, {}, {}),

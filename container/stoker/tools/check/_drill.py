@@ -154,12 +154,10 @@ class Drill:
         worker = self._idle_worker()
         if worker["requests"]:  # Or it is the replacement of the one that answered.
             names = {field.name for field in fields(Reading)} & worker["memory"].keys()
-            memory, strays = (
-                {name: worker["memory"][name] for name in names},
-                self._stray_files.find(),
-            )
-            self._record.stray_file = max(strays, default=None)
-            resources = worker["resources"] | {"stray_files": len(strays)}
+            memory = {name: worker["memory"][name] for name in names}
+            strays = self._stray_files.find()
+            self._record.stray_examples = {k: max(paths) for k, paths in strays.items() if paths}
+            resources = worker["resources"] | {k: len(paths) for k, paths in strays.items()}
             self._record.readings.append(Reading(worker["id"], **memory, resources=resources))
 
     def _should_call_again(self) -> bool:

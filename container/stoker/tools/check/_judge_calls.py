@@ -26,6 +26,7 @@ _RESOURCES = {
     "native_threads": ("Native threads", _END_THEM),
     "temporary_files": ("Temporary files", "Remove each in `finally`, or use TemporaryDirectory."),
     "stray_files": ("Files left on the disk", "Remove each when its request ends."),
+    "shared_files": ("Files in a shared folder", "If they are the handler's, remove each."),
 }
 _SLOW_FIRST_CALL_S = 1.0
 _SERVERLESS_MEMORY_MB = 6144
@@ -127,10 +128,10 @@ def resources(record: Record, terms: Terms) -> Iterator[Finding]:
     for name, count in leaks.items():
         what, remedy = _RESOURCES[name]
         summary, verdict = f"{what} grow by {count:.2g} with each request.", Verdict.PROBLEM
-        if name == "stray_files":
-            summary += f" One is {record.stray_file}."
-            if not count.is_integer():  # Another program would not keep in step with the calls.
-                summary, verdict = f"{summary} They may be another program's.", Verdict.WARNING
+        if example := record.stray_examples.get(name):
+            summary += f" One is {example}."
+        if name == "shared_files":
+            summary, verdict = f"{summary} They may be another program's.", Verdict.WARNING
         yield Finding(verdict, summary, remedy, figures={"resource": name, "per_request": count})
 
 

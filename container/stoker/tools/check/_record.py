@@ -122,7 +122,7 @@ class Record:
     order: Dependence | None = None
     against: str | None = None  # The other server's address.
     contrasts: list[Contrast] = field(default_factory=list)
-    stray_file: str | None = None  # An example.
+    stray_examples: dict[str, str] = field(default_factory=dict)  # A path, by resource.
     unfinished: list[str] = field(default_factory=list)  # What the budget had no time for.
     samples: int = 1  # As given. The budget may not reach them all.
     holders: list[Holder] = field(default_factory=list)

@@ -17,15 +17,16 @@ class StrayFiles:
         self._since = time.time() - 1
         self._before = self._list()
 
-    def find(self) -> set[str]:
-        """Those that have appeared."""
-        return self._list() - self._before
+    def find(self) -> dict[str, set[str]]:
+        """Those that have appeared, in the model's folder and in folders that others use too."""
+        return {name: paths - self._before[name] for name, paths in self._list().items()}
 
-    def _list(self) -> set[str]:
-        found = set(islice(self._walk(self._model_folder, is_shared=False), _MOST_ENTRIES))
+    def _list(self) -> dict[str, set[str]]:
+        own = set(islice(self._walk(self._model_folder, is_shared=False), _MOST_ENTRIES))
+        shared: set[str] = set()
         for folder in self._shared:
-            found.update(islice(self._walk(folder, is_shared=True), _MOST_ENTRIES))
-        return found
+            shared.update(islice(self._walk(folder, is_shared=True), _MOST_ENTRIES))
+        return {"stray_files": own, "shared_files": shared - own}
 
     def _walk(self, folder: str, is_shared: bool) -> Iterator[str]:
         """Of the folders that other programs use too, only those that have changed."""
