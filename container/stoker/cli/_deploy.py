@@ -36,7 +36,7 @@ from stoker_aws import (
 )
 
 # The host fixes the first two. `stoker logs` and the alarms depend on the next two.
-_NOT_FOR_ENDPOINTS = ("host", "port", "log_format", "endpoint_name", "reload")
+_NOT_FOR_ENDPOINTS = ("api_key", "host", "port", "log_format", "endpoint_name", "reload")
 # Stands for the image that is yet to be built, while the options are checked.
 _UNBUILT_IMAGE = "000000000000.dkr.ecr.us-east-1.amazonaws.com/stoker"
 _PROTECTIONS = ("--kms-key", "--network-isolation", "--subnet")

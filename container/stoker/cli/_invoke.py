@@ -11,7 +11,7 @@ import click
 from click.core import ParameterSource
 
 from stoker.cli._aws import account_options, connect
-from stoker.cli._options import url_option
+from stoker.cli._options import api_key_option, url_option
 from stoker.common import MB, STATUS_BY_CODE
 from stoker.tools import CallFailed, Client, describe_error, raise_for_status
 from stoker_aws import Endpoint, ModelError
@@ -45,6 +45,7 @@ _API_FIELDS = {
 @click.option("--target-model", metavar="NAME", help="Which model of a multi-model server.")
 @click.option("--deadline-ms", type=click.IntRange(1), help="Shorten this call's deadline.")
 @url_option
+@api_key_option
 @click.option("--endpoint", metavar="NAME", help="A SageMaker endpoint, in place of --url.")
 @click.option("--component", metavar="NAME", help="If the endpoint has several.")
 @click.option(
@@ -64,6 +65,7 @@ def invoke(
     target_model: str | None,
     deadline_ms: int | None,
     url: str,
+    api_key: str | None,
     endpoint: str | None,
     component: str | None,
     wait_s: int,
@@ -100,7 +102,7 @@ def invoke(
                 raise click.ClickException(describe_error(status, error.body)) from None
         deliver([result.body], bare_type(result.content_type), output)
         return
-    client = Client(url)
+    client = Client(url, api_key)
     _wait_while_starting(client)
     with client.call("/invocations", file.read(), headers, timeout_s=None) as reply:
         raise_for_status(reply)

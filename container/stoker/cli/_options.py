@@ -58,3 +58,6 @@ def _local_url() -> str:
 url_option = click.option(
     "--url", default=_local_url, show_default="http://127.0.0.1:8080", help="A running server."
 )
+api_key_option = click.option(
+    "--api-key", metavar="KEY", help="That server's key. By default, STOKER_API_KEY."
+)

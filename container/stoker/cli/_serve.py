@@ -46,6 +46,8 @@ def serve(model: str | None, example: str | None, **flags: str) -> NoReturn:
 
 def _serve(source: str | None, flags: dict[str, str], log: Log) -> int:
     settings = resolve(flags, os.environ)  # A bad setting should not have to wait for a download.
+    flags["api_key"] = settings.api_key or "off"
+    os.environ.pop("STOKER_API_KEY", None)  # Or pip and the handler would inherit it.
     source = source or default_source(is_store=settings.multi_model)
     if settings.reload and (settings.multi_model or not Path(source).is_dir()):
         raise StartError("With reload, MODEL must be one model's folder on this machine.")

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from stoker._logs import printable
 from stoker.cli._aws import account_options, connect
-from stoker.cli._options import url_option
+from stoker.cli._options import api_key_option, url_option
 from stoker.common import MB
 from stoker.tools import Client
 from stoker_aws import WINDOW_MINUTES, report_on_endpoint
@@ -24,10 +24,16 @@ _EVENTS_SHOWN = 8
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print /status as it is.")
 @url_option
+@api_key_option
 @click.option("--endpoint", metavar="NAME", help="Show a SageMaker endpoint instead.")
 @account_options
 def status(
-    as_json: bool, url: str, endpoint: str | None, region: str | None, profile: str | None
+    as_json: bool,
+    url: str,
+    api_key: str | None,
+    endpoint: str | None,
+    region: str | None,
+    profile: str | None,
 ) -> None:
     """Show a server's health, workers and GPUs. Exits with 1 if /ping would fail.
 
@@ -41,7 +47,7 @@ def status(
         is_alarmed = any(each["state"] == "ALARM" for each in report["alarms"] or ())
         is_well = states <= {"InService", "Updating", "SystemUpdating"} and not is_alarmed
     else:
-        report = Client(url).status()
+        report = Client(url, api_key).status()
         is_well = report["state"] in ("serving", "recovering")
     if as_json:
         click.echo(json.dumps(report, indent=2))

@@ -13,6 +13,7 @@ _BODY_LIMIT_BYTES = 2048
 
 STATUS_BY_CODE = {
     "bad_input": 400,
+    "unauthorized": 401,
     "not_found": 404,
     "method_not_allowed": 405,
     "not_acceptable": 406,

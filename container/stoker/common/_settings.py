@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from stoker.common._platforms import settings_from_platform
 
 _T = TypeVar("_T")
 _PREFIX = "STOKER_"
+_KEY = "STOKER_API_KEY"
 # What other servers take to mean "choose for me".
 _MEANS_UNSET = {
     "TS_DEFAULT_WORKERS_PER_MODEL": "0",
@@ -62,6 +64,12 @@ def _parse_switch(text: str) -> bool:
     return bool(("false", "true", "0", "1", "off", "on").index(text.lower()) % 2)
 
 
+def _parse_key(text: str) -> str:
+    if not re.fullmatch("[!-~]+", text):  # Not a ValueError, for which the text is quoted.
+        raise StartError("The api_key must be printable ASCII, with no spaces.")
+    return text
+
+
 SWITCH = Kind("true or false", _parse_switch, ("true", "false"))
 _TEXT = Kind("text", str)
 _POSITIVE = _number(float, "a number above 0", 1e-6, 1e9)
@@ -97,6 +105,12 @@ class ServerSettings:
         _whole(0, 65535),
         "The port to listen on. 0 takes a free one, which the `server_started` event gives.",
         inherits={"SAGEMAKER_BIND_TO_PORT": 1, "AIP_HTTP_PORT": 1},
+    )
+    api_key: str | None = _setting(
+        None,
+        _or_word(Kind("text", _parse_key), "off"),
+        "If set, every route but the health checks needs `Authorization: Bearer KEY`. Prefer the "
+        "variable, since `ps` shows a flag.",
     )
     multi_model: bool = _setting(
         False,
@@ -354,6 +368,9 @@ def resolve(
         else:
             if declaration.in_batch and is_batch_transform(environ):
                 values[name] = declaration.in_batch
+    if "api_key" not in values and (flags.get("api_key"), environ.get(_KEY)) != (None, None):
+        # A secret that failed to arrive must not leave the server open.
+        raise StartError(f"The api_key is empty. Give a key, or set {_KEY}=off.")
     _refuse_misspelt(environ)
     return Settings(**values)
 

@@ -1,6 +1,7 @@
 """Calling a running server."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -10,6 +11,7 @@ import urllib3
 from urllib3.exceptions import HTTPError, NewConnectionError, ReadTimeoutError
 
 from stoker._logs import printable
+from stoker.common import DECLARATIONS, StartError, variable_of
 from stoker_handler._for_server import shortened
 
 MOST_CONNECTIONS = 1000
@@ -26,9 +28,15 @@ class CallFailed(click.ClickException):
 
 
 class Client:
-    """Safe to call from several threads."""
+    """Safe to call from several threads. The key is by default the one that a server would read."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        api_key = (api_key or os.environ.get(variable_of("api_key"), "")).strip() or "off"
+        try:
+            api_key = DECLARATIONS["api_key"].kind.parse(api_key)
+        except StartError as error:
+            raise click.ClickException(str(error)) from None
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.url = (
             (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/invocations")
         )
@@ -41,6 +49,7 @@ class Client:
         """POST, or GET if there is no body. The reply may have any status, and is not yet read."""
         # Sending the body counts as connecting.
         timeout = urllib3.Timeout(connect=timeout_s and max(timeout_s, 1), read=timeout_s)
+        headers = {**self._headers, **headers}
         options: dict[str, Any] = {"body": body, "headers": headers, "timeout": timeout}
         method, reply = "GET" if body is None else "POST", None
         try:

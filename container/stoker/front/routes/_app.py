@@ -25,6 +25,7 @@ from stoker.front.http import (
 from stoker.front.models import Models, Registry
 from stoker.front.routes._endpoints import endpoints_routes
 from stoker.front.routes._invoker import Invoker
+from stoker.front.routes._keys import api_key_guard
 from stoker.front.routes._monitoring import Metrics, monitoring_routes
 from stoker.front.routes._multi_model import multi_model_routes
 from stoker.front.routes._open_inference import explain_in_v2, open_inference_routes
@@ -32,6 +33,8 @@ from stoker.front.routes._responses import to_response
 from stoker.front.routes._runtime_api import runtime_api_routes
 from stoker.front.routes._sagemaker import sagemaker_routes
 from stoker.front.routes._torchserve import torchserve_routes
+
+_PROBES = ("/v2/health/live", "/v2/health/ready")
 
 
 def create_app(
@@ -49,7 +52,7 @@ def create_app(
     pings, vertex_path = health_paths(os.environ), vertex_predict_path(os.environ)
     usual_route = "/models/NAME/invoke" if isinstance(models, Registry) else "/invocations"
 
-    routes = flask.url_map.bind("")
+    routes, guard = flask.url_map.bind(""), api_key_guard(settings.api_key)
 
     def explain(error: Exception, path: str) -> Answer:
         failure, request_id = _as_failure(error, path, usual_route), new_request_id()
@@ -59,6 +62,8 @@ def create_app(
         )
         if isinstance(error, MethodNotAllowed):
             answer.headers.append(("Allow", ", ".join(error.valid_methods or ())))
+        if failure.status == 401:
+            answer.headers.append(("WWW-Authenticate", "Bearer"))
         return answer
 
     flask.register_error_handler(Exception, lambda error: to_response(explain(error, request.path)))
@@ -94,9 +99,16 @@ def create_app(
                     return partial(route, **arguments), path
         return partial(through_flask, path=path), path
 
+    def is_health_check(method: str, path: str) -> bool:
+        if method == "POST":
+            return path == "/ping" != vertex_path
+        return method in ("GET", "HEAD") and (path in pings or path in _PROBES)
+
     def answer(connection: Connection) -> Answer:
         route, path = find_route(connection.request.method, connection.request.path)
         try:
+            if guard and not is_health_check(connection.request.method, path):
+                guard(connection, path)
             reply = route(connection)
         except Exception as error:
             reply = explain(error, path)
