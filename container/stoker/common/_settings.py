@@ -129,6 +129,12 @@ class ServerSettings:
         _POSITIVE,
         "Time that a caller may go silent in mid-request, or stop reading its reply.",
     )
+    max_connection_s: float | None = _setting(
+        None,
+        _or_word(_POSITIVE, "off"),
+        "The age after which a connection's next reply is its last, so that a balancer that "
+        "shares out connections can move its caller to another server.",
+    )
     max_payload_mb: float = _setting(
         32.0,
         _NOT_NEGATIVE,

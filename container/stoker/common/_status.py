@@ -46,6 +46,7 @@ class QueueStatus(Struct, frozen=True):
     length: int = 0
     size_mb: float = 0
     max_length: int = 0
+    active: int = 0  # The requests that wait, and those that run.
 
 
 class GpuStatus(Struct, frozen=True):

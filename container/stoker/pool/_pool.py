@@ -204,7 +204,9 @@ class Pool:
             template=scheduler.template_status(template_pid),
             workers=scheduler.worker_statuses(),
             standbys=scheduler.standby_statuses(),
-            queue=QueueStatus(len(queue), to_mb(waiting_bytes), self.settings.max_queue),
+            queue=QueueStatus(
+                len(queue), to_mb(waiting_bytes), self.settings.max_queue, scheduler.count_active()
+            ),
             gpus=self._machine.gpus.status(),
             events=tuple(self.reporter.recent_events),
         )

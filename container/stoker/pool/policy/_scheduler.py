@@ -172,6 +172,9 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self._queue) or any(worker.requests for worker in self._fleet.workers)
 
+    def count_active(self) -> int:
+        return len(self._queue) + sum(len(worker.requests) for worker in self._fleet.workers)
+
     def largest_peaks_bytes(self) -> tuple[int, int]:
         usages = [worker.usage for worker in self._fleet.workers]
         return (
