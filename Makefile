@@ -13,7 +13,7 @@ SHORT_SOAK := --seconds 60 --least-requests 500 --least-faults 20
 CUDA_TESTS := $(sort $(wildcard tests/gpu/test_*.py) $(shell grep -rlE 'mark.cuda|either_device' --include='test_*.py' tests))
 FLOOR_TESTS := tests/unit tests/integration/front/test_open_inference.py tests/integration/handler/test_migration.py
 
-.PHONY: serve serve-sam2 test test-unit test-floors test-cuda test-gpu gpu-wheels test-image soak soak-short fuzz lint docs bench bench-codecs bench-faults bench-many-models bench-peer-faults bench-replacement bench-sam2 bench-starts bench-transform compat clean bytecode
+.PHONY: serve serve-sam2 test test-unit test-floors test-cuda test-gpu gpu-wheels test-image soak soak-short fuzz lint docs protos bench bench-codecs bench-faults bench-many-models bench-peer-faults bench-replacement bench-sam2 bench-starts bench-transform compat clean bytecode
 
 serve: $(VENV)/.serve  ## Serve the segment example, or MODEL=folder
 	$(BIN)/stoker serve $(MODEL)
@@ -68,6 +68,9 @@ lint: $(VENV)/.dev
 
 docs: $(VENV)/.serve  ## Write the docs' tables of settings and log events
 	$(BIN)/python docs/generate.py
+
+protos: $(VENV)/.dev  ## Compile the .proto files, after an edit to one
+	cd container/stoker/grpc/protos && $(abspath $(BIN))/python -m grpc_tools.protoc -I. -odescriptors.binpb *.proto
 
 bench: bytecode $(VENV)-peers/.installed  ## Speed beside the peers; DEVICE=cuda for a GPU
 	$(BIN)/python -m benchmarks.speed --peers-venv $(VENV)-peers --device $(DEVICE) $(ARGS)
@@ -140,9 +143,9 @@ $(VENV)-floors/.installed: pyproject.toml
 	touch $@
 
 # Triton's client wants an older greenlet than gevent does.
-$(VENV)-triton/.installed:
+$(VENV)-triton/.installed: Makefile
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet "tritonclient[http]==2.75.0"
+	$(@D)/bin/python -m pip install --quiet "tritonclient[grpc,http]==2.75.0"
 	touch $@
 
 $(VENV)-peers/.installed: benchmarks/peers/requirements.txt constraints.txt

@@ -4,7 +4,7 @@ import json
 import mmap
 from typing import Any, Literal
 
-Key = Literal["was_ready", "has_given_up", "lost_gpus"]
+Key = Literal["was_ready", "has_given_up", "lost_gpus", "grpc_port"]
 _SIZE_BYTES = 16 * 1024
 
 

@@ -31,12 +31,13 @@ from stoker_handler._media_types import (
     parameter_of,
     type_of_file,
 )
-from stoker_handler._open_inference import NO_INPUTS, json_size_bytes
+from stoker_handler._open_inference import JSON_SIZE_HEADER, NO_INPUTS, json_size_bytes
 from stoker_handler._outline import outline_of
 from stoker_handler._packing import IGNORE_FILE, MOST_SECRET_BYTES, CannotPack, Selection, is_secret
 from stoker_handler._protocol import (
     CUSTOM_ATTRIBUTES,
     DEFAULT_PAYLOAD_MB,
+    FIELD_HEADER,
     MAIN_MODULE,
     MOST_PAYLOAD_MB,
     TARGET_MODEL,

@@ -7,6 +7,8 @@ from math import inf
 from typing import Any, Literal
 
 CUSTOM_ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
+# The name under which a TorchServe handler gets a body that is no form, if that is not `body`.
+FIELD_HEADER = "X-Stoker-Field"
 MAIN_MODULE = "STOKER_MAIN_MODULE"
 TARGET_MODEL = "X-Amzn-SageMaker-Target-Model"
 # A batch transform's default payload, and its limit on all the payloads in flight together.

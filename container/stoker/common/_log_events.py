@@ -94,12 +94,14 @@ class LogEvent(StrEnum):
     GPU_XID = ("gpu_xid", "warning error", "gpu xid fatal", "The driver reported an Xid error.")
     GPU_LOST = ("gpu_lost", "error", "gpu", "A GPU is no longer used.")
     NVML_UNAVAILABLE = ("nvml_unavailable", "warning", "", "The GPUs cannot be watched.")
+    GRPC_STARTED = ("grpc_started", "info", "address pid", "The gRPC port is open.")
+    GRPC_DIED = ("grpc_died", "error", "", "The gRPC process is being started again.")
     CONNECTION_DROPPED = ("connection_dropped", "warning", "",
         "A caller stopped reading or read too slowly, or too many connections were open.")
     CONNECTION_FAILED = ("connection_failed", "error", "traceback",
         "A bug in Stoker ended one connection.")
     FRONT_CRASHED = ("front_crashed", "error", "traceback", "A bug in Stoker ended the front.")
-    SERVER_LOG = ("server_log", "warning error", "logger", "gunicorn, Flask or Python warned.")
+    SERVER_LOG = ("server_log", "warning error", "logger", "A library or Python warned.")
     LOGS_DROPPED = ("logs_dropped", "warning", "count", "Events were lost: nobody read stdout.")
     METRICS = ("metrics", "info", "endpoint _aws", "The metrics, for CloudWatch: a field for each.")
     METRICS_DROPPED = ("metrics_dropped", "warning", "name", "The handler has too many metrics.")

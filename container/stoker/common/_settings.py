@@ -112,6 +112,21 @@ class ServerSettings:
         "If set, every route but the health checks needs `Authorization: Bearer KEY`. Prefer the "
         "variable, since `ps` shows a flag.",
     )
+    grpc_port: int | None = _setting(
+        None,
+        _or_word(_whole(0, 65535), "off"),
+        "The port for gRPC, which needs the extra `grpc`. 0 takes a free one, which the "
+        "`grpc_started` event gives.",
+    )
+    grpc_host: str | None = _setting(
+        None, _or_word(_TEXT, "auto"), "The address to listen on for gRPC. `auto` is `host`."
+    )
+    grpc_management_port: int | None = _setting(
+        None,
+        _or_word(_whole(1, 65535), "off"),
+        "A second gRPC port, which only tells callers of TorchServe's management service that "
+        "there is none.",
+    )
     multi_model: bool = _setting(
         False,
         SWITCH,

@@ -18,6 +18,7 @@ from gevent.server import StreamServer
 from stoker._logs import Log
 from stoker._restart_state import RestartState
 from stoker.common import LogEvent, Settings
+from stoker.front._grpc import GrpcGateway
 from stoker.front.http import Connections
 from stoker.front.models import Models, OneModel, Registry, ReloadingModel
 from stoker.ipc import wire
@@ -57,6 +58,7 @@ class Front:
         machine = Machine(log, settings, self._restart_state, service.temporary_folder)
         self._models = self._start_models(service, machine)
         self._drain_until = inf
+        self._grpc = GrpcGateway(settings, service.temporary_folder, self._restart_state, log)
         for signum in STOP_SIGNALS:
             drain_s = settings.drain_s if signum == signal.SIGTERM else 0
             gevent.signal_handler(signum, self._drain, drain_s)
@@ -69,6 +71,7 @@ class Front:
         self._metrics = Metrics(self._models, settings, log)
         app = create_app(self._models, invoker, self._metrics, settings, log)
         self._connections = Connections(app, log, settings, service.max_connections)
+        self._grpc.start(app, service.max_connections, lambda: self._exit(gives_up=True))
         gc.freeze()  # Or a full collection would hold up every deadline for tens of milliseconds.
 
     def serve(self, listeners: Iterable[socket.socket], beat: Callable[[], bool]) -> NoReturn:
@@ -86,7 +89,8 @@ class Front:
         # The pools are done, but uploads and replies may still be on their way.
         self._drain_until = self._drain_until if self._drain_until < inf else 0
         last_call_at = time.monotonic() + _LAST_REPLIES_S
-        while self._connections.replying and time.monotonic() < max(
+        self._grpc.drain()
+        while (self._connections.replying or self._grpc.is_running) and time.monotonic() < max(
             last_call_at, self._drain_until
         ):
             gevent.sleep(0.005)
@@ -112,6 +116,7 @@ class Front:
 
     def _drain(self, limit_s: float) -> None:
         self._drain_until = min(self._drain_until, time.monotonic() + limit_s)
+        self._grpc.drain()
         self._models.stop(limit_s)
 
     def _crash(

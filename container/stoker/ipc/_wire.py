@@ -298,6 +298,29 @@ class Xid(Message):
     xid: int
 
 
+# Between the front and the gRPC process, whose calls go over HTTP on a socket of their own.
+
+# There, each chunk of a stream begins with one of these. A failure's status and body follow it.
+PIECE_MARK, FAILURE_MARK = b"+", b"!"
+
+
+class ServeGrpc(Message):
+    folder: str
+    socket_name: str
+    host: str
+    port: int
+    management_port: int | None
+    max_message_bytes: float
+    max_connection_s: float
+
+
+class GrpcReport(Message):
+    """Sent again and again while it listens, as a sign of life."""
+
+    port: int = 0
+    error: str | None = None  # Why it cannot listen.
+
+
 # On a child's stdout, as a line of JSON after the record mark, so that they keep their place
 # among what the handler prints.
 
@@ -320,7 +343,7 @@ class Metric(Message):
 _AnyMessage = (
     Load | Loaded | Tainted | Exited | Start | Request | Check | Forked | Ready | LoadFailed | Reply
     | Chunk | Failed | Split | Lingering | Done | GpuReport | Xid | Proceed | StandingBy
-    | ForkTemplates
+    | ForkTemplates | ServeGrpc | GrpcReport
 )  # fmt: skip
 _LENGTHS = struct.Struct("<IQ")
 _MESSAGE_LIMIT_BYTES = 4 * MB
@@ -367,7 +390,8 @@ class Reader:
         return body
 
     def body_pieces(self) -> Iterator[bytes]:
-        for start in range(0, self.body_bytes, PIECE_BYTES):
+        """Only the last is short of PIECE_BYTES, even if it is empty, which marks a chunk's end."""
+        for start in range(0, self.body_bytes + 1, PIECE_BYTES):
             yield self.read(min(PIECE_BYTES, self.body_bytes - start))
 
     def close(self) -> None:

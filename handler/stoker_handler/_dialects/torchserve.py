@@ -25,7 +25,7 @@ from stoker_handler._errors import BadInput, HandlerNotFound, LoadError, Request
 from stoker_handler._layout import list_files, read_model_config
 from stoker_handler._media_types import BINARY, JSON, bare_type
 from stoker_handler._open_inference import json_size_bytes
-from stoker_handler._protocol import HandlerRequest, Result
+from stoker_handler._protocol import FIELD_HEADER, HandlerRequest, Result
 from stoker_handler._remedies import naming_remedies
 
 _BUILT_IN = (
@@ -118,7 +118,7 @@ class TorchServeHandler:
         sent = (
             form_fields(request.body, content_type)
             if is_form
-            else [("body", Field(request.body, content_type))]
+            else [(request.header(FIELD_HEADER) or "body", Field(request.body, content_type))]
         )
         fields = by_name(query_fields(request.query) + sent if request.query else sent)
         request.field_types = {name: bare_type(each.content_type) for name, each in fields.items()}

@@ -269,7 +269,7 @@ class WorkerLink(Link):
 
     def _body_if_it_fits(self, size_bytes: int) -> list[bytes]:
         reader = self.process.reader
-        if size_bytes <= wire.PIECE_BYTES:
+        if size_bytes < wire.PIECE_BYTES:
             return [reader.read(size_bytes)] if size_bytes else []
         if self._context.held_replies.has_room_for(size_bytes):
             return list(reader.body_pieces())
