@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -12,6 +12,7 @@ from stoker.common import MB, Status
 
 # CloudWatch bills for each name, and a handler might put a request id in one.
 MAX_HANDLER_METRICS = 50
+HANDLERS_PREFIX = "custom"
 _NAME_LIMIT_CHARS = 60
 _MOST_MODELS_KEPT = 1000  # Beyond this, a model's totals go when it does.
 # Beyond this, as for NaN, CloudWatch would refuse the whole event.
@@ -46,6 +47,11 @@ MODEL_REQUESTS = Metric("model_requests", "counter", "A model's requests.", labe
 MODEL_ERRORS = Metric("model_errors", "counter", "A model's errors.", label=MODEL)
 MODEL_RECYCLES = Metric("model_recycles", "counter", "A model's replaced workers.", label=MODEL)
 LOADED_MODELS = Metric("loaded_models", "gauge", "Models that are taking up memory.")
+# Only for Prometheus, since CloudWatch would bill for each model and each worker.
+ACTIVE_REQUESTS = Metric("active_requests", "gauge", "Requests that are running or waiting.")
+MODEL_LATENCY = Metric("model_latency", "histogram", "From arrival to the end.", "Milliseconds")
+WORKER_MEMORY = Metric("worker_memory", "gauge", "A worker's own host memory.", "Bytes")
+WORKER_GPU_MEMORY = Metric("worker_gpu_memory", "gauge", "What its torch has reserved.", "Bytes")
 METRICS = (
     REQUESTS, ERRORS, CANCELLATIONS, RECYCLES, QUEUE_TIME, HANDLER_TIME,
     READY_WORKERS, QUEUE_LENGTH, GROWTH, GPU_USED, GPU_FREE,
@@ -64,9 +70,18 @@ class Histogram:
         self.counts[bisect_left(BOUNDS_MS, value_ms)] += 1
         self.sum_ms += value_ms
 
+    def copy(self) -> "Histogram":
+        return Histogram(self.counts[:], self.sum_ms)
+
 
 # A metric that has a label has a Counter, with a total for each of the label's values.
 Value = float | Counter[str] | Histogram
+
+
+class Series(NamedTuple):
+    metric: Metric
+    labels: dict[str, str]
+    value: float | Histogram
 
 
 class Tally:
@@ -83,6 +98,7 @@ class Tally:
         self._by_model: dict[Metric, Counter[str]] = {
             metric: Counter() for metric in (MODEL_REQUESTS, MODEL_ERRORS, MODEL_RECYCLES)
         }
+        self._latencies: defaultdict[str, Histogram] = defaultdict(Histogram)
         self._handler_metrics: dict[str, Metric] = {}
         self._handler_values: dict[Metric, float] = {}
 
@@ -113,23 +129,38 @@ class Tally:
             ERRORS: self._errors.copy(),
             CANCELLATIONS: self._cancellations,
             RECYCLES: self._recycles.copy(),
-            QUEUE_TIME: Histogram(self._queue_time.counts[:], self._queue_time.sum_ms),
-            HANDLER_TIME: Histogram(self._handler_time.counts[:], self._handler_time.sum_ms),
+            QUEUE_TIME: self._queue_time.copy(),
+            HANDLER_TIME: self._handler_time.copy(),
             **dict(_gauges(status)),
             **{metric: counts.copy() for metric, counts in self._by_model.items() if counts},
             **self._handler_values,
         }
+
+    def details(self) -> Iterator[Series]:
+        """What Prometheus gets besides."""
+        status = self._status()
+        yield Series(ACTIVE_REQUESTS, {}, status.queue.active)
+        for model, latency in self._latencies.items():
+            yield Series(MODEL_LATENCY, {MODEL: model}, latency)
+        for worker in status.workers:
+            labels = {"worker": str(worker.id)} | ({MODEL: worker.model} if worker.model else {})
+            for metric, key in (WORKER_MEMORY, "host_mb"), (WORKER_GPU_MEMORY, "cuda_reserved_mb"):
+                if worker.memory and key in worker.memory:
+                    yield Series(metric, labels, round(worker.memory[key] * MB))
 
     def _count_for_model(self, name: str, event: Event) -> None:
         model, counts = event[MODEL], self._by_model
         if name in ("request", "request_failed", "request_cancelled"):
             counts[MODEL_REQUESTS][model] += 1
             counts[MODEL_ERRORS][model] += name != "request_cancelled" and event["status"] >= 400
+            if "total_ms" in event:
+                self._latencies[model].add(event["total_ms"])
         elif recycle_reason(event):
             counts[MODEL_RECYCLES][model] += 1
         elif name == "model_unloaded" and len(counts[MODEL_REQUESTS]) > _MOST_MODELS_KEPT:
             for each in counts.values():
                 del each[model]
+            self._latencies.pop(model, None)
 
     def _count_request(self, event: Event) -> None:
         self._requests += 1
@@ -187,7 +218,7 @@ def _gauges(status: Status) -> Iterator[tuple[Metric, float]]:
 def _handler_metric_name(name: str) -> str:
     # Prometheus adds `_total` to a counter, which could make two names one.
     plain = re.sub(r"[^A-Za-z0-9]+", "_", name[:_NAME_LIMIT_CHARS])
-    return re.sub(r"(_total|_created|_)+$", "", f"custom_{plain}")
+    return re.sub(r"(_total|_created|_)+$", "", f"{HANDLERS_PREFIX}_{plain}")
 
 
 _CLOUDWATCH_UNITS = {

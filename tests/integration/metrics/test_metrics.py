@@ -47,9 +47,16 @@ def test_both_formats_tell_what_a_real_server_did(serve, tmp_path):
     assert values["ready_workers", "seg"][-1] == 1
 
 
-def test_the_last_interval_is_published_when_the_server_stops(serve):
+def test_gauges_follow_the_load_and_the_last_interval_is_published_at_the_stop(serve, tmp_path):
     server = serve(metrics_interval_s=3600)
-    server.invoke()
+    calls = [server.occupy(until=tmp_path / "go"), server.begin(), server.begin()]
+    server.wait_queue(2)
+    assert samples(server.get("/metrics").body)["stoker_active_requests",] == 3
+    (tmp_path / "go").touch()
+    assert [call.reply().status for call in calls] == [200] * 3
+    found = samples(server.get("/metrics").body)
+    assert found["stoker_active_requests",] == 0
+    assert found["stoker_worker_memory_bytes", str(server.workers()[0]["id"])] > 2**20
     server.process.terminate()
     server.wait_exit()
-    assert published(server.events("metrics"))["requests", "unnamed"] == [1]
+    assert published(server.events("metrics"))["requests", "unnamed"] == [3]

@@ -15,6 +15,7 @@ from tests.metric_readers import published, samples
 
 MB = 2**20
 IDLE = Status()
+ONLY_FOR_PROMETHEUS = {"active_requests", "model_latency", "worker_memory", "worker_gpu_memory"}
 
 
 def tally_of(*events, status=IDLE, on_full=None):
@@ -89,6 +90,26 @@ def test_gauges_follow_the_worst_worker_and_the_fullest_gpu():
     assert found["stoker_gpu_memory_free_bytes",] == 10 * MB
 
 
+def test_each_model_has_its_latency_and_each_worker_its_memory():
+    def worker(number, model, memory):
+        return WorkerStatus(number, 1, "idle", 0, "cuda", (), 0, 1, memory, model=model)
+
+    on_gpu = worker(1, "quick", {"host_mb": 2, "cuda_reserved_mb": 5})
+    workers = (on_gpu, worker(1, 'sl"ow', {"host_mb": 3}), worker(2, "quick", None))
+    events = [request(1) | {"model": "quick"}] * 2 + [request(899) | {"model": 'sl"ow'}]
+    tally = tally_of(*events, status=Status(workers=workers))
+    found = samples(_prometheus.render_prometheus(tally.read(), tally.details()))
+    assert found["stoker_model_latency_seconds_bucket", "0.0025", "quick"] == 2
+    assert found["stoker_model_latency_seconds_bucket", "0.5", 'sl"ow'] == 0
+    assert found["stoker_model_latency_seconds_sum", 'sl"ow'] == 0.9
+    assert {key: size / MB for key, size in found.items() if "_worker_" in key[0]} == {
+        ("stoker_worker_memory_bytes", "quick", "1"): 2,
+        ("stoker_worker_memory_bytes", 'sl"ow', "1"): 3,
+        ("stoker_worker_gpu_memory_bytes", "quick", "1"): 5,
+    }
+    assert not {metric.name for metric in tally.read()} & ONLY_FOR_PROMETHEUS
+
+
 def test_a_handlers_metrics_cannot_break_either_format():
     events = [own(name, 1) for name in ("time", "_aws", 'a"\n{b}', "", "é", "hits_total")]
     events += [own("hits", 2, "counter"), own("time", float("nan")), own("huge", 1e308)]
@@ -108,8 +129,8 @@ def test_a_handlers_metrics_cannot_break_either_format():
 def listed_under(heading, column=1):
     page = (ROOT / "docs" / "operating.md").read_text()
     section = page.split(f"\n## {heading}\n")[1].split("\n#")[0]
-    cells = [row.split("|")[column] for row in section.splitlines() if row.startswith("| `")]
-    return {re.search(r"`(\w+)", cell)[1] for cell in cells}
+    cells = [row.split("|")[column] for row in section.splitlines() if re.match(r"[| ]+`", row)]
+    return {re.search(r"`(\w+)", cell)[1] for cell in cells if cell.strip()}
 
 
 def test_the_manual_lists_every_event_and_no_other():
@@ -118,5 +139,5 @@ def test_the_manual_lists_every_event_and_no_other():
 
 def test_the_manual_lists_every_metric_and_no_other():
     every = [each for each in vars(_tally).values() if isinstance(each, _tally.Metric)]
-    assert listed_under("Metrics") == {metric.name for metric in every}
+    assert listed_under("Metrics") == {metric.name for metric in every} - ONLY_FOR_PROMETHEUS
     assert listed_under("Metrics", column=2) == set(map(_prometheus.name_of, every))

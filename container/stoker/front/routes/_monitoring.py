@@ -30,7 +30,7 @@ def monitoring_routes(models: Models, metrics: "Metrics") -> Blueprint:
 
     @routes.get("/metrics")
     def prometheus() -> Response:
-        return Response(render_prometheus(metrics.tally.read()), content_type=PROMETHEUS_TYPE)
+        return Response(metrics.for_prometheus(), content_type=PROMETHEUS_TYPE)
 
     return routes
 
@@ -46,6 +46,9 @@ class Metrics:
         log.observers.append(self.tally.observe)
         if self._interval_s:
             gevent.spawn(self._keep_publishing, self._interval_s)
+
+    def for_prometheus(self) -> bytes:
+        return render_prometheus(self.tally.read(), self.tally.details())
 
     def close(self) -> None:
         """A server's last minute is often the one that matters."""
