@@ -1,11 +1,12 @@
 # The defaults make the GPU image. `./build_and_push.sh --cpu` makes the one for Serverless
-# Inference. Layers run from the rarest change to the commonest.
+# Inference, and `--torchserve` the target of that name. Layers run from the rarest change to the
+# commonest.
 #
 # CUDA 12.8 has kernels for Volta and Blackwell alike. g4dn, g5 and p4d instances start with driver
 # 470 unless asked for another, and this base carries cuda-compat-12-8, with which CUDA 12 runs on
 # that driver. CUDA 13 wants driver 580. docs/container.md has the table.
 ARG BASE_IMAGE=nvidia/cuda:12.8.1-base-ubuntu24.04
-FROM ${BASE_IMAGE}
+FROM ${BASE_IMAGE} AS common
 
 # The compiler is for torch.compile, and with git for a model's requirements.txt; ffmpeg is for
 # audio pipelines. The archives keep only the newest version of each package, so a pin here
@@ -64,11 +65,40 @@ RUN python -m compileall -q . \
     && chmod -R a+rX . \
     && chmod 755 /usr/local/bin/stoker-entrypoint \
     && stoker --help > /dev/null
+LABEL org.opencontainers.image.title=stoker
+ENV LANG=C.UTF-8
 
-LABEL org.opencontainers.image.title=stoker \
-      com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true \
+# Stands in for pytorch/torchserve, as a base for other Dockerfiles too. Those run pip as its user,
+# for which it is enough to own the folders: a new owner for the files would store them all again.
+# Ubuntu has a user 1000 already, and Multi Model Server's archiver has the modules' names.
+FROM common AS torchserve
+COPY image/torchserve image/torchserve
+RUN pip uninstall --yes model-archiver \
+    && pip install --no-cache-dir --no-deps torch-model-archiver==0.12.0 \
+    && if id 1000; then userdel --remove "$(id -un 1000)"; fi \
+    && useradd --create-home --uid 1000 model-server \
+    && mkdir /home/model-server/model-store /home/model-server/tmp \
+    && install -m 644 image/torchserve/config.properties /home/model-server \
+    && install image/torchserve/entrypoint.sh /usr/local/bin/dockerd-entrypoint.sh \
+    && install image/torchserve/torchserve.sh /opt/venv/bin/torchserve \
+    && install image/torchserve/supervise.py /usr/local/bin/stoker-supervise \
+    && chmod -R a+rX /home/model-server \
+    && chown -R model-server: /home/model-server \
+    && find /opt/venv -type d -exec chown model-server: {} + \
+    && ln -s /opt/venv /home/venv
+# A number, since Kubernetes cannot tell from a name that it is not root.
+USER 1000
+ENV TEMP=/home/model-server/tmp
+WORKDIR /home/model-server
+EXPOSE 8080 8081 8082 7070
+ENTRYPOINT ["/usr/local/bin/dockerd-entrypoint.sh"]
+CMD ["serve"]
+
+# The default, since it is the last.
+FROM common AS stoker
+LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true \
       com.amazonaws.sagemaker.capabilities.multi-models=true
-ENV STOKER_HOST=0.0.0.0 LANG=C.UTF-8
+ENV STOKER_HOST=0.0.0.0
 WORKDIR /
 EXPOSE 8080
 # SageMaker ignores this and calls /ping itself. The start period is load_timeout_s.

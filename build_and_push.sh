@@ -13,7 +13,8 @@ its address with its digest. The repository is created if need be. Progress goes
 
   --cpu            Build the CPU image, for Serverless Inference.
   --huggingface    Add the packages of AWS's last Hugging Face image, and default to its dialect.
-  --tag TAG        Default: gpu, or cpu with --cpu, and then -huggingface with that option.
+  --torchserve     Build the image that takes the place of pytorch/torchserve.
+  --tag TAG        Default: gpu or cpu, with torchserve- before or -huggingface after it.
   --region REGION  Default: the AWS CLI's. Any partition works.
   --registry HOST  Log in and push here, such as a VPC endpoint, instead of ECR's own address.
   --engine ENGINE  docker or podman. Default: the first of them that works.
@@ -37,11 +38,12 @@ has() {
 
 read_arguments() {
     repository='' tag='' region='' registry='' engine='' kind=gpu dialect='' should_push=true
-    context=$(dirname "${BASH_SOURCE[0]}") should_build=true
+    context=$(dirname "${BASH_SOURCE[0]}") should_build=true target=''
     while (($#)); do
         case $1 in
         --cpu) kind=cpu ;;
         --huggingface) dialect=huggingface ;;
+        --torchserve) target=torchserve ;;
         --no-push) should_push=false ;;
         --check) should_build=false ;;
         --tag=* | --region=* | --registry=* | --engine=* | --context=*)
@@ -69,7 +71,8 @@ read_arguments() {
         esac
         shift
     done
-    repository=${repository:-stoker} tag=${tag:-$kind${dialect:+-$dialect}}
+    # For a pod with a GPU, KServe adds -gpu to a tag that does not end so.
+    repository=${repository:-stoker} tag=${tag:-${target:+$target-}$kind${dialect:+-$dialect}}
     [[ $repository =~ ^[a-z0-9]+([._/-][a-z0-9]+)*$ ]] ||
         fail "$repository is not a repository's name. Use a-z and 0-9, joined by . _ - or /." 2
     [[ $tag =~ ^[[:alnum:]_][[:alnum:]_.-]{0,127}$ ]] ||
@@ -77,7 +80,7 @@ read_arguments() {
     [[ $engine =~ ^(docker|podman)?$ ]] || fail "--engine must be docker or podman." 2
 
     # SageMaker's GPU and serverless hosts are x86-64, whatever this machine is.
-    build_options=(--platform linux/amd64)
+    build_options=(--platform linux/amd64 ${target:+--target "$target"})
     if [[ $kind == cpu ]]; then
         build_options+=(--build-arg BASE_IMAGE=ubuntu:24.04)
     fi

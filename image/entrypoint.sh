@@ -21,7 +21,7 @@ use_cuda_compat_if_needed() {
 
 # Libraries keep their caches under HOME and TMPDIR, and name some of them after the user.
 suit_any_user() {
-    for folder in "${TMPDIR:-/tmp}" /dev/shm; do
+    for folder in "${TMPDIR:-${TEMP:-}}" /tmp /dev/shm; do
         if [ -w "$folder" ]; then
             export TMPDIR="$folder"
             [ -w "${HOME:-}" ] || export HOME="$folder"

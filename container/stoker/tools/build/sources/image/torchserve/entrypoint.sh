@@ -1,0 +1,1 @@
+../../../../../../../image/torchserve/entrypoint.sh

@@ -1,0 +1,1 @@
+../../../../../../../image/torchserve/supervise.py

@@ -1,0 +1,1 @@
+../../../../../../../image/torchserve/torchserve.sh
