@@ -34,7 +34,8 @@ def start(image, tmp_path):
 
         def start(*options, handler="puppet"):
             model = make_model(tmp_path / "model", handler)
-            stack.callback((container := engine.Container(image, model, *options)).remove)
+            container = engine.Container.locked_down(image, model, *options)
+            stack.callback(container.remove)
             return container.wait_ready()
 
         yield start

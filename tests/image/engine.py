@@ -67,17 +67,25 @@ def build_options(folder):
 
 
 class Container:
-    """`podman run IMAGE serve`, as locked down as a host may make it. Calls come from inside."""
+    """`podman run ARGUMENTS`, by default with no network. Calls come from inside."""
 
-    def __init__(self, image, model, *options, is_mounted=True):
+    def __init__(self, *arguments, folder):
         self.name = f"stoker-test-{uuid.uuid4().hex[:12]}"
         podman(
             *("run", "--detach", f"--name={self.name}", "--cap-drop=all"),
-            *([] if "--network=host" in options else ["--network=none"]),
+            *([] if "--network=host" in arguments else ["--network=none"]),
+            *arguments,
+            cwd=folder,  # After a kill for memory, podman's monitor leaves a file there.
+        )
+
+    @classmethod
+    def locked_down(cls, image, model, *options, is_mounted=True):
+        """`IMAGE serve`, as locked down as a host may make it."""
+        return cls(
             *("--read-only", "--read-only-tmpfs=false", "--user=54321:54321", "--passwd=false"),
             *([f"--volume={model}:/opt/ml/model:ro"] if is_mounted else []),
             *(*options, image, "serve"),
-            cwd=model.parent,  # After a kill for memory, podman's monitor leaves a file there.
+            folder=model.parent,
         )
 
     def remove(self):

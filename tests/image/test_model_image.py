@@ -35,7 +35,7 @@ def stoker(tmp_path):
 def first_answer(image, model, *options, **how):
     """How long it took, and the container's calls to pip."""
     started_at = time.monotonic()
-    container = Container(image, model, *options, **how)
+    container = Container.locked_down(image, model, *options, **how)
     try:
         expression = "__import__('shapely').box(0, 0, 2, 3).area"
         assert "6.0" in container.wait_ready().invoke("evaluate", expression=expression)

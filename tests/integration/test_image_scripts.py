@@ -115,6 +115,12 @@ def test_no_push_builds_the_cpu_image_without_aws(script):
     assert "The build failed" in script.refusal("--no-push", FAIL_AT="buildx build")
 
 
+def test_the_torchserve_image_has_a_tag_that_kserve_leaves_alone(script):
+    script.add("docker", DOCKER_STAND_IN)
+    assert script.run("--torchserve", "--no-push").stdout == "stoker:torchserve-gpu\n"
+    assert "--target torchserve" in script.calls("buildx build")[0]
+
+
 def test_docker_builds_in_its_daemon_unless_the_user_names_a_builder(script):
     script.add("docker", DOCKER_STAND_IN)
     script.run("--no-push", BUILDX_BUILDER="")
