@@ -13,7 +13,7 @@ SHORT_SOAK := --seconds 60 --least-requests 500 --least-faults 20
 CUDA_TESTS := $(sort $(wildcard tests/gpu/test_*.py) $(shell grep -rlE 'mark.cuda|either_device' --include='test_*.py' tests))
 FLOOR_TESTS := tests/unit tests/integration/front/test_open_inference.py tests/integration/handler/test_migration.py
 
-.PHONY: serve serve-sam2 test test-unit test-floors test-cuda test-gpu gpu-wheels test-image soak soak-short fuzz lint docs protos bench bench-codecs bench-faults bench-many-models bench-peer-faults bench-replacement bench-sam2 bench-starts bench-transform compat clean bytecode
+.PHONY: serve serve-sam2 test test-unit test-floors test-cuda test-gpu gpu-wheels test-image test-kubernetes soak soak-short fuzz lint docs protos bench bench-codecs bench-faults bench-many-models bench-peer-faults bench-replacement bench-sam2 bench-starts bench-transform compat clean bytecode
 
 serve: $(VENV)/.serve  ## Serve the segment example, or MODEL=folder
 	$(BIN)/stoker serve $(MODEL)
@@ -45,6 +45,9 @@ gpu-wheels:  ## What test-gpu needs. PYTHON must be the version that the GPU's m
 test-image: $(VENV)/.dev  ## Build the image and run it; docs/container.md lists what this needs
 	$(BIN)/pytest -m image tests/image $(ARGS)
 
+test-kubernetes: $(VENV)/.dev $(VENV)-kubernetes/.installed  ## The chart and KServe's runtime, on a real API server; needs micromamba
+	PATH="$(abspath $(VENV))-kubernetes/bin:$$PATH" $(BIN)/pytest tests/kubernetes $(ARGS)
+
 soak: $(VENV)/.dev  ## 20 minutes of overlapping faults, 10 of handlers with helpers or state, 1,000 loads and unloads, and new histories
 	$(BIN)/python -m tests.soak $(ARGS)
 	$(BIN)/python -m tests.soak.handlers
@@ -64,7 +67,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/hadolint Dockerfile
-	shellcheck build_and_push.sh image/entrypoint.sh .ci/run
+	shellcheck build_and_push.sh image/*.sh image/*/*.sh .ci/run
 
 docs: $(VENV)/.serve  ## Write the docs' tables of settings and log events
 	$(BIN)/python docs/generate.py
@@ -146,6 +149,11 @@ $(VENV)-floors/.installed: pyproject.toml
 $(VENV)-triton/.installed: Makefile
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet "tritonclient[grpc,http]==2.75.0"
+	touch $@
+
+$(VENV)-kubernetes/.installed:
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels --channel conda-forge \
+		etcd kubernetes-client=1.34 kubernetes-server=1.34 kubernetes-helm=4
 	touch $@
 
 $(VENV)-peers/.installed: benchmarks/peers/requirements.txt constraints.txt
