@@ -56,6 +56,8 @@ def _answer_to(method: bytes, target: bytes) -> Answer:
     path = target.partition(b"?")[0].decode("latin-1").rstrip("/") or "/"
     if path in health_paths(os.environ) and (method != b"POST" or path == "/ping"):
         return json_answer(*ping_reply(starting.state, starting.reason, os.environ))
+    if path == "/v2/health/live":
+        return json_answer(200, {"live": True})
     if path == "/status":
         return json_answer(200, starting)
     return error_answer(Failure("unavailable", starting.reason), new_request_id())

@@ -1,5 +1,6 @@
 """What platforms other than SageMaker ask of a container, as their own variables tell."""
 
+import re
 from collections.abc import Mapping
 
 BUILT_DIR_VARIABLE = "BUILT_BY_STOKER"  # Where `stoker build` put a model's things in its image.
@@ -20,6 +21,17 @@ def settings_from_platform(environ: Mapping[str, str]) -> dict[str, tuple[str | 
     if is_on_cloud_run:
         settings["drain_s"] = _CLOUD_RUN_DRAIN_S, "K_SERVICE"
     return settings
+
+
+def without_service_links(environ: Mapping[str, str]) -> dict[str, str]:
+    """Kubernetes sets NAME_PORT=tcp://... and more for each Service, which may be called stoker."""
+    services = [
+        re.escape(name.removesuffix("_PORT"))
+        for name, text in environ.items()
+        if name.endswith("_PORT") and re.match("(tcp|udp|sctp)://", text)
+    ]
+    link = rf"({'|'.join(services)})_(SERVICE_HOST|SERVICE_PORT(_.+)?|PORT(_\d+_.+)?)"
+    return {name: text for name, text in environ.items() if not re.fullmatch(link, name)}
 
 
 def is_on_runpod(environ: Mapping[str, str]) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from stoker.common._errors import StartError
-from stoker.common._platforms import settings_from_platform
+from stoker.common._platforms import settings_from_platform, without_service_links
 
 _T = TypeVar("_T")
 _PREFIX = "STOKER_"
@@ -368,6 +368,7 @@ def resolve(
     archive: Mapping[str, tuple[str, str]] | None = None,
 ) -> Settings:
     """Settings from their sources. `archive` maps a name to its text and where that was read."""
+    environ = without_service_links(environ)
     values, from_host = {}, settings_from_platform(environ)
     for name, declaration in DECLARATIONS.items():
         variable = variable_of(name)
@@ -420,8 +421,7 @@ def _parse(kind: Kind, text: str, source: str) -> Any:
 
 
 def _refuse_misspelt(environ: Mapping[str, str]) -> None:
-    # A name far from any setting draws only a warning: Kubernetes sets STOKER_SERVICE_HOST and
-    # the like for a service called stoker.
+    """A name far from any setting may be somebody else's, and draws only a warning."""
     for variable in unknown_variables(environ):
         if nearest := nearest_variable(variable, cutoff=0.7):
             raise StartError(f"{variable} is not a setting. Did you mean {nearest}?")
@@ -429,7 +429,11 @@ def _refuse_misspelt(environ: Mapping[str, str]) -> None:
 
 def unknown_variables(environ: Mapping[str, str]) -> list[str]:
     known = set(map(variable_of, DECLARATIONS))
-    return sorted(name for name in environ if name.startswith(_PREFIX) and name not in known)
+    return sorted(
+        name
+        for name in without_service_links(environ)
+        if name.startswith(_PREFIX) and name not in known
+    )
 
 
 def nearest_variable(variable: str, cutoff: float = 0) -> str | None:

@@ -22,6 +22,7 @@ from stoker.front._grpc import GrpcGateway
 from stoker.front.http import Connections
 from stoker.front.models import Models, OneModel, Registry, ReloadingModel
 from stoker.ipc import wire
+from stoker.ipc.parent import Event
 from stoker.machine import Machine
 from stoker.model import Model
 from stoker.system import adopt_orphans, kill_descendants
@@ -57,8 +58,8 @@ class Front:
 
         machine = Machine(log, settings, self._restart_state, service.temporary_folder)
         self._models = self._start_models(service, machine)
-        self._drain_until = inf
         self._grpc = GrpcGateway(settings, service.temporary_folder, self._restart_state, log)
+        self._drain_until, self._is_draining = inf, Event()
         for signum in STOP_SIGNALS:
             drain_s = settings.drain_s if signum == signal.SIGTERM else 0
             gevent.signal_handler(signum, self._drain, drain_s)
@@ -72,6 +73,7 @@ class Front:
         app = create_app(self._models, invoker, self._metrics, settings, log)
         self._connections = Connections(app, log, settings, service.max_connections)
         self._grpc.start(app, service.max_connections, lambda: self._exit(gives_up=True))
+        gevent.spawn(self._close_idle_when_draining)
         gc.freeze()  # Or a full collection would hold up every deadline for tens of milliseconds.
 
     def serve(self, listeners: Iterable[socket.socket], beat: Callable[[], bool]) -> NoReturn:
@@ -117,7 +119,12 @@ class Front:
     def _drain(self, limit_s: float) -> None:
         self._drain_until = min(self._drain_until, time.monotonic() + limit_s)
         self._grpc.drain()
+        self._is_draining.set()
         self._models.stop(limit_s)
+
+    def _close_idle_when_draining(self) -> None:
+        self._is_draining.wait()
+        self._connections.close_idle()
 
     def _crash(
         self, context: Any, kind: type[BaseException], error: Any, trace: TracebackType | None

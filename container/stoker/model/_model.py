@@ -17,4 +17,5 @@ class Model:
     # The interpreter for its template: another than the server's if it has requirements.
     python: str = sys.executable
     alias: str = "model"  # The name of its folder or archive, to which it answers too.
+    is_torchserve: bool = False  # Its manifest names a handler.
     suits_hugging_face: bool = False  # Its files may have been made for AWS's Hugging Face image.

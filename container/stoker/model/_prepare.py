@@ -120,6 +120,7 @@ def prepare_model(
     imports = outline_of(find_script(folder)).imports & {"transformers", *HUGGING_FACE_SERVER}
     return Model(
         *(str(folder), config.name, config.settings, environ, config.version, python, alias),
+        is_torchserve=config.is_torchserve,
         suits_hugging_face=not config.is_torchserve and bool(imports or is_from_the_hub(folder)),
     )
 

@@ -46,6 +46,8 @@ class InstancesCodec:
                 part = _part_of(request, *self._body_of(instance, parameters), "*/*")
                 request.reply_plan.append(part)
                 items.append(handler.decode(part, context))
+                if handler.dialect == "torchserve" and part.header("Content-Type") == JSON:
+                    items[-1] = _as_row(read_json(part.body), items[-1])
                 if parameters and part.header("Content-Type") != JSON:
                     if not isinstance(items[-1], dict):
                         raise BadInput(_NO_PLACE_FOR_PARAMETERS)
@@ -73,10 +75,7 @@ class InstancesCodec:
 
     def _body_of(self, instance: Any, parameters: Any) -> tuple[bytes, str]:
         if isinstance(instance, dict) and instance.keys() == {"b64"}:
-            try:
-                data = base64.b64decode(instance["b64"], validate=True)
-            except (TypeError, ValueError):
-                raise BadInput("An instance's `b64` is not base64.") from None
+            data = _from_base64(instance)
             return data, "image/x-image" if data.startswith(_IMAGE_STARTS) else BINARY
         wants_inputs = self._handler.dialect in ("huggingface", "endpoints")
         if wants_inputs and not (isinstance(instance, dict) and "inputs" in instance):
@@ -92,6 +91,24 @@ class InstancesCodec:
         if isinstance(result, Exception):
             raise result
         return b"".join(result) if isinstance(result, Iterator) else bytes(result)
+
+
+def _as_row(instance: Any, as_a_body: dict[str, Any]) -> dict[str, Any]:
+    """On Vertex AI, an instance's keys are those of a TorchServe handler's row."""
+    if not isinstance(instance, dict):
+        return as_a_body
+    row = {
+        key: _from_base64(value) if isinstance(value, dict) and value.keys() == {"b64"} else value
+        for key, value in instance.items()
+    }
+    return row if row.keys() & {"data", "body"} else as_a_body | row
+
+
+def _from_base64(value: dict[str, Any]) -> bytes:
+    try:
+        return base64.b64decode(value["b64"], validate=True)
+    except (TypeError, ValueError):
+        raise BadInput("An instance's `b64` is not base64.") from None
 
 
 def _part_of(

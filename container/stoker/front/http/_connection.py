@@ -5,6 +5,7 @@ import os
 import select
 import socket
 import termios
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -26,6 +27,7 @@ class Connection:
 
     def __init__(self, sock: socket.socket, evictable: "dict[Connection, None]") -> None:
         self.socket = sock
+        self.opened_at = time.monotonic()
         self.was_evicted = False
         self.on_replied: Callable[[], None] | None = None  # Whether or not the reply got through.
         self._evictable = evictable
@@ -36,6 +38,11 @@ class Connection:
         self._timer: Any = None
         self._waiter: Any = None
         self._on_hang_up: Callable[[], None] | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has been answered, and kept open for a request that has not come."""
+        return self._waiter is not None and hasattr(self, "request")
 
     def receive(self) -> bytes:
         """The start of the next request. SageMaker documents no limit on how long that may take."""

@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 
 import gevent
 from gunicorn_h1c import IncompleteError
@@ -28,6 +29,8 @@ _LINGER_S = 2.0
 _NO_LINGER = struct.pack("ii", 1, 0)
 # A stream that always has another chunk ready lets others in after this many.
 _CHUNKS_IN_A_TURN = 16
+
+App = Callable[[Connection], Answer]
 
 
 class AbortReply(Exception):
@@ -53,10 +56,9 @@ def _send(connection: Connection, answer: Answer, *, must_close: bool, can_chunk
 
 
 class Connections:
-    def __init__(
-        self, answer: Callable[[Connection], Answer], log: Log, settings: Settings, limit: int
-    ) -> None:
-        self._answer = answer
+    def __init__(self, app: App, log: Log, settings: Settings, limit: int) -> None:
+        self._app = app
+        self._max_connection_s = settings.max_connection_s or inf
         self._stall_s, self._deadline_s = settings.stall_s, settings.deadline_s
         self._payload_limit_bytes = payload_limit_bytes(settings)
         self._log = log
@@ -66,7 +68,8 @@ class Connections:
         self._evictable: dict[Connection, None] = {}
         self._limit = limit
 
-    def serve(self, sock: socket.socket, address: tuple[str, int]) -> None:
+    def serve(self, sock: socket.socket, address: tuple[str, int], app: App | None = None) -> None:
+        """`app` is for a port that has routes of its own."""
         connection = Connection(sock, self._evictable)
         self._open += 1
         if self._open > self._limit and self._evictable:
@@ -74,7 +77,7 @@ class Connections:
         try:
             with suppress(OSError):
                 sock.settimeout(self._stall_s)
-                if self._converse(connection):
+                if self._converse(connection, app or self._app):
                     self._linger(sock)
         except Exception:
             self._log.emit(LogEvent.CONNECTION_FAILED, traceback=traceback.format_exc())
@@ -82,7 +85,12 @@ class Connections:
             self._open -= 1
             connection.close()
 
-    def _converse(self, connection: Connection) -> bool:
+    def close_idle(self) -> None:
+        """So that their callers' next requests go to another server."""
+        for connection in [each for each in self._evictable if each.is_idle]:
+            connection.evict()
+
+    def _converse(self, connection: Connection, app: App) -> bool:
         """True if it is we who end the connection."""
         data, receive = b"", connection.socket.recv
         while True:
@@ -109,15 +117,16 @@ class Connections:
                     connection.send(b"HTTP/1.1 100 Continue\r\n\r\n")
                 else:
                     request.must_close = True  # The body may or may not follow its refusal.
-            self._reply(connection, request)
+            self._reply(connection, request, app)
             if not _can_go_on(request):
                 return True
             data = request.beyond
 
-    def _reply(self, connection: Connection, request: HttpRequest) -> None:
+    def _reply(self, connection: Connection, request: HttpRequest, app: App) -> None:
         self.replying += 1
         try:
-            answer = self._answer(connection)
+            answer = app(connection)
+            request.must_close |= time.monotonic() - connection.opened_at > self._max_connection_s
             request.must_close |= not (request.can_chunk or isinstance(answer.body, list))
             _send(connection, answer, must_close=request.must_close, can_chunk=request.can_chunk)
         except AbortReply:

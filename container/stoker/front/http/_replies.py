@@ -24,6 +24,7 @@ class Answer(NamedTuple):
     status: int
     headers: list[tuple[str, str]]
     body: Iterable[bytes]  # A list, unless it is a stream.
+    failure: Failure | None = None  # If that is what it tells of, for a protocol to reword.
 
 
 def new_request_id() -> str:
@@ -42,12 +43,12 @@ def json_answer(status: int, value: object) -> Answer:
 
 def error_answer(failure: Failure, request_id: str) -> Answer:
     headers = [("Content-Type", "application/json"), ("X-Request-Id", request_id)]
-    return Answer(failure.status, headers, [failure.body(request_id)])
+    return Answer(failure.status, headers, [failure.body(request_id)], failure)
 
 
 def encode_reply(answer: Answer, *, must_close: bool, can_chunk: bool = True) -> Iterable[bytes]:
     """The pieces to send. Its headers must be fit to send, and say nothing of the body's length."""
-    status, headers, body = answer
+    status, headers, body, _ = answer
     head = _opening(status, int(time.time()))
     for name, value in headers:
         head += f"{name}: {value}\r\n"

@@ -22,6 +22,10 @@ class Models(Protocol):
 
     def pools(self) -> Iterable[Pool]: ...
 
+    def names(self) -> list[str]: ...
+
+    def health_of(self, name: str, version: str | None = None) -> Health: ...
+
     def find(self, name: str, version: str | None = None) -> Pool:
         """The pool of a model that is loaded. Raises a Failure for any other."""
 
@@ -51,6 +55,12 @@ class OneModel:
 
     def pools(self) -> Iterable[Pool]:
         return [self._pool]
+
+    def names(self) -> list[str]:
+        return [self._pool.model.name]
+
+    def health_of(self, name: str, version: str | None = None) -> Health:
+        return self.find(name, version).health
 
     def find(self, name: str, version: str | None = None) -> Pool:
         model = self._pool.model

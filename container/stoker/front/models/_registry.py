@@ -77,6 +77,12 @@ class Registry:
     def pools(self) -> Iterable[Pool]:
         return [entry.pool for entry in self._entries.values() if entry.pool]
 
+    def names(self) -> list[str]:
+        return [entry.name for entry in self.loaded()]
+
+    def health_of(self, name: str, version: str | None = None) -> Health:
+        return self.find(name, version).health
+
     def find(self, name: str, version: str | None = None) -> Pool:
         entry = self.entry(name)
         assert entry.pool

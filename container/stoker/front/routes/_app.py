@@ -2,13 +2,14 @@
 
 import os
 import traceback
-from collections.abc import Callable
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import product
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from flask import Flask, Response, request
+from flask import Blueprint, Flask, request
 from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
 
 from stoker._logs import Log
@@ -16,6 +17,7 @@ from stoker.common import Failure, Settings, health_paths, ping_reply, vertex_pr
 from stoker.front.http import (
     NO_BODY,
     Answer,
+    App,
     Connection,
     HttpRequest,
     error_answer,
@@ -25,41 +27,84 @@ from stoker.front.http import (
 from stoker.front.models import Models, Registry
 from stoker.front.routes._endpoints import endpoints_routes
 from stoker.front.routes._invoker import Invoker
-from stoker.front.routes._keys import api_key_guard
+from stoker.front.routes._keys import Guard, api_key_guard
+from stoker.front.routes._kserve import kserve_routes
 from stoker.front.routes._monitoring import Metrics, monitoring_routes
 from stoker.front.routes._multi_model import multi_model_routes
 from stoker.front.routes._open_inference import explain_in_v2, open_inference_routes
 from stoker.front.routes._responses import to_response
 from stoker.front.routes._runtime_api import runtime_api_routes
 from stoker.front.routes._sagemaker import sagemaker_routes
-from stoker.front.routes._torchserve import torchserve_routes
+from stoker.front.routes._torchserve import one_model_routes, torchserve_routes
 
-_PROBES = ("/v2/health/live", "/v2/health/ready")
+Request = tuple[str, str]  # A method and a path.
+_READS = ("GET", "HEAD")
+PROBES = set(product(_READS, ("/v2/health/live", "/v2/health/ready")))
 
 
 def create_app(
     models: Models, invoker: Invoker, metrics: Metrics, settings: Settings, log: Log
-) -> Callable[[Connection], Answer]:
-    flask = Flask("stoker", static_folder=None)
-    flask.register_blueprint(sagemaker_routes(models, invoker, settings))
-    flask.register_blueprint(runtime_api_routes(invoker, log))
-    flask.register_blueprint(torchserve_routes(models, invoker))
-    flask.register_blueprint(endpoints_routes(invoker))
-    flask.register_blueprint(open_inference_routes(models, invoker))
+) -> App:
     if isinstance(models, Registry):
-        flask.register_blueprint(multi_model_routes(models, invoker))
-    flask.register_blueprint(monitoring_routes(models, metrics))
-    pings, vertex_path = health_paths(os.environ), vertex_predict_path(os.environ)
-    usual_route = "/models/NAME/invoke" if isinstance(models, Registry) else "/invocations"
+        about_models, advice = multi_model_routes(models, invoker), "POST to /models/NAME/invoke."
+    else:
+        about_models, advice = one_model_routes(models, invoker), "POST to /invocations."
+    blueprints = [
+        *inference_routes(models, invoker, settings, log),
+        about_models,
+        monitoring_routes(models, metrics),
+    ]
+    fixed = platform_routes(models, invoker)
+    checks = {(method, path) for method, path in fixed if method != "POST"} | PROBES
+    if ("POST", "/ping") not in fixed:
+        checks.add(("POST", "/ping"))
+    return assemble(blueprints, fixed, api_key_guard(settings.api_key), checks, advice, log)
 
-    routes, guard = flask.url_map.bind(""), api_key_guard(settings.api_key)
+
+def inference_routes(
+    models: Models, invoker: Invoker, settings: Settings, log: Log
+) -> list[Blueprint]:
+    return [
+        sagemaker_routes(models, invoker, settings),
+        runtime_api_routes(invoker, log),
+        torchserve_routes(invoker),
+        kserve_routes(models, invoker),
+        endpoints_routes(invoker),
+        open_inference_routes(models, invoker),
+    ]
+
+
+def platform_routes(models: Models, invoker: Invoker) -> dict[Request, App]:
+    """A platform may choose any path, even one of ours, or the same for pings and predictions."""
+
+    def ping(connection: Connection) -> Answer:
+        return json_answer(*ping_reply(*models.health, os.environ))
+
+    routes: dict[Request, App] = dict.fromkeys(product(_READS, health_paths(os.environ)), ping)
+    if vertex_path := vertex_predict_path(os.environ):
+        routes["POST", vertex_path] = partial(invoker.invoke, operation="instances")
+    return routes
+
+
+def assemble(
+    blueprints: Iterable[Blueprint],
+    fixed: Mapping[Request, App],
+    guard: Guard | None,
+    unguarded: Container[Request],
+    advice: str,
+    log: Log,
+) -> App:
+    """`fixed` comes before the blueprints. `advice` is for a caller whose path leads nowhere."""
+    flask = Flask("stoker", static_folder=None)
+    for blueprint in blueprints:
+        flask.register_blueprint(blueprint)
+    routes = flask.url_map.bind("")
 
     def explain(error: Exception, path: str) -> Answer:
-        failure, request_id = _as_failure(error, path, usual_route), new_request_id()
+        failure, request_id = _as_failure(error, path, advice), new_request_id()
         log.emit_failure(failure, request_id=request_id)
-        answer = (explain_in_v2 if f"{path}/".startswith("/v2/") else error_answer)(
-            failure, request_id
-        )
+        is_kserves = f"{path}/".startswith("/v2/") or path.startswith("/v1/models/")
+        answer = (explain_in_v2 if is_kserves else error_answer)(failure, request_id)
         if isinstance(error, MethodNotAllowed):
             answer.headers.append(("Allow", ", ".join(error.valid_methods or ())))
         if failure.status == 401:
@@ -68,30 +113,20 @@ def create_app(
 
     flask.register_error_handler(Exception, lambda error: to_response(explain(error, request.path)))
 
-    @flask.before_request
-    def follow_the_platforms_pings() -> Response | None:
-        if request.path in pings and request.method in ("GET", "HEAD"):
-            return to_response(json_answer(*ping_reply(*models.health, os.environ)))
-        return None
-
     def through_flask(connection: Connection, path: str) -> Answer:
         environ = _environ(connection.request, path) | {"stoker.connection": connection}
         with flask.request_context(environ):
             response = flask.full_dispatch_request()
-        if connection.request.method == "HEAD":
-            return Answer(response.status_code, list(response.get_wsgi_headers(environ)), NO_BODY)
         del response.headers["Content-Length"]
-        return Answer(response.status_code, list(response.headers), list(response.iter_encoded()))
+        body, failure = list(response.iter_encoded()), vars(response).get("failure")
+        return Answer(response.status_code, list(response.headers), body, failure)
 
     @lru_cache(maxsize=1024)
-    def find_route(method: str, target: str) -> tuple[Callable[[Connection], Answer], str]:
-        with suppress(ValueError):  # A proxy may send a whole URL.
-            target = target if target.startswith("/") else urlsplit(target).path
-        path = unquote(target).rstrip("/") or "/"  # As TorchServe does.
-        # A platform may choose any path, even one of ours, or the same for pings and predictions.
-        if path == vertex_path and method == "POST":
-            return partial(invoker.invoke, operation="instances"), path
-        if method != "OPTIONS" and not (method in ("GET", "HEAD") and path in pings):
+    def find_route(method: str, target: str) -> tuple[App, str]:
+        path = path_of(target)
+        if (method, path) in fixed:
+            return fixed[method, path], path
+        if method != "OPTIONS":
             with suppress(HTTPException):
                 endpoint, arguments = routes.match(path, method)
                 route: Any = flask.view_functions[endpoint]
@@ -99,22 +134,29 @@ def create_app(
                     return partial(route, **arguments), path
         return partial(through_flask, path=path), path
 
-    def is_health_check(method: str, path: str) -> bool:
-        if method == "POST":
-            return path == "/ping" != vertex_path
-        return method in ("GET", "HEAD") and (path in pings or path in _PROBES)
-
     def answer(connection: Connection) -> Answer:
         route, path = find_route(connection.request.method, connection.request.path)
         try:
-            if guard and not is_health_check(connection.request.method, path):
+            if guard and (connection.request.method, path) not in unguarded:
                 guard(connection, path)
             reply = route(connection)
         except Exception as error:
             reply = explain(error, path)
-        return reply._replace(body=NO_BODY) if connection.request.method == "HEAD" else reply
+        return _without_body(reply) if connection.request.method == "HEAD" else reply
 
     return answer
+
+
+def path_of(target: str) -> str:
+    with suppress(ValueError):  # A proxy may send a whole URL.
+        target = target if target.startswith("/") else urlsplit(target).path
+    return unquote(target).rstrip("/") or "/"  # As TorchServe does.
+
+
+def _without_body(reply: Answer) -> Answer:
+    if isinstance(reply.body, list):
+        reply.headers.append(("Content-Length", str(sum(map(len, reply.body)))))
+    return Answer(reply.status, reply.headers, NO_BODY)
 
 
 def _environ(sent: HttpRequest, path: str) -> dict[str, Any]:
@@ -130,12 +172,12 @@ def _environ(sent: HttpRequest, path: str) -> dict[str, Any]:
     }
 
 
-def _as_failure(error: Exception, path: str, usual_route: str) -> Failure:
+def _as_failure(error: Exception, path: str, advice: str) -> Failure:
     match error:
         case Failure():
             return error
         case NotFound():
-            return Failure("not_found", f"There is no {path[:200]}. POST to {usual_route}.")
+            return Failure("not_found", f"There is no {path[:200]}. {advice}")
         case MethodNotAllowed():
             allowed = ", ".join(sorted(error.valid_methods or ()))
             return Failure("method_not_allowed", f"{path[:200]} takes {allowed}.")

@@ -19,12 +19,25 @@ _MOST_NAME_CHARS = 1024
 def multi_model_routes(registry: Registry, invoker: Invoker) -> Blueprint:
     routes = Blueprint("multi_model", __name__, url_prefix="/models")
 
+    def without_version(path: str) -> str:
+        """A name may have slashes in it, so NAME/VERSION is only the second reading."""
+        name, _, version = path.rpartition("/")
+        if path in (names := registry.names()) or name not in names:
+            return path
+        registry.find(name, version)
+        return name
+
     @routes.post("")
     def load() -> Response:
         name, url = _name_and_url()
         flask_connection().prevent_eviction()
         registry.load(name, url)
-        return json_response(_describe(registry.entry(name)))
+        pool = registry.find(name)
+        status = (
+            f'Model "{name}" Version: {pool.model.version} registered with {pool.capacity} '
+            "initial workers"
+        )
+        return json_response(_describe(registry.entry(name)) | {"status": status})
 
     @routes.get("")
     def list_loaded() -> Response:
@@ -42,12 +55,12 @@ def multi_model_routes(registry: Registry, invoker: Invoker) -> Blueprint:
 
     @routes.get("/<path:name>")
     def describe(name: str) -> Response:
-        return json_response(_describe(registry.entry(name)))
+        return json_response(_describe(registry.entry(without_version(name))))
 
     @routes.delete("/<path:name>")
     def unload(name: str) -> Response:
-        registry.unload(name)
-        return json_response({"modelName": name})
+        registry.unload(name := without_version(name))
+        return json_response({"modelName": name, "status": f'Model "{name}" unregistered'})
 
     @routes.post("/<path:name>/invoke")
     @inference

@@ -18,7 +18,9 @@ def inference(route: Callable[..., Answer]) -> Any:
 
 
 def to_response(answer: Answer) -> Response:
-    return Response(answer.body, answer.status, answer.headers)
+    response = Response(answer.body, answer.status, answer.headers)
+    vars(response)["failure"] = answer.failure
+    return response
 
 
 def json_response(value: object, status: int = 200) -> Response:

@@ -8,26 +8,32 @@ import msgspec
 import psutil
 from flask import Blueprint, Response, request
 
-from stoker.common import MB, Status, WorkerStatus
+from stoker.common import MB, ModelSettings, QueueStatus, Status, WorkerStatus
 from stoker.front.http import Answer, Connection
-from stoker.front.models import Models, Registry
+from stoker.front.models import Models
 from stoker.front.routes._invoker import Invoker
 from stoker.front.routes._responses import flask_connection, inference, json_response, to_response
+from stoker.model import Model
 from stoker.pool import Pool
 from stoker_handler._for_server import Operation
 
+_PREDICTIONS = "/<any(predictions, explanations):kind>/<name>"
 _METHODS = ["GET", "POST", "PUT"]
 _SERVING_STATES = ("idle", "busy", "checking")
 
 
-def torchserve_routes(models: Models, invoker: Invoker) -> Blueprint:
+def torchserve_routes(invoker: Invoker) -> Blueprint:
     routes = Blueprint("torchserve", __name__)
 
-    @routes.route("/<any(predictions, explanations):kind>/<name>", methods=_METHODS)
-    @routes.route("/<any(predictions, explanations):kind>/<name>/<version>", methods=_METHODS)
+    @routes.route(_PREDICTIONS, methods=_METHODS)
+    @routes.route(f"{_PREDICTIONS}/<version>", methods=_METHODS)
+    @routes.route(f"{_PREDICTIONS}/<version>/<path:rest>", methods=_METHODS)
     @inference
-    def predict(connection: Connection, kind: str, name: str, version: str | None = None) -> Answer:
+    def predict(
+        connection: Connection, kind: str, name: str, version: str | None = None, rest: str = ""
+    ) -> Answer:
         operation: Operation = "predict" if kind == "predictions" else "explain"
+        connection.request.headers["URL_PATH"] = rest
         return invoker.invoke(connection, invoker.find(connection, name, version), operation)
 
     @routes.route("/<name>/predict", methods=["POST", "PUT"])
@@ -36,41 +42,51 @@ def torchserve_routes(models: Models, invoker: Invoker) -> Blueprint:
     def invoke(connection: Connection, name: str, version: str | None = None) -> Answer:
         return invoker.invoke(connection, invoker.find(connection, name, version))
 
-    if isinstance(models, Registry):  # There, /models is SageMaker's.
-        return routes
+    return routes
 
-    routes.add_url_rule("/models/<name>/invoke", view_func=invoke, methods=["POST", "PUT"])
+
+def one_model_routes(models: Models, invoker: Invoker) -> Blueprint:
+    routes = Blueprint("one_model", __name__)
+
+    @routes.route("/models/<name>/invoke", methods=["POST", "PUT"])
+    @inference
+    def invoke(connection: Connection, name: str) -> Answer:
+        return invoker.invoke(connection, invoker.find(connection, name))
 
     @routes.get("/models/<name>")
     @routes.get("/models/<name>/<version>")
     def describe(name: str, version: str | None = None) -> Response:
         pool = models.find(name, version)
-        status = pool.status()
-        description = _description(pool, status)
-        is_customized = request.args.get("customized", "").lower() == "true"
-        if is_customized and status.model.dialect == "torchserve":
-            reply = to_response(invoker.invoke(flask_connection(), pool, "describe"))
-            if reply.status_code != 200:
-                return reply
-            with reply:
-                description["customizedMetadata"] = _metadata(b"".join(reply.iter_encoded()))
-        return json_response([description])
+        return customized(describe_model(pool.model, pool.settings, pool), pool, invoker)
 
     return routes
 
 
-def _description(pool: Pool, status: Status) -> dict[str, Any]:
+def customized(description: dict[str, Any], pool: Pool, invoker: Invoker) -> Response:
+    """With what the handler says of itself, if the caller asks for that."""
+    if request.args.get("customized", "").lower() == "true" and pool.model.is_torchserve:
+        reply = to_response(invoker.invoke(flask_connection(), pool, "describe"))
+        if reply.status_code != 200:
+            return reply
+        with reply:
+            description["customizedMetadata"] = _metadata(b"".join(reply.iter_encoded()))
+    return json_response([description])
+
+
+def describe_model(model: Model, settings: ModelSettings, pool: Pool | None) -> dict[str, Any]:
     """Each figure is the one in force, wherever it was set."""
-    settings, queue, workers = pool.settings, status.queue, status.workers
-    capacity = pool.capacity
+    status = pool.status() if pool else Status(queue=QueueStatus(max_length=settings.max_queue))
+    queue, workers, capacity = status.queue, status.workers, pool.capacity if pool else 0
     return {
-        "modelName": pool.model.name,
-        "modelVersion": pool.model.version,
-        "modelUrl": pool.model.folder,
+        "modelName": model.name,
+        "modelVersion": model.version,
+        "modelUrl": model.folder,
         "runtime": "python",
         "minWorkers": capacity,
         "maxWorkers": capacity,
-        "batchSize": max((worker.batch_size for worker in workers), default=1),
+        "batchSize": max(
+            (worker.batch_size for worker in workers), default=settings.max_batch_size or 1
+        ),
         "maxBatchDelay": _whole_if_it_is(settings.max_batch_delay_ms),
         "responseTimeout": _whole_if_it_is(settings.deadline_s),
         "startupTimeout": _whole_if_it_is(settings.load_timeout_s),
