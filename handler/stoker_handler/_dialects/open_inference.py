@@ -5,7 +5,8 @@ import zlib
 from typing import Any
 
 from stoker_handler._codecs.inference_replies import write_inference_reply
-from stoker_handler._codecs.inference_requests import NamedTensors, read_inference_request
+from stoker_handler._codecs.inference_requests import BYTES, NamedTensors, read_inference_request
+from stoker_handler._codecs.json_ import read_json
 from stoker_handler._errors import BadInput
 from stoker_handler._media_types import BINARY, JSON
 from stoker_handler._open_inference import JSON_SIZE_HEADER, SAGEMAKER_TYPE, json_size_bytes
@@ -27,6 +28,27 @@ def read_tensors(request: HandlerRequest) -> NamedTensors:
     size_bytes = json_size_bytes(request.headers, len(request.body))
     tensors, request.reply_plan = read_inference_request(request.body, size_bytes)
     return tensors
+
+
+def read_as_json(request: HandlerRequest) -> Any:
+    """With every input's values in its `data`, for code that knows no binary tensors."""
+    size_bytes = json_size_bytes(request.headers, len(request.body))
+    sent = read_json(request.body[:size_bytes])
+    if size_bytes < len(request.body) or request.header(JSON_SIZE_HEADER):
+        tensors, _ = read_inference_request(request.body, size_bytes)
+        for each in sent["inputs"]:
+            if (each.get("parameters") or {}).pop("binary_data_size", None) is not None:
+                values = tensors[each["name"]].ravel().tolist()
+                each["data"] = list(map(_as_text, values)) if each["datatype"] == BYTES else values
+    return sent
+
+
+def _as_text(element: bytes) -> str | bytes:
+    """What is not text, such as an image, stays as it is."""
+    try:
+        return element.decode()
+    except UnicodeDecodeError:
+        return element
 
 
 def write_tensors(prediction: Any, request: HandlerRequest, model_name: str) -> bytes:

@@ -19,12 +19,11 @@ from stoker_handler._codecs.json_ import read_json
 from stoker_handler._codecs.text import read_text
 from stoker_handler._context import Context
 from stoker_handler._dialects.foreign import as_refusal
-from stoker_handler._dialects.open_inference import cannot_take_tensors
+from stoker_handler._dialects.open_inference import cannot_take_tensors, read_as_json
 from stoker_handler._dialects.user_modules import add_to_path, import_entry
-from stoker_handler._errors import BadInput, HandlerNotFound, LoadError, RequestError
+from stoker_handler._errors import HandlerNotFound, LoadError, RequestError
 from stoker_handler._layout import list_files, read_model_config
 from stoker_handler._media_types import BINARY, JSON, bare_type
-from stoker_handler._open_inference import json_size_bytes
 from stoker_handler._protocol import FIELD_HEADER, HandlerRequest, Result
 from stoker_handler._remedies import naming_remedies
 
@@ -109,9 +108,7 @@ class TorchServeHandler:
         if request.operation == "infer":
             if os.environ.get("TS_SERVICE_ENVELOPE") != "kservev2":
                 raise cannot_take_tensors("A TorchServe handler without the kservev2 envelope")
-            if json_size_bytes(request.headers, len(request.body)) < len(request.body):
-                raise BadInput("The kservev2 envelope takes only JSON. Use binary_data=False.")
-            return {"body": read_json(request.body)}
+            return {"body": read_as_json(request)}
         context._runtime.enter_step("handle")
         content_type = request.header("Content-Type") or ""
         is_form = bare_type(content_type) in FORM_TYPES
