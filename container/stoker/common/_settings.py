@@ -123,7 +123,7 @@ class ServerSettings:
     )
     grpc_management_port: int | None = _setting(
         None,
-        _or_word(_whole(1, 65535), "off"),
+        _or_word(_whole(0, 65535), "off"),
         "A second gRPC port, which only tells callers of TorchServe's management service that "
         "there is none.",
     )

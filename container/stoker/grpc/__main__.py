@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import grpc
+import uvloop
 
 from stoker.grpc._front import Front
 from stoker.grpc._health import Health
@@ -68,7 +69,7 @@ def main() -> None:
     with suppress(ConnectionError, wire.ChannelClosed):
         order = channel.reader.message()
         assert isinstance(order, wire.ServeGrpc)
-        asyncio.new_event_loop().run_until_complete(_serve(channel, order))
+        uvloop.new_event_loop().run_until_complete(_serve(channel, order))
     leave(0)
 
 

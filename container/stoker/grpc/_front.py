@@ -16,6 +16,7 @@ from stoker_handler._for_server import CUSTOM_ATTRIBUTES
 _MOST_IDLE_CONNECTIONS = 256
 # A handler's stream may be endless, and a call with one reply has to hold all of it.
 _MOST_GATHERED_BYTES = 100 * MB
+_PASSED_ON = ("authorization", "traceparent", "x-amzn-trace-id")  # From metadata to headers.
 _UNFIT_FOR_A_HEADER = re.compile(r"[\x00-\x1f\x7f]|^ | $")
 
 
@@ -136,7 +137,7 @@ def _head(
     context: Any, path: str, body: Sequence[bytes] | None, headers: Mapping[str, str]
 ) -> bytes:
     head = f"{'GET' if body is None else 'POST'} {path} HTTP/1.1\r\nHost: grpc\r\n"
-    passed_on = [each for each in context.invocation_metadata() if each[0] == "authorization"]
+    passed_on = [each for each in context.invocation_metadata() if each[0] in _PASSED_ON]
     for name, value in (*passed_on, *headers.items()):
         if _UNFIT_FOR_A_HEADER.search(value):
             raise Refusal(400, f"{name} has a control character, or a space at one end.")

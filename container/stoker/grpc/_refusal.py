@@ -24,6 +24,7 @@ _CODES = {
 }
 # Clients may drop trailers of over 8 KB, and escaping can triple a message.
 _MOST_MESSAGE_BYTES = 2048
+_MOST_PARTS = 10_000
 
 
 @dataclass(eq=False)
@@ -53,3 +54,9 @@ class Refusal(Exception):
     def is_denial(self) -> bool:
         """Whether it is the caller that is refused, and not one of its requests."""
         return self.status in (401, 403)
+
+
+def refuse_too_many(*counts: int) -> None:
+    """Each takes two bytes on the wire, but hundreds here, and time that all calls share."""
+    if sum(counts) > _MOST_PARTS:
+        raise Refusal(400, f"The request has over {_MOST_PARTS} inputs, outputs or parameters.")

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from stoker.grpc._refusal import Refusal
+from stoker.grpc._refusal import Refusal, refuse_too_many
 
 # Each datatype's field of `contents`, and its letter for `struct`.
 _LAYOUTS = {
@@ -27,12 +27,16 @@ _LAYOUTS = {
     "FP64": ("fp64_contents", "d"),
     "BYTES": ("bytes_contents", ""),
 }
+_VALUES_AT_ONCE = 2**16  # As objects, they take many times their size on the wire.
 # Triton's client adds it to requests of a stream. Here each has one reply, which is the final one.
 _NOT_FOR_THE_MODEL = "triton_enable_empty_final_response"
 
 
 def write_request(request: Any) -> list[bytes]:
     """The JSON, and then each input's bytes."""
+    tensors = request.inputs, request.outputs
+    refuse_too_many(*map(len, (*tensors, request.raw_input_contents, request.parameters)))
+    refuse_too_many(*(len(each.parameters) for group in tensors for each in group))
     raws = list(request.raw_input_contents)
     if not raws:
         raws = list(map(_from_contents, request.inputs))
@@ -106,9 +110,14 @@ def _from_contents(tensor: Any) -> bytes:
 
 
 def _pack(datatype: str, values: Sequence[Any]) -> bytes:
-    if letter := _LAYOUTS[datatype][1]:
-        return struct.pack(f"<{len(values)}{letter}", *values)
-    return b"".join(len(each).to_bytes(4, "little") + each for each in map(_as_bytes, values))
+    letter, packed = _LAYOUTS[datatype][1], bytearray()
+    for start in range(0, len(values), _VALUES_AT_ONCE):
+        part = values[start : start + _VALUES_AT_ONCE]
+        if letter:
+            packed += struct.pack(f"<{len(part)}{letter}", *part)
+        else:
+            packed += b"".join(len(x).to_bytes(4, "little") + x for x in map(_as_bytes, part))
+    return bytes(packed)
 
 
 def _as_bytes(value: Any) -> bytes:

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from stoker.grpc._front import Front, Reply, model_path
-from stoker.grpc._refusal import Refusal
+from stoker.grpc._refusal import Refusal, refuse_too_many
 from stoker.grpc._services import Fields
 from stoker_handler._for_server import FIELD_HEADER
 
@@ -70,6 +70,7 @@ def write_inputs(inputs: Mapping[str, bytes]) -> tuple[list[bytes], dict[str, st
         ((name, value),) = inputs.items()
         if name.isascii() and name.isidentifier():
             return [value], {FIELD_HEADER: name}
+    refuse_too_many(len(inputs))
     boundary, body = secrets.token_hex(16), []
     for name in sorted(inputs):
         parameter = f"name*=UTF-8''{quote(name, safe='')}" if name else 'name=""'
