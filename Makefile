@@ -13,7 +13,7 @@ SHORT_SOAK := --seconds 60 --least-requests 500 --least-faults 20
 CUDA_TESTS := $(sort $(wildcard tests/gpu/test_*.py) $(shell grep -rlE 'mark.cuda|either_device' --include='test_*.py' tests))
 FLOOR_TESTS := tests/unit tests/integration/front/test_open_inference.py tests/integration/handler/test_migration.py
 
-.PHONY: serve serve-sam2 test test-unit test-floors test-cuda test-gpu gpu-wheels test-image test-kubernetes soak soak-short fuzz lint docs protos bench bench-codecs bench-faults bench-many-models bench-peer-faults bench-replacement bench-sam2 bench-starts bench-transform compat clean bytecode
+.PHONY: serve serve-sam2 test test-unit test-floors test-cuda test-gpu gpu-wheels test-image test-kubernetes soak soak-short fuzz lint docs protos bench bench-codecs bench-faults bench-grpc bench-many-models bench-peer-faults bench-replacement bench-sam2 bench-starts bench-transform compat clean bytecode
 
 serve: $(VENV)/.serve  ## Serve the segment example, or MODEL=folder
 	$(BIN)/stoker serve $(MODEL)
@@ -77,6 +77,9 @@ protos: $(VENV)/.dev  ## Compile the .proto files, after an edit to one
 
 bench: bytecode $(VENV)-peers/.installed  ## Speed beside the peers; DEVICE=cuda for a GPU
 	$(BIN)/python -m benchmarks.speed --peers-venv $(VENV)-peers --device $(DEVICE) $(ARGS)
+
+bench-grpc: bytecode $(VENV)-peers/.installed  ## Small gRPC requests, beside TorchServe
+	$(BIN)/python -m benchmarks.grpc_calls --peers-venv $(VENV)-peers $(ARGS)
 
 bench-faults: bytecode  ## How fast the server recovers from each fault
 	$(BIN)/python -m benchmarks.faults $(ARGS)
