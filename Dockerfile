@@ -33,7 +33,7 @@ WORKDIR /opt/stoker
 COPY pyproject.toml constraints.txt ./
 COPY image/requirements.txt image/constraints.txt image/
 COPY container/stoker/__init__.py container/stoker/
-ARG EXTRAS=mms,sagemaker,torchserve,transformers
+ARG EXTRAS=gcs,grpc,mms,sagemaker,torchserve,transformers
 RUN mkdir -p handler/stoker_handler infra/stoker_aws \
     && touch README.md handler/stoker_handler/__init__.py infra/stoker_aws/__init__.py \
     && pip freeze > /tmp/installed.txt \
