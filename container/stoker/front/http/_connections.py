@@ -10,7 +10,6 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from math import inf
 
 import gevent
 from gunicorn_h1c import IncompleteError
@@ -58,7 +57,7 @@ def _send(connection: Connection, answer: Answer, *, must_close: bool, can_chunk
 class Connections:
     def __init__(self, app: App, log: Log, settings: Settings, limit: int) -> None:
         self._app = app
-        self._max_connection_s = settings.max_connection_s or inf
+        self._max_connection_s = settings.max_connection_s
         self._stall_s, self._deadline_s = settings.stall_s, settings.deadline_s
         self._payload_limit_bytes = payload_limit_bytes(settings)
         self._log = log
@@ -126,7 +125,9 @@ class Connections:
         self.replying += 1
         try:
             answer = app(connection)
-            request.must_close |= time.monotonic() - connection.opened_at > self._max_connection_s
+            if self._max_connection_s:  # A stream may yet outlast any age.
+                is_old = time.monotonic() - connection.opened_at > self._max_connection_s
+                request.must_close |= is_old or not isinstance(answer.body, list)
             request.must_close |= not (request.can_chunk or isinstance(answer.body, list))
             _send(connection, answer, must_close=request.must_close, can_chunk=request.can_chunk)
         except AbortReply:
