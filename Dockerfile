@@ -81,7 +81,7 @@ RUN pip uninstall --yes model-archiver \
     && install -m 644 image/torchserve/config.properties /home/model-server \
     && install image/torchserve/entrypoint.sh /usr/local/bin/dockerd-entrypoint.sh \
     && install image/torchserve/torchserve.sh /opt/venv/bin/torchserve \
-    && install image/torchserve/supervise.py /usr/local/bin/stoker-supervise \
+    && install image/torchserve/supervise /usr/local/bin/stoker-supervise \
     && chmod -R a+rX /home/model-server \
     && chown -R model-server: /home/model-server \
     && find /opt/venv -type d -exec chown model-server: {} + \

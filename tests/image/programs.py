@@ -11,7 +11,7 @@ from tests.harness import ROOT
 PROGRAMS = {
     "stoker-entrypoint": "entrypoint.sh",
     "dockerd-entrypoint.sh": "torchserve/entrypoint.sh",
-    "stoker-supervise": "torchserve/supervise.py",
+    "stoker-supervise": "torchserve/supervise",
     "torchserve": "torchserve/torchserve.sh",
 }
 HANDLER = """

@@ -1,1 +1,0 @@
-../../../../../../../image/torchserve/supervise.py
