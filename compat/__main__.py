@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from compat import management
 from compat.cases import CASES
 from tests.harness import ROOT, Call, Server
 
@@ -94,16 +95,24 @@ def run(case, table):
 
 def main():
     names = sys.argv[1:]
-    if unknown := set(names) - {case.name for case in CASES}:
+    if unknown := set(names) - {"management", *(case.name for case in CASES)}:
         sys.exit(f"No such case: {', '.join(sorted(unknown))}")
     cases = [case for case in CASES if case.name in names or not names]
     table = (ROOT / "docs" / "migrating.md").read_text()
     verdicts = [verdict for case in cases for verdict in run(case, table)]
+    are_right = [report(f"{len(cases)} models", verdicts)] if cases else []
+    if "management" in names or not names:
+        verdicts = list(management.run((ROOT / "docs" / "torchserve.md").read_text()))
+        are_right.append(report("management", verdicts))
+    sys.exit(not all(are_right))
+
+
+def report(subject, verdicts):
     same, listed = verdicts.count("same"), verdicts.count("listed")
     wrong = len(verdicts) - same - listed
     counts = f"{same} same, {listed} listed, {wrong} wrong"
-    print(f"{len(cases)} models, {len(verdicts)} requests: {counts}")
-    sys.exit(bool(wrong))
+    print(f"{subject}, {len(verdicts)} requests: {counts}")
+    return not wrong
 
 
 main()

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tarfile
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from tests.harness import Call, clean_environ, wait_for
 
 BIN = Path(sys.executable).parent
 TOOLKIT = "sagemaker_pytorch_serving_container"
+_LOADED = "Backend response time"
 
 
 @contextmanager
@@ -56,7 +58,7 @@ def torchserve(source, scratch, with_toolkit, environ):
     command = [BIN / "torchserve", "--start", "--foreground", "--ncs", "--disable-token-auth"]
     command += ["--ts-config", "ts.properties", "--model-store", store]
     command += ["--models", f"{name}={source}"]
-    with running(command, scratch, environ, management, name):
+    with running(command, scratch, environ, _LOADED, partial(is_ready, management, name)):
         yield inference
 
 
@@ -77,7 +79,7 @@ def multi_model_server(source, scratch, with_toolkit, environ):
     environ |= {"PATH": f"{BIN}:{os.environ['PATH']}", "PYTHONPATH": str(folder / "code")}
     command = [BIN / "multi-model-server", "--start", "--foreground", "--model-store", "/"]
     command += ["--mms-config", "mms.properties", "--models", f"model={folder}"]
-    with running(command, scratch, environ, port, "model"):
+    with running(command, scratch, environ, _LOADED, partial(is_ready, port, "model")):
         yield port
 
 
@@ -88,15 +90,16 @@ def unpack(source, scratch):
     return scratch / "ml" / "model"
 
 
-@contextmanager
-def running(command, scratch, environ, management, name):
-    def is_ready():
-        assert process.poll() is None, "the server exited"
-        with suppress(OSError, LookupError):
-            description = Call(management, "GET", f"/models/{name}").reply().json
-            description = description[0] if isinstance(description, list) else description
-            return description["workers"][0]["status"] == "READY"
+def is_ready(management, name):
+    with suppress(OSError, LookupError):
+        description = Call(management, "GET", f"/models/{name}").reply().json
+        description = description[0] if isinstance(description, list) else description
+        return description["workers"][0]["status"] == "READY"
 
+
+@contextmanager
+def running(command, scratch, environ, line, condition=lambda: True):
+    """Yields once the log has that line, and then the condition holds."""
     log = scratch / "server.log"
     with log.open("wb") as output:
         process = psutil.Popen(
@@ -104,8 +107,9 @@ def running(command, scratch, environ, management, name):
         )
     try:
         # Asking the management port in a tight loop would starve the worker that is loading.
-        wait_for(lambda: process.poll() is not None or "Backend response time" in log.read_text())
-        wait_for(is_ready, "the server's worker")
+        wait_for(lambda: process.poll() is not None or line in log.read_text())
+        wait_for(lambda: process.poll() is not None or condition(), "the server's worker")
+        assert process.poll() is None, "the server exited"
         yield
     except AssertionError:
         print(log.read_text()[-4000:])

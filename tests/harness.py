@@ -129,17 +129,20 @@ class Server:
 
     def __init__(self, model, *, environ=None, command=STOKER, popen=None, **settings):
         self.model = model
-        self.lines = []
-        self._events = []
-        self.is_reading_log = threading.Event()
-        self.is_reading_log.set()
         environ = environ or {}
         if "CUDA_VISIBLE_DEVICES" not in environ and "LD_LIBRARY_PATH" not in environ:
             settings = {"device": "cpu"} | settings
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
         flags = [flag.removesuffix("=True") for flag in flags]
+        self._start([*command, "serve", str(model), "--port=0", *flags], environ, popen)
+
+    def _start(self, words, environ, popen):
+        self.lines = []
+        self._events = []
+        self.is_reading_log = threading.Event()
+        self.is_reading_log.set()
         self.process = subprocess.Popen(
-            [*command, "serve", str(model), "--port=0", *flags],
+            words,
             env=clean_environ(**environ),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -24,9 +24,11 @@ from stoker.arbiter._front_worker import FrontWorker
 from stoker.arbiter._log_bridge import LogBridge
 from stoker.common import LogEvent, Settings, StartError
 from stoker.front import STOP_SIGNALS, Service
+from stoker.front.http import BACKLOG
 from stoker.ipc import EXIT_LIMIT_S
 from stoker.model import Model
 from stoker.system import Journal, adopt_orphans, kill_descendants
+from stoker.torchserve import Plan
 
 # The front never runs user code, so a silence this long means that it is stuck or stopped.
 _FRONT_TIMEOUT_S = 10
@@ -35,19 +37,49 @@ _DESCRIPTORS_WANTED = 16_384
 
 
 def open_port(settings: Settings, source: str, log: Log) -> socket.socket:
-    listener = _listen(settings.host, settings.port)
-    host, port = listener.getsockname()[:2]
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    log.emit(LogEvent.SERVER_STARTED, url=url, model=source, version=stoker.__version__)
+    listener = bind(settings.host, settings.port, "See --host and --port.")
+    log.emit(
+        LogEvent.SERVER_STARTED, url=url_of(listener), model=source, version=stoker.__version__
+    )
     return listener
 
 
+def bind(host: str, port: int | None, advice: str, *, listens: bool = True) -> socket.socket:
+    """With no port, `host` is the path of a Unix socket."""
+    family = socket.AF_UNIX if port is None else socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(family)
+    try:
+        if port is not None:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        elif Path(host).is_socket():
+            Path(host).unlink()
+        if family == socket.AF_INET6:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        listener.bind(host if port is None else (host, port))
+        if listens:
+            listener.listen(BACKLOG)
+    except OSError as error:
+        listener.close()
+        address = host if port is None else f"{host}:{port}"
+        raise StartError(f"Cannot listen on {address}: {error}. {advice}") from None
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    if listener.family == socket.AF_UNIX:
+        return f"unix:{listener.getsockname()}"
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 def run_arbiter(
-    listener: socket.socket,
+    listener: socket.socket | None,
     settings_for: Callable[..., Settings],
     model: Model,
     scratch: Path,
     log: Log,
+    torchserve: Plan | None = None,
 ) -> int:
     """Run until told to stop, and return the exit status."""
     adopt_orphans()
@@ -59,7 +91,7 @@ def run_arbiter(
         message = f"max_queue is lowered to {settings.max_queue} to fit the limit on open files."
         log.emit(LogEvent.SETTING_DOUBTFUL, message=message)
     service = Service(
-        settings, settings_for, model, max_connections, scratch / "tmp", RestartState()
+        settings, settings_for, model, max_connections, scratch / "tmp", RestartState(), torchserve
     )
     arbiter = _Arbiter(_Application(service, listener, scratch), log)
     try:
@@ -72,11 +104,10 @@ def run_arbiter(
 
 
 class _Application(BaseApplication):  # type: ignore[misc]
-    def __init__(self, service: Service, listener: socket.socket, scratch: Path) -> None:
+    def __init__(self, service: Service, listener: socket.socket | None, scratch: Path) -> None:
         self.service = service
         self._options = {
-            "bind": f"fd://{listener.detach()}",
-            "backlog": 4096,
+            "bind": [f"fd://{listener.detach()}"] if listener else [],
             "workers": 1,
             "worker_class": FrontWorker,
             "worker_tmp_dir": str(scratch),
@@ -167,16 +198,6 @@ class _Arbiter(Arbiter):  # type: ignore[misc]
                 front.tmp.notify()
         self._looked_at = now
         super().murder_workers()
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family, backlog=4096)
-    except OSError as error:
-        raise StartError(
-            f"Cannot listen on {host}:{port}: {error}. See --host and --port."
-        ) from None
 
 
 def _raise_descriptor_limit() -> int:

@@ -7,7 +7,7 @@ import click
 import stoker
 
 _NAMES = (
-    "init", "serve", "invoke", "status", "check", "tune", "transform",
+    "init", "serve", "invoke", "status", "check", "tune", "transform", "torchserve",
     "compile", "build", "deploy", "logs", "delete",
 )  # fmt: skip
 _MODULES = {name: f"stoker.cli._{name}" for name in _NAMES} | {"delete": "stoker.cli._deploy"}

@@ -5,7 +5,8 @@ import os
 import signal
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -15,7 +16,7 @@ import click
 from stoker._logs import Log
 from stoker.arbiter import open_port, run_arbiter, startup_responder
 from stoker.cli._options import EXAMPLE_NAMES, EXAMPLES, setting_options
-from stoker.common import EMPTY_PLACEHOLDER, LogEvent, StartError, resolve, warnings_about
+from stoker.common import EMPTY_PLACEHOLDER, LogEvent, Settings, StartError, resolve, warnings_about
 from stoker.model import default_source, models_in, open_store, prepare_model
 
 
@@ -45,28 +46,32 @@ def serve(model: str | None, example: str | None, **flags: str) -> NoReturn:
 
 
 def _serve(source: str | None, flags: dict[str, str], log: Log) -> int:
-    settings = resolve(flags, os.environ)  # A bad setting should not have to wait for a download.
-    flags["api_key"] = settings.api_key or "off"
-    os.environ.pop("STOKER_API_KEY", None)  # Or pip and the handler would inherit it.
+    settings = take_api_key(flags)  # A bad setting should not have to wait for a download.
     source = source or default_source(is_store=settings.multi_model)
     if settings.reload and (settings.multi_model or not Path(source).is_dir()):
         raise StartError("With reload, MODEL must be one model's folder on this machine.")
-    with _scratch_folder() as scratch:
-        with suppress(OSError):  # systemd's cleaner passes over a folder that is locked.
-            fcntl.flock(os.open(scratch, os.O_RDONLY), fcntl.LOCK_SH)
+    with scratch_folder() as scratch:
         listener = open_port(settings, source, log)
         with startup_responder(listener):
             if settings.multi_model:
-                model = open_store(source, Path(scratch))
+                model = open_store(source, scratch)
             else:
                 _refuse_store(Path(source))
-                model = prepare_model(source, Path(scratch), log, settings)
+                model = prepare_model(source, scratch, log, settings)
         settings = resolve(flags, os.environ, model.settings)
         for warning in warnings_about(
             settings, os.environ, suits_hugging_face=model.suits_hugging_face
         ):
             log.emit(LogEvent.SETTING_DOUBTFUL, message=warning)
-        return run_arbiter(listener, partial(resolve, flags, os.environ), model, Path(scratch), log)
+        return run_arbiter(listener, partial(resolve, flags, os.environ), model, scratch, log)
+
+
+def take_api_key(flags: dict[str, str]) -> Settings:
+    """Move it from the variables to `flags`, or pip and the handler would inherit it."""
+    settings = resolve(flags, os.environ)
+    flags["api_key"] = settings.api_key or "off"
+    os.environ.pop("STOKER_API_KEY", None)
+    return settings
 
 
 def _refuse_store(source: Path) -> None:
@@ -84,7 +89,15 @@ def _refuse_store(source: Path) -> None:
         )
 
 
-def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with _temporary_folder() as scratch:
+        with suppress(OSError):  # systemd's cleaner passes over a folder that is locked.
+            fcntl.flock(os.open(scratch, os.O_RDONLY), fcntl.LOCK_SH)
+        yield Path(scratch)
+
+
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
     # With a read-only root, /dev/shm may be the only place that can be written.
     for parent in (None, "/dev/shm"):
         try:

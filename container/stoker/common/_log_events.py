@@ -46,7 +46,9 @@ class LogEvent(StrEnum):
         "line of JSON.")
     CUDA_COMPAT_USED = ("cuda_compat_used", "info", "driver compat",
         "The image's entry point found an older driver, and uses cuda-compat.")
-    SERVER_STARTED = ("server_started", "info", "url model version", "The port is open.")
+    SERVER_STARTED = ("server_started", "info", "url model version management_url metrics_url",
+        "The port is open.")
+    TOKENS_ISSUED = ("tokens_issued", "info", "", "`stoker torchserve` has written its key file.")
     SETTING_DOUBTFUL = ("setting_doubtful", "warning", "", "A setting is probably a mistake.")
     MODEL_DOWNLOADING = ("model_downloading", "info", "source done_mb total_mb",
         "The model is being fetched.")

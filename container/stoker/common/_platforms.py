@@ -25,13 +25,12 @@ def settings_from_platform(environ: Mapping[str, str]) -> dict[str, tuple[str | 
 
 def without_service_links(environ: Mapping[str, str]) -> dict[str, str]:
     """Kubernetes sets NAME_PORT=tcp://... and more for each Service, which may be called stoker."""
-    services = [
-        re.escape(name.removesuffix("_PORT"))
+    link = re.compile(r".+_(SERVICE_HOST|SERVICE_PORT(_.+)?|PORT_\d+_(TCP|UDP|SCTP)(_.+)?)")
+    return {
+        name: text
         for name, text in environ.items()
-        if name.endswith("_PORT") and re.match("(tcp|udp|sctp)://", text)
-    ]
-    link = rf"({'|'.join(services)})_(SERVICE_HOST|SERVICE_PORT(_.+)?|PORT(_\d+_.+)?)"
-    return {name: text for name, text in environ.items() if not re.fullmatch(link, name)}
+        if not (link.fullmatch(name) or re.match("(tcp|udp|sctp)://", text))
+    }
 
 
 def is_on_runpod(environ: Mapping[str, str]) -> bool:

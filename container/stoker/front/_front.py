@@ -7,6 +7,7 @@ import socket
 import time
 import traceback
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from math import inf
 from pathlib import Path
 from types import TracebackType
@@ -19,13 +20,14 @@ from stoker._logs import Log
 from stoker._restart_state import RestartState
 from stoker.common import LogEvent, Settings
 from stoker.front._grpc import GrpcGateway
-from stoker.front.http import Connections
+from stoker.front.http import App, Connections
 from stoker.front.models import Models, OneModel, Registry, ReloadingModel
 from stoker.ipc import wire
 from stoker.ipc.parent import Event
 from stoker.machine import Machine
 from stoker.model import Model
 from stoker.system import adopt_orphans, kill_descendants
+from stoker.torchserve import Plan
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 _HEARTBEAT_S = 0.5
@@ -43,6 +45,7 @@ class Service(NamedTuple):
     max_connections: int
     temporary_folder: Path
     restart_state: RestartState
+    torchserve: Plan | None  # With ports of its own.
 
 
 class Front:
@@ -68,9 +71,16 @@ class Front:
         # Flask loads while the template is busy with torch.
         from stoker.front.routes import Invoker, Metrics, create_app
 
-        invoker = Invoker(self._models, machine, settings)
         self._metrics = Metrics(self._models, settings, log)
-        app = create_app(self._models, invoker, self._metrics, settings, log)
+        if plan := service.torchserve:
+            from stoker.front.torchserve import serve_ports
+
+            app = serve_ports(
+                plan, self._models, self._metrics, machine, settings, log, self._accept
+            )
+        else:
+            invoker = Invoker(self._models, machine, settings)
+            app = create_app(self._models, invoker, self._metrics, settings, log)
         self._connections = Connections(app, log, settings, service.max_connections)
         self._grpc.start(app, service.max_connections, lambda: self._exit(gives_up=True))
         gevent.spawn(self._close_idle_when_draining)
@@ -79,11 +89,7 @@ class Front:
     def serve(self, listeners: Iterable[socket.socket], beat: Callable[[], bool]) -> NoReturn:
         """`beat` tells the arbiter that we are alive, and returns whether we are still wanted."""
         for listener in listeners:
-            listener.setblocking(False)
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            server = StreamServer(listener, handle=self._connections.serve)
-            server.max_accept = _ACCEPTS_AT_ONCE
-            server.start()
+            self._accept(listener)
         while not self._models.exit_status.ready():
             if not beat():
                 self._drain(0)
@@ -114,7 +120,18 @@ class Front:
             service.model, service.settings_for, machine, self._log, *room, was_ready
         )
         registry.has_started.rawlink(lambda _: self._restart_state.set("was_ready", True))
+        if plan := service.torchserve:
+            from stoker.front.torchserve import Catalog
+
+            return Catalog(plan, registry, service.settings_for, machine, self._log, room[0])
         return registry
+
+    def _accept(self, listener: socket.socket, app: App | None = None) -> None:
+        listener.setblocking(False)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        server = StreamServer(listener, handle=partial(self._connections.serve, app=app))
+        server.max_accept = _ACCEPTS_AT_ONCE
+        server.start()
 
     def _drain(self, limit_s: float) -> None:
         self._drain_until = min(self._drain_until, time.monotonic() + limit_s)

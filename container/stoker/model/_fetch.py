@@ -1,4 +1,4 @@
-"""A short-lived process that fetches from S3, the Hugging Face hub or CodeArtifact.
+"""A short-lived process that fetches a model, or the address of a package index.
 
 It prints progress and then its result, each as a line of JSON.
 """
@@ -9,17 +9,20 @@ import re
 import sys
 import threading
 import time
+import urllib.request
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote, urlsplit
 
-from stoker.common import StartError, to_mb
+from stoker.common import MB, StartError, to_mb
+from stoker.model._store import is_allowed
 from stoker.model._unpack import ARCHIVE_SUFFIXES, place_in, require_disk_space
 from stoker_aws import split_s3
 from stoker_handler._for_server import LoadError
 from stoker_handler._for_workers import naming_remedies
 
 _REPORT_INTERVAL_S = 5.0
+_SILENCE_LIMIT_S = 60.0
 _REPOSITORY_ARN = re.compile(r"arn:[^:]+:codeartifact:([^:]+):([^:]+):repository/([^/]+)/(.+)")
 # Weights for other frameworks, which a repository often has beside PyTorch's.
 _OTHER_WEIGHTS = ["*.h5", "*.msgpack", "*.ot", "*.onnx*", "*.gguf", "*.tflite", "coreml/*"]
@@ -87,6 +90,54 @@ def _size_of_object(client: Any, bucket: str, key: str) -> int | None:
         return None
 
 
+def gs(address: str, destination: str) -> str:
+    """The same from Google Cloud Storage, with the default credentials."""
+    try:
+        from google.cloud.storage import Client
+    except ImportError:
+        raise StartError("gs:// needs the extra `gcs`: pip install 'stoker[gcs]'.") from None
+
+    bucket, _, key = address.partition("://")[2].partition("/")
+    (folder := Path(destination)).mkdir()
+    prefix = key and key.rstrip("/") + "/"
+    found = [b for b in Client(None).list_blobs(bucket, prefix=key) if not b.name.endswith("/")]
+    blobs = {place_in(folder, key.rpartition("/")[2]): b for b in found if b.name == key}
+    result = next(iter(blobs), folder)
+    under = (blob for blob in found if blob.name.startswith(prefix))
+    if not (blobs := blobs or {place_in(folder, b.name.removeprefix(prefix)): b for b in under}):
+        raise StartError("There is no such object, and none under that prefix.")
+    total_bytes = sum(blob.size for blob in blobs.values())
+    require_disk_space(folder, total_bytes, "The model")
+    progress = _Progress(total_bytes)
+    for path, blob in blobs.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        blob.download_to_filename(str(path))
+        progress.advance(blob.size)
+    progress.report()
+    return str(result)
+
+
+def web(shown: str, url: str, destination: str, *allowed_urls: str) -> str:
+    """Download one file. Every address on the way must be allowed, before it is called."""
+
+    class Gate(urllib.request.BaseHandler):
+        def default_open(self, request: urllib.request.Request) -> None:
+            if not is_allowed(request.full_url, allowed_urls):
+                where = request.full_url.partition("?")[0]
+                raise StartError(f"It leads to {where}, which allowed_urls does not match.")
+
+    (folder := Path(destination)).mkdir()
+    path = place_in(folder, unquote(urlsplit(url).path).rpartition("/")[2] or "model.mar")
+    opener = urllib.request.build_opener(Gate)
+    with opener.open(url, timeout=_SILENCE_LIMIT_S) as reply, path.open("wb") as file:
+        progress = _Progress(int(reply.headers.get("Content-Length", 0)))
+        while piece := reply.read(MB):
+            require_disk_space(folder, len(piece), "The model")
+            progress.advance(file.write(piece))
+    progress.report()
+    return str(path)
+
+
 def hub(model_id: str) -> str:
     """Download a repository into the hub's cache, without weights that would not be read."""
     with naming_remedies():
@@ -133,7 +184,7 @@ def _say(**fields: Any) -> None:
 def main() -> None:
     kind, *arguments = sys.argv[1:]
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    fetch: Any = {"s3": s3, "hub": hub, "index": index}[kind]
+    fetch: Any = {"s3": s3, "gs": gs, "web": web, "hub": hub, "index": index}[kind]
     try:
         _say(result=fetch(*arguments))
     except (StartError, LoadError) as error:

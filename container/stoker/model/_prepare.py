@@ -1,5 +1,6 @@
 """From the MODEL argument to a Model: fetch it, unpack it, read its config, install its needs."""
 
+import json
 import operator
 import os
 import sys
@@ -14,11 +15,12 @@ from stoker.model._model import Model
 from stoker.model._prefetch import start_prefetch
 from stoker.model._requirements import find_requirements, install_requirements
 from stoker.model._steps import Steps
-from stoker.model._torchserve_config import Config, read_config
+from stoker.model._torchserve_config import Config, Registration, read_config
 from stoker.model._unpack import open_model, without_suffix
 from stoker.system import Cgroup
 from stoker_handler._for_server import (
     HUGGING_FACE_SERVER,
+    MANIFEST,
     SHARED_CODE_VARIABLE,
     LoadError,
     find_endpoint_handler,
@@ -35,11 +37,19 @@ from stoker_handler._for_server import (
 _BESIDE_A_SCRIPT = ("code", "warmup", "requirements.txt")
 
 
+class DownloadError(StartError):
+    pass
+
+
 def default_source(*, is_store: bool = False) -> str:
     name = "models" if is_store else "model"
     mounted = Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"), name)
     if (in_image := built(name)) and not any(mounted.glob("*")):
         return str(in_image)
+    if (on_vertex := os.environ.get("AIP_STORAGE_URI")) and not (
+        is_store or any(mounted.glob("*"))
+    ):
+        return on_vertex
     return str(mounted)
 
 
@@ -69,6 +79,7 @@ def prepare_model(
     log: Log,
     settings: Settings | None = None,
     run_blocking: Callable[..., Any] = operator.call,
+    asked: Registration | None = None,
 ) -> Model:
     """`scratch` is a folder for whatever has to be written. It is removed when the model goes.
 
@@ -81,11 +92,13 @@ def prepare_model(
     unpacked: dict[Path, float] = {}
     try:
         folder, mar = run_blocking(
-            open_model, _fetch(source, scratch, steps), scratch, unpacked.__setitem__
+            open_model, _fetch(source, scratch, steps, asked), scratch, unpacked.__setitem__
         )
         for archive, took_s in unpacked.items():
             log.emit(LogEvent.MODEL_UNPACKED, archive=str(archive), unpack_ms=to_ms(took_s))
-        config = _read_any_config(folder, mar, settings.dialect)
+        if asked and asked.handler:
+            _replace_handler(folder, scratch, asked.handler)
+        config = _read_any_config(folder, mar, settings.dialect, asked)
     except (LoadError, OSError) as error:
         raise StartError(str(error)) from None
     config.refuse_wider_access(settings.host)
@@ -116,7 +129,9 @@ def prepare_model(
     # So that `python`, to a handler's child process, is the handler's own.
     if str(Path(python).parent) not in os.get_exec_path():
         environ["PATH"] = os.pathsep.join([str(Path(python).parent), *os.get_exec_path()])
-    alias = without_suffix(Path(source).absolute().name)
+    alias = without_suffix(Path(source.partition("?")[0]).absolute().name)
+    if asked and not config.is_torchserve:
+        config.name, config.settings = asked.name or alias, dict(asked.settings)
     imports = outline_of(find_script(folder)).imports & {"transformers", *HUGGING_FACE_SERVER}
     return Model(
         *(str(folder), config.name, config.settings, environ, config.version, python, alias),
@@ -145,16 +160,32 @@ def _has_code(folder: Path, config: Config, dialect: str) -> bool:
     return config.is_torchserve or bool(script)
 
 
-def _read_any_config(folder: Path, mar: Path | None, dialect: str) -> Config:
+def _read_any_config(
+    folder: Path, mar: Path | None, dialect: str, asked: Registration | None = None
+) -> Config:
     manifest = read_manifest(folder) if dialect in ("auto", "torchserve") else None
     if manifest and manifest["model"].get("handler"):
-        return read_config(folder, manifest, mar, os.environ)
+        return read_config(folder, manifest, mar, os.environ, asked)
     return Config()
 
 
-def _fetch(source: str, scratch: Path, steps: Steps) -> Path:
-    if source.startswith("s3://"):
-        return Path(steps.fetch("s3", source, str(scratch / "download")))
+def _replace_handler(folder: Path, scratch: Path, handler: str) -> None:
+    if not (manifest := read_manifest(folder)) or not folder.is_relative_to(scratch.resolve()):
+        raise StartError("Only an archive with a manifest can be given another handler.")
+    manifest["model"]["handler"] = handler
+    (folder / MANIFEST).write_text(json.dumps(manifest))
+
+
+def _fetch(source: str, scratch: Path, steps: Steps, asked: Registration | None) -> Path:
+    scheme, destination = source.partition("://")[0].lower(), str(scratch / "download")
+    if "://" in source and scheme in ("s3", "gs"):
+        return Path(steps.fetch(scheme, source, destination))
+    if "://" in source and scheme in ("http", "https") and asked:
+        shown = source.partition("?")[0]  # The rest may be a signature.
+        try:
+            return Path(steps.fetch("web", shown, source, destination, *asked.allowed_urls))
+        except StartError as error:
+            raise DownloadError(f"Failed to download archive from: {shown}. {error}") from None
     if Path(source).is_dir():
         return Path(source).resolve()
     if Path(source).exists():

@@ -1,7 +1,10 @@
 """Finding a model in a store, and never anything outside it."""
 
 import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import unquote
 
 from stoker.common import Failure
 from stoker.model._unpack import ARCHIVE_SUFFIXES, MODEL_SUFFIXES, without_suffix
@@ -50,6 +53,12 @@ def find_in_store(store: Path, name: str) -> Path:
             if failure.code != "not_found":
                 raise
     raise Failure("not_found", f"There is no model {name[:200]!r} in {store}.")
+
+
+def is_allowed(url: str, patterns: Sequence[str]) -> bool:
+    """As TorchServe reads allowed_urls. `..` could lead out of a folder that a pattern names."""
+    matches = (re.fullmatch(pattern, url, re.IGNORECASE) for pattern in patterns)
+    return ".." not in unquote(url) and any(matches)
 
 
 def refuse_outside_links(store: Path, model: Path) -> None:

@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.common import MB, StartError
 from stoker_handler._for_server import encoding_of, read_model_config
@@ -31,7 +31,10 @@ _HANDLER_PROPERTIES = (
     "limit_max_image_pixels",
     "blacklist_env_vars",
 )
-_OTHER_PROPERTIES = ("max_request_size", "install_py_dep_per_model", "models", "load_models")
+MODEL_PROPERTIES = (
+    *_SETTINGS_BY_PROPERTY, *_HANDLER_PROPERTIES,
+    "max_request_size", "install_py_dep_per_model", "models", "load_models", "model_snapshot",
+)  # fmt: skip
 _IGNORED_MODEL_KEYS = ("deviceIds", "maxRetryTimeoutInSec")
 _MISSING_EXECUTION_MODELS = {
     "torchrun": "torchrun",
@@ -45,6 +48,16 @@ _GUARDS = {
     "disable_token_authorization": "false",
 }
 _PROPERTY = re.compile(r"^[ \t]*([^#!=:\s][^=:\s]*)[ \t]*[=:]?[ \t]*(.*?)[ \t]*$", re.MULTILINE)
+
+
+class Registration(NamedTuple):
+    """What `stoker torchserve` says of a model, in place of any file beside it."""
+
+    properties: Mapping[str, str]
+    name: str | None
+    handler: str | None
+    settings: Mapping[str, tuple[str, str]]  # Over the archive's own.
+    allowed_urls: Sequence[str]
 
 
 @dataclass
@@ -68,7 +81,11 @@ class Config:
 
 
 def read_config(
-    folder: Path, manifest: dict[str, Any], mar: Path | None, environ: Mapping[str, str]
+    folder: Path,
+    manifest: dict[str, Any],
+    mar: Path | None,
+    environ: Mapping[str, str],
+    asked: Registration | None = None,
 ) -> Config:
     model = manifest["model"]
     if not str(manifest.get("runtime", "python")).lower().startswith("python"):
@@ -76,9 +93,14 @@ def read_config(
     name, version = model.get("modelName") or "model", model.get("modelVersion") or "1.0"
     config = Config(True, str(name), str(version))
 
-    path = _find_properties(folder, mar, environ)
-    properties = parse_properties(path.read_bytes()) if path else {}
-    _apply_properties(config, properties, mar)
+    if asked:
+        path, properties, config.name = None, asked.properties, asked.name or config.name
+    else:
+        path = _find_properties(folder, mar, environ)
+        properties = parse_properties(path.read_bytes()) if path else {}
+        config.ignored += [key for key in properties if key not in MODEL_PROPERTIES]
+    listed = {} if asked or not mar else _take_listed_name(config, properties, mar)
+    _apply_properties(config, properties)
     # TorchServe never read a file in the model's own folder unasked, and nor did AWS's image.
     if path and (path.parent != folder or environ.get("TS_CONFIG_FILE")):
         config.guards = [
@@ -87,6 +109,7 @@ def read_config(
             if re.fullmatch(pattern, properties.get(key, ""), re.IGNORECASE)
         ]
     _apply_model_keys(config, read_model_config(folder, manifest), model.get("configFile", ""))
+    config.settings |= asked.settings if asked else listed
 
     def value_of(key: str) -> str | None:
         return environ.get(f"TS_{key.upper()}") or properties.get(key)
@@ -96,6 +119,8 @@ def read_config(
     config.environ |= {
         f"TS_{key.upper()}": v for key in _HANDLER_PROPERTIES if (v := value_of(key))
     }
+    if config.environ.get("TS_SERVICE_ENVELOPE", "").startswith("kserve"):
+        config.settings["max_batch_size"] = "1", "the envelope"  # It reads only a batch's first.
     if (value_of("install_py_dep_per_model") or "true").lower() == "true":
         config.requirements = model.get("requirementsFile")
     return config
@@ -121,26 +146,63 @@ def _find_properties(folder: Path, mar: Path | None, environ: Mapping[str, str])
     return next((path for home in homes if (path := home / "config.properties").is_file()), None)
 
 
-def _apply_properties(config: Config, properties: dict[str, str], mar: Path | None) -> None:
-    for key, setting in _SETTINGS_BY_PROPERTY.items():
-        if key in properties:
-            config.settings[setting] = properties[key], f"{key} in config.properties"
+def settings_from_properties(properties: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+    settings = {
+        setting: (properties[key], f"{key} in config.properties")
+        for key, setting in _SETTINGS_BY_PROPERTY.items()
+        if key in properties and (setting, properties[key]) != ("workers", "0")
+    }
     if "max_request_size" in properties:
         source = "max_request_size in config.properties"
         size_bytes = _number(properties["max_request_size"], source)
-        config.settings["max_payload_mb"] = str(size_bytes / MB), source
+        settings["max_payload_mb"] = str(size_bytes / MB), source
+    return settings
+
+
+def settings_from_model_keys(keys: Mapping[str, Any], file: str) -> dict[str, tuple[str, str]]:
+    _apply_model_keys(config := Config(), keys, file)
+    return config.settings
+
+
+def snapshot_in(properties: Mapping[str, str]) -> list[tuple[str, dict[str, Any]]]:
+    """Each version in model_snapshot: its model's name, and its keys, which have a marName."""
+    try:
+        models = json.loads(properties.get("model_snapshot") or '{"models": {}}')["models"]
+        return [
+            (name, keys | {"marName": keys["marName"]})
+            for name, versions in models.items()
+            for keys in versions.values()
+        ]
+    except (ValueError, LookupError, AttributeError, TypeError, RecursionError):
+        raise StartError(
+            'model_snapshot, in config.properties, must be JSON such as {"models": {"NAME": '
+            '{"1.0": {"marName": "FILE"}}}}. Each of its lines but the last ends in a backslash.'
+        ) from None
+
+
+def _take_listed_name(
+    config: Config, properties: Mapping[str, str], mar: Path
+) -> dict[str, tuple[str, str]]:
+    """Returns the settings with which the archive is listed."""
+    for name, keys in snapshot_in(properties):
+        if Path(str(keys["marName"])).name == mar.name:
+            config.name = name
+            return settings_from_model_keys(keys, "model_snapshot")
     for entry in properties.get("load_models", "").split(","):
         alias, _, file = entry.strip().rpartition("=")
-        if alias and mar and Path(file).name == mar.name:
+        if alias and Path(file).name == mar.name:
             config.name = alias
+    return {}
+
+
+def _apply_properties(config: Config, properties: Mapping[str, str]) -> None:
+    config.settings |= settings_from_properties(properties)
     try:
         versions = json.loads(properties.get("models", "{}")).get(config.name, {})
         own = dict(versions.get(config.version, {}))
     except (ValueError, AttributeError, TypeError, RecursionError):
         raise StartError("models, in config.properties, is not JSON of the right shape.") from None
     _apply_model_keys(config, own, "config.properties")
-    known = {*_SETTINGS_BY_PROPERTY, *_HANDLER_PROPERTIES, *_OTHER_PROPERTIES}
-    config.ignored += [key for key in properties if key not in known]
 
 
 def _apply_model_keys(config: Config, keys: Mapping[str, Any], file: str) -> None:

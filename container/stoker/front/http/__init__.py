@@ -1,7 +1,7 @@
 """Connections, uploads and replies. Nothing here knows what a route means."""
 
 from stoker.front.http._connection import Connection
-from stoker.front.http._connections import AbortReply, App, Connections
+from stoker.front.http._connections import BACKLOG, AbortReply, App, Connections
 from stoker.front.http._replies import (
     NO_BODY,
     Answer,

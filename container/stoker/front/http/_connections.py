@@ -23,6 +23,7 @@ from stoker.front.http._uploads import payload_limit_bytes
 from stoker.ipc import wire
 from stoker.ipc.parent import give_way
 
+BACKLOG = 4096
 _SKIP_LIMIT_S = 10.0
 _LINGER_S = 2.0
 _NO_LINGER = struct.pack("ii", 1, 0)

@@ -7,9 +7,10 @@ from pathlib import Path
 import gevent
 
 from stoker._logs import LabelledLog
-from stoker.common import Status, StoredModelStatus
+from stoker.common import Settings, Status, StoredModelStatus
 from stoker.front.models._admission import Need
 from stoker.ipc.parent import AsyncResult
+from stoker.model import Model
 from stoker.pool import Placement, Pool
 
 
@@ -20,6 +21,7 @@ class Entry:
     path: Path
     log: LabelledLog
     is_on_demand: bool  # A call loaded it, so it is ours to evict. The others are the platform's.
+    prepared: tuple[Model, Settings] | None = None  # If its files outlast it.
     state: str = "loading"  # Then `loaded`, and then `unloading`.
     unloaded_because: str = "shutdown"
     pool: Pool | None = None

@@ -38,7 +38,7 @@ from stoker.model import (
     refuse_outside_links,
     weights_bytes,
 )
-from stoker.pool import Health, Pool, Sharing
+from stoker.pool import Health, HealthState, Pool, Sharing
 from stoker.system import proportional_bytes
 
 _POLL_S = 0.01
@@ -106,7 +106,7 @@ class Registry:
                     if twin := self._loaded_on_demand(path):  # It was named in another way.
                         name = twin.name
                         continue
-                    entry = self._begin(name, str(path), path, is_on_demand=True)
+                    entry = self._begin(self._entry_for(name, str(path), path, is_on_demand=True))
                 self._await_turn(entry)
         return self.find(name, version)
 
@@ -161,7 +161,13 @@ class Registry:
             if earlier.state == "loaded":
                 raise Failure("already_loaded", f"The model {name} is already loaded.")
             self._await_turn(earlier)
-        self._await_turn(self._begin(name, url, path, is_on_demand=False))
+        self._await_turn(self._begin(self._entry_for(name, url, path, is_on_demand=False)))
+
+    def load_prepared(self, entry: Entry) -> None:
+        """Returns once the model can serve."""
+        while self.health.state is HealthState.STARTING:
+            gevent.sleep(_POLL_S)
+        self._await_turn(self._begin(entry))
 
     def unload(self, name: str, reason: str = "asked") -> None:
         """Returns once its memory is free. Calls that have begun are answered first."""
@@ -178,11 +184,13 @@ class Registry:
 
     # A model's life.
 
-    def _begin(self, name: str, url: str, path: Path, *, is_on_demand: bool) -> Entry:
+    def _entry_for(self, name: str, url: str, path: Path, *, is_on_demand: bool) -> Entry:
+        return Entry(name, url, path, LabelledLog(self._log, model=name), is_on_demand)
+
+    def _begin(self, entry: Entry) -> Entry:
         if refusal := self.health.refusal():
             raise refusal
-        entry = Entry(name, url, path, LabelledLog(self._log, model=name), is_on_demand)
-        self._entries[name], entry.life = entry, gevent.spawn(self._live, entry)
+        self._entries[entry.name], entry.life = entry, gevent.spawn(self._live, entry)
         return entry
 
     def _loaded_on_demand(self, path: Path) -> Entry | None:
@@ -223,17 +231,18 @@ class Registry:
 
     def _try_loading(self, entry: Entry, folder: Path) -> Failure | None:
         try:
-            in_a_thread(refuse_outside_links, self._store, entry.path)
             (folder / "tmp").mkdir(parents=True)
-            model = prepare_model(str(entry.path), folder, entry.log, self._settings, in_a_thread)
-            settings = _as_one_of_many(self._settings_for(model.settings))
+            model, settings = entry.prepared or self._prepare(entry, folder)
+            settings = _as_one_of_many(settings)
             size_bytes = in_a_thread(weights_bytes, Path(model.folder))
             # Its fixed names must not meet another model's. Compiled kernels are named by content.
             compiled = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or str(folder.parent / "compiled")
             own = {"TMPDIR": str(folder / "tmp"), "TORCHINDUCTOR_CACHE_DIR": compiled}
-            model = replace(model, name=entry.name, environ={**own, **model.environ})
+            model = replace(model, environ={**own, **model.environ})
             has_evicted = False
             while failure := self._start(entry, model, settings, size_bytes):
+                if entry.prepared and failure.code == "out_of_memory" and self._await_other_loads():
+                    continue  # Nobody else will try again for it.
                 may_evict = entry.is_on_demand and entry.path not in self._too_large
                 if not (
                     may_evict and self._would_make_room(failure, None) and self._make_room(entry)
@@ -243,14 +252,15 @@ class Registry:
                     return failure
                 has_evicted = True
             self._too_large.discard(entry.path)
-        except Failure as error:
-            return error
         except Exception as error:  # One model's files must never end the front.
-            is_short = getattr(error, "errno", None) in (errno.ENOSPC, errno.EMFILE, errno.ENOMEM)
-            return Failure(
-                "out_of_memory" if is_short else "load_failed", str(error) or repr(error)
-            )
+            entry.promised = None
+            return as_load_failure(error)
         return None
+
+    def _prepare(self, entry: Entry, folder: Path) -> tuple[Model, Settings]:
+        in_a_thread(refuse_outside_links, self._store, entry.path)
+        model = prepare_model(str(entry.path), folder, entry.log, self._settings, in_a_thread)
+        return replace(model, name=entry.name), self._settings_for(model.settings)
 
     def _start(
         self, entry: Entry, model: Model, settings: Settings, size_bytes: int
@@ -288,6 +298,13 @@ class Registry:
         host_bytes = self._machine.cgroup.free_bytes() + held_bytes
         return _admission.would_make_room(failure, host_bytes, int(gpu_mb * MB))
 
+    def _await_other_loads(self) -> bool:
+        """What is promised to a load is more than the model will keep. False if there is none."""
+        loads = [entry for entry in self._entries.values() if entry.promised]
+        while loads and all(entry.promised for entry in loads):
+            gevent.sleep(_POLL_S)
+        return bool(loads)
+
     def _make_room(self, entry: Entry) -> bool:
         """False if no model can be expected to give any."""
         while not self._evict_one():
@@ -314,6 +331,13 @@ class Registry:
         free_bytes = self._machine.cgroup.free_bytes()
         for pool in self.pools():
             pool.note_free_memory(free_bytes)
+
+
+def as_load_failure(error: Exception) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    is_short = getattr(error, "errno", None) in (errno.ENOSPC, errno.EMFILE, errno.ENOMEM)
+    return Failure("out_of_memory" if is_short else "load_failed", str(error) or repr(error))
 
 
 def _as_one_of_many(settings: Settings) -> Settings:

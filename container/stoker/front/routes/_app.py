@@ -109,7 +109,7 @@ def assemble(
             answer.headers.append(("Allow", ", ".join(error.valid_methods or ())))
         if failure.status == 401:
             answer.headers.append(("WWW-Authenticate", "Bearer"))
-        return answer
+        return answer._replace(failure=failure)
 
     flask.register_error_handler(Exception, lambda error: to_response(explain(error, request.path)))
 

@@ -35,6 +35,10 @@ def kserve_routes(models: Models, invoker: Invoker) -> Blueprint:
             if verb == "explain":
                 raise Failure("not_found", "Only a TorchServe handler gives explanations.")
             operation = "instances"
-        return invoker.invoke(connection, pool, operation, explain=explain_in_v2)
+        return invoker.invoke(connection, pool, operation, explain=_explain)
 
     return routes
+
+
+def _explain(failure: Failure, request_id: str) -> Answer:
+    return explain_in_v2(failure, request_id)._replace(failure=failure)
