@@ -86,6 +86,9 @@ class Simulation:
         self.inboxes[worker] = [each for each in self.inboxes[worker] if each not in taken]
         return taken
 
+    def has_unread(self, worker):
+        return bool(self.inboxes[worker])
+
     def must_finish(self, worker):
         return worker in self.protected
 

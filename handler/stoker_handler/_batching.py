@@ -71,7 +71,7 @@ class Batcher:
         is_in_parts = len(members) > size
         for start in range(0, len(members), size):
             requests, items = map(list, zip(*members[start : start + size], strict=True))
-            with Call(requests) as call:
+            with Call(requests, size > 1 or self._handler.dialect != "torchserve") as call:
                 predictions = self._handler.predict_batch(items, self._context._for(call))
             for request, prediction in zip(requests, predictions, strict=True):
                 gathered[request].append(snapshot(prediction) if is_in_parts else prediction)

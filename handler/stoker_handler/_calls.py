@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, copy_context
 from functools import wraps
 from threading import Thread, current_thread
 from typing import Any
@@ -10,15 +10,17 @@ from typing import Any
 from stoker_handler._protocol import HandlerRequest
 
 _running: "ContextVar[Call | None]" = ContextVar("stoker_call", default=None)
+_is_side_task = ContextVar("stoker_is_side_task", default=False)
 
 
 class Call:
     """A call of a handler function, for one request or a batch. Enter it while that runs."""
 
-    __slots__ = ("_token", "assigned", "requests")
+    __slots__ = ("_token", "assigned", "is_batch", "requests")
 
-    def __init__(self, requests: Sequence[HandlerRequest]) -> None:
+    def __init__(self, requests: Sequence[HandlerRequest], is_batch: bool = False) -> None:
         self.requests = requests
+        self.is_batch = is_batch  # Even if it has only one request this time.
         self.assigned: dict[str, Any] = {}  # What the handler has put in place of a member.
 
     def __enter__(self) -> "Call":
@@ -51,14 +53,17 @@ def call_that_started(thread: Thread) -> Call | None:
 def current_call(given: Call | None = None) -> Call | None:
     """The call that this thread works for. `given` is that of the context which it is asking.
 
-    A handler may have stored that context during an earlier request, so a call in progress comes
-    first. A thread that outlives the call which started it may by now be working for any other,
-    so it has no call but the one whose context it holds.
+    A handler may have stored that context during another request, so a call in progress comes
+    first. But a thread or task that a call has started may be working for any other, so it goes
+    by the context that it holds, and once that call is over by nothing else.
     """
-    if running := _in_progress():
+    running = _in_progress()
+    if running and (running is given or not _is_side_task.get()):
         return running
     if given and not given.is_over:
         return given
+    if running:
+        return given or running
     starter = call_that_started(current_thread())
     return starter if starter and not starter.is_over else given
 
@@ -67,6 +72,13 @@ def current_request_id() -> str | None:
     """None where there is no request, or more than one."""
     call = current_call()
     return call.requests[0].id if call and len(call.requests) == 1 else None
+
+
+def for_a_side_task() -> Context:
+    """The variables for an asyncio task that the handler starts."""
+    variables = copy_context()
+    variables.run(_is_side_task.set, True)
+    return variables
 
 
 def hand_calls_to_threads() -> None:

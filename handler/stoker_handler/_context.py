@@ -9,8 +9,16 @@ from threading import current_thread, main_thread
 from typing import TYPE_CHECKING, Any
 
 from stoker_handler._calls import Call, current_call, is_in_a_call
+from stoker_handler._errors import SessionNotFound, TooManySessions
 from stoker_handler._metrics import Metrics
-from stoker_handler._protocol import CUSTOM_ATTRIBUTES, HandlerRequest, Runtime
+from stoker_handler._protocol import (
+    CUSTOM_ATTRIBUTES,
+    UNKNOWN_SESSION,
+    HandlerRequest,
+    Runtime,
+    Session,
+    sequence_header,
+)
 from stoker_handler._torchserve_parts import ChunkSocket, Headers, RequestProcessor
 
 if TYPE_CHECKING:
@@ -23,7 +31,10 @@ _NO_REQUEST = (
 
 
 class Context:
-    """Each call gets one of its own, for its request. All of them share their other members."""
+    """Each call gets one of its own, for its request. They share their other members.
+
+    Where requests run side by side, what one of them sets on its context is its own.
+    """
 
     __slots__ = ("__dict__", "__weakref__", "_call")
 
@@ -43,12 +54,14 @@ class Context:
         self.metrics = Metrics(self, lambda *metric: self._runtime.record_metric(*metric))
         self.cl_socket = ChunkSocket(lambda *chunk: self._runtime.send_chunk(*chunk))
         self.stopping_criteria = None
-        self.header_key_sequence_id = _sequence_header("id")
-        self.header_key_sequence_start = _sequence_header("start")
-        self.header_key_sequence_end = _sequence_header("end")
+        self.header_key_sequence_id = sequence_header("id", os.environ)
+        self.header_key_sequence_start = sequence_header("start", os.environ)
+        self.header_key_sequence_end = sequence_header("end", os.environ)
         self.preloaded: Any = None
         self._device = device
         self._runtime = Runtime()
+        self._is_concurrent = False
+        self._stand_in = HandlerRequest("", bytearray(), {})  # For a unit test's sessions.
         self._call: Call | None = None
 
     @property
@@ -94,9 +107,58 @@ class Context:
         """A `with` block that is never interrupted. Entering one says that state must be kept."""
         return self._runtime.shield()
 
+    def open_session(self) -> dict[Any, Any]:
+        """Open a session for this caller, and give its dict. The reply carries its id."""
+        request = self._request_with_session()
+        if not (request.opened_session or (request.session and request.session.is_sequence)):
+            if request.is_streaming:
+                raise RuntimeError("Open the session before the first chunk, which carries its id.")
+            if request.no_room_for_session:
+                raise TooManySessions(request.no_room_for_session)
+            request.opened_session = self._runtime.open_session()
+        if (data := self.session) is None:
+            raise RuntimeError("A request cannot open a session again once it has closed it.")
+        return data
+
+    @property
+    def session(self) -> dict[Any, Any] | None:
+        """The dict of the session that this request has opened, or that its caller named."""
+        if (session := self._session) and session.data is None:
+            session.data = self._runtime.read_session(session)
+        return session.data if session else None
+
+    @property
+    def session_id(self) -> str | None:
+        return session.id if (session := self._session) else None
+
+    def close_session(self) -> None:
+        """End the session, if there is one."""
+        if session := self._session:
+            session.is_closed = True
+
+    @property
+    def _session(self) -> Session | None:
+        request = self._request_with_session()
+        if not (session := request.opened_session or request.session) or session.is_closed:
+            return None
+        if not (session.key or session.is_new):
+            raise SessionNotFound(UNKNOWN_SESSION)
+        return session
+
+    def _request_with_session(self) -> HandlerRequest:
+        if (call := current_call(self._call)) and call.is_batch:
+            raise RuntimeError("A batch has no one session. Use it in input_fn or output_fn.")
+        if call and call.is_over:
+            raise RuntimeError(
+                "This context's request is over, and so its session is closed to it."
+            )
+        return self._stand_in if self._is_loading else self._request(0)
+
     def _for(self, call: Call) -> "Context":
-        own = object.__new__(Context)
-        object.__setattr__(own, "__dict__", self.__dict__)
+        own, members = object.__new__(Context), self.__dict__
+        if self._is_concurrent:
+            members = members | call.requests[0].attributes
+        object.__setattr__(own, "__dict__", members)
         object.__setattr__(own, "_call", call)
         return own
 
@@ -179,8 +241,3 @@ class Context:
 
     def get_response_status(self, idx: int) -> tuple[int, str]:
         return self._request(idx).status, self._request(idx).phrase
-
-
-def _sequence_header(part: str) -> str:
-    default = f"ts_request_sequence_{part}"
-    return os.environ.get(default.upper(), default)

@@ -38,6 +38,25 @@ class UnsupportedMediaType(RequestError):
     code = "unsupported_media_type"
 
 
+class SessionNotFound(RequestError):
+    status = 400
+    code = "session_not_found"
+
+
+class SessionLost(RequestError):
+    status = 410
+    code = "session_lost"
+
+
+class TooManySessions(RequestError):
+    status = 503
+    code = "too_many_sessions"
+
+
+class WorkerBroken(RequestError):
+    """Something of Stoker's own in this worker has failed for good, so the worker is replaced."""
+
+
 class LoadError(Exception):
     """The model cannot be loaded, and the text says why better than a traceback would."""
 

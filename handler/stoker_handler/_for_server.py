@@ -5,9 +5,10 @@ from stoker_handler._calls import (
     call_that_started,
     current_call,
     current_request_id,
+    for_a_side_task,
     hand_calls_to_threads,
 )
-from stoker_handler._errors import Cancelled, LoadError, RequestError
+from stoker_handler._errors import Cancelled, LoadError, RequestError, SessionLost, WorkerBroken
 from stoker_handler._layout import (
     HUGGING_FACE_SERVER,
     MANIFEST,
@@ -35,15 +36,22 @@ from stoker_handler._open_inference import JSON_SIZE_HEADER, NO_INPUTS, json_siz
 from stoker_handler._outline import outline_of
 from stoker_handler._packing import IGNORE_FILE, MOST_SECRET_BYTES, CannotPack, Selection, is_secret
 from stoker_handler._protocol import (
+    CLOSED_SESSION_ID,
     CUSTOM_ATTRIBUTES,
     DEFAULT_PAYLOAD_MB,
     FIELD_HEADER,
     MAIN_MODULE,
     MOST_PAYLOAD_MB,
+    NEW_SESSION,
+    NEW_SESSION_ID,
+    SESSION_ID,
     TARGET_MODEL,
+    UNKNOWN_SESSION,
     HandlerRequest,
     Operation,
     Runtime,
+    Session,
+    sequence_header,
 )
 from stoker_handler._tables import (
     DELIMITERS,

@@ -1,6 +1,7 @@
 """What passes between the server and a handler's context. Not for handler authors."""
 
-from collections.abc import Iterator
+import secrets
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from math import inf
@@ -9,6 +10,11 @@ from typing import Any, Literal
 CUSTOM_ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
 # The name under which a TorchServe handler gets a body that is no form, if that is not `body`.
 FIELD_HEADER = "X-Stoker-Field"
+SESSION_ID = "X-Amzn-SageMaker-Session-Id"
+NEW_SESSION_ID = "X-Amzn-SageMaker-New-Session-Id"
+CLOSED_SESSION_ID = "X-Amzn-SageMaker-Closed-Session-Id"
+NEW_SESSION = "NEW_SESSION"  # In place of an id, it names none.
+UNKNOWN_SESSION = "No session has that id: it was closed, has expired or never was. Open a new one."
 MAIN_MODULE = "STOKER_MAIN_MODULE"
 TARGET_MODEL = "X-Amzn-SageMaker-Target-Model"
 # A batch transform's default payload, and its limit on all the payloads in flight together.
@@ -19,6 +25,18 @@ Operation = Literal["invoke", "predict", "explain", "describe", "infer", "instan
 
 # A whole reply, the chunks of a stream, or the error of one request in a batch.
 Result = bytes | Iterator[bytes] | Exception
+
+
+@dataclass(slots=True, eq=False)
+class Session:
+    """A session, as one request has used it."""
+
+    id: str
+    key: str  # The server's name for it, which no caller knows. Empty if it has no such session.
+    is_sequence: bool = False  # TorchServe's or Triton's, which callers open.
+    is_new: bool = False  # This request has opened it.
+    is_closed: bool = False
+    data: dict[Any, Any] | None = None  # Once the handler has asked for it.
 
 
 @dataclass(slots=True, eq=False)
@@ -34,6 +52,9 @@ class HandlerRequest:
     operation: Operation = "invoke"
     model_name: str = ""  # As its route named it.
     slot: int = -1  # Where the front flags it as cancelled, until it is over. -1 with no caller.
+    session: Session | None = None  # The one that its caller named.
+    no_room_for_session: str = ""  # Why it may not open one.
+    opened_session: Session | None = None
     status: int = 200
     phrase: str = ""
     reply_headers: dict[str, str] = field(default_factory=dict)
@@ -51,6 +72,7 @@ class HandlerRequest:
 
     def start_over(self) -> None:
         self.body, self.status, self.reply_headers = bytearray(self.body_as_sent), 200, {}
+        self.opened_session = None
 
     def header(self, name: str) -> str | None:
         return self.headers.get(name.upper())
@@ -86,3 +108,15 @@ class Runtime:
 
     def record_metric(self, name: str, value: float, unit: str, is_counter: bool) -> None:
         """Publish one of the handler's own measurements."""
+
+    def open_session(self) -> Session:
+        return Session(secrets.token_hex(16), "", is_new=True, data={})
+
+    def read_session(self, session: Session) -> dict[Any, Any]:
+        return {}
+
+
+def sequence_header(part: str, environ: Mapping[str, str]) -> str:
+    """TorchServe's header for a sequence's `id`, `start` or `end`, which users may rename."""
+    name = f"ts_request_sequence_{part}"
+    return environ.get(name.upper()) or environ.get(f"TS_HEADER_KEY_SEQUENCE_{part.upper()}", name)

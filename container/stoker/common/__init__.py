@@ -29,6 +29,7 @@ from stoker.common._status import (
     GpuStatus,
     ModelStatus,
     QueueStatus,
+    SessionsStatus,
     StandbyStatus,
     Status,
     StoredModelStatus,

@@ -14,11 +14,13 @@ _BODY_LIMIT_BYTES = 2048
 STATUS_BY_CODE = {
     "bad_input": 400,
     "unauthorized": 401,
+    "session_not_found": 400,
     "not_found": 404,
     "method_not_allowed": 405,
     "not_acceptable": 406,
     "request_timeout": 408,
     "already_loaded": 409,
+    "session_lost": 410,
     "payload_too_large": 413,
     "unsupported_media_type": 415,
     "cancelled": 499,  # Only ever logged: the caller has left.
@@ -30,6 +32,7 @@ STATUS_BY_CODE = {
     "unavailable": 503,
     "model_loading": 503,
     "overloaded": 503,
+    "too_many_sessions": 503,
     "deadline_exceeded": 504,
     "out_of_memory": 507,
 }

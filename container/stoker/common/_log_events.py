@@ -40,6 +40,10 @@ class LogEvent(StrEnum):
         "A batch raised or crashed, and is being tried again in parts.")
     LATE_ERROR = ("late_error", "warning", f"request_id {_WORKER} {_DETAILS}",
         "The handler raised after its request had ended.")
+    SESSIONS_LOST = ("sessions_lost", "warning", "count",
+        "Sessions are gone, and their next calls get `session_lost`.")
+    SESSION_NOT_SAVED = ("session_not_saved", "warning", "worker",
+        "A session could not be written, so it will not outlive its worker.")
     HANDLER_OUTPUT = ("handler_output", "info debug warning error",
         "stream logger fields request_id worker",
         "The handler printed or logged something. `fields` holds a log call's `extra`, or a "

@@ -317,6 +317,19 @@ class ModelSettings:
         "takes whatever is waiting, though latecomers may still join it.",
         inherits={"SAGEMAKER_TS_MAX_BATCH_DELAY": 1},
     )
+    max_concurrency: int | None = _setting(
+        None,
+        _or_word(_whole(1, MAX_BATCH_SIZE), "auto"),
+        "Requests that one worker runs at once: as tasks for an async handler, and otherwise on "
+        "threads. `auto` is 32 for an async handler, else 1.",
+    )
+    session_idle_s: float = _setting(900.0, _POSITIVE, "Time after which an unused session ends.")
+    max_sessions: int = _setting(1024, _whole(0), "Sessions that may be open at once.")
+    max_sessions_mb: float | None = _setting(
+        None,
+        _or_word(_POSITIVE, "auto"),
+        "The disk that sessions may take. `auto` is half of what is free at the start.",
+    )
     main_module: str | None = _setting(
         None,
         _or_word(_TEXT, "auto"),

@@ -33,6 +33,7 @@ class WorkerStatus(Struct, frozen=True):
     memory: dict[str, float] | None
     resources: dict[str, int] = {}
     model: str | None = None  # In multi-model mode.
+    concurrency: int = 1
 
 
 class StandbyStatus(Struct, frozen=True):
@@ -47,6 +48,14 @@ class QueueStatus(Struct, frozen=True):
     size_mb: float = 0
     max_length: int = 0
     active: int = 0  # The requests that wait, and those that run.
+
+
+class SessionsStatus(Struct, frozen=True):
+    open: int = 0
+    in_memory: int = 0
+    on_disk: int = 0  # One may be in both places.
+    lost: int = 0  # Since the model was loaded.
+    disk_mb: float = 0
 
 
 class GpuStatus(Struct, frozen=True):
@@ -80,6 +89,7 @@ class Status(Struct, frozen=True):
     workers: tuple[WorkerStatus, ...] = ()
     standbys: tuple[StandbyStatus, ...] = ()
     queue: QueueStatus = QueueStatus()
+    sessions: SessionsStatus = SessionsStatus()
     gpus: tuple[GpuStatus, ...] = ()
     events: tuple[dict[str, Any], ...] = ()
     models: tuple[StoredModelStatus, ...] | None = None  # In multi-model mode.

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,6 +26,11 @@ class Channel:
         self.reader = wire.Reader(FileIO(fd, closefd=False))
         self._unsent = bytearray()
         self._owner = os.getpid()
+        self.lock = threading.Lock()  # To be held for sending, wherever a handler's thread may be.
+
+    def stop_reading_ahead(self) -> None:
+        """So that the socket is readable whenever there is a message. Call before any is due."""
+        self.reader = wire.Reader(FileIO(self.socket.fileno(), closefd=False), buffer_bytes=1)
 
     def queue(self, message: wire.Message, body: bytes | bytearray = b"") -> None:
         """Send with the next flush, so that the front wakes once for several messages."""

@@ -4,7 +4,9 @@ import io
 import logging
 import os
 import sys
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import msgspec
@@ -19,6 +21,7 @@ _MOST_FIELDS, _FIELD_LIMIT_CHARS = 32, 400
 _USUAL_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _mark = b""
 _fronts_pipes: set[int] = set()
+_thread = threading.local()
 
 
 def use_record_mark(shared_fd: int) -> None:
@@ -36,6 +39,19 @@ def capture_output() -> None:
     # TorchServe shows INFO, and handlers count on that without configuring anything.
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[_RecordHandler()])
     logging.captureWarnings(True)
+
+
+@contextmanager
+def printing_whole_lines() -> Iterator[None]:
+    """On this thread. `print` writes in pieces, which another thread's would come between."""
+    unfinished: dict[int, bytes] = {}
+    _thread.unfinished = unfinished
+    try:
+        yield
+    finally:
+        del _thread.unfinished
+        for fd, text in unfinished.items():
+            _write_all(fd, text + b"\n")
 
 
 def loggable(text: str) -> str:
@@ -58,7 +74,12 @@ class _MarkedOutput(io.FileIO):
         text, owner = bytes(data), b"%b=%b;" % (_mark, (current_request_id() or "").encode())
         if os.fstat(self.fileno()).st_ino not in _fronts_pipes:  # The handler has redirected it.
             owner = b""
-        _write_all(self.fileno(), b"".join([owner + line for line in io.BytesIO(text)]))
+        fd, marked = self.fileno(), b"".join([owner + line for line in io.BytesIO(text)])
+        if owner and (unfinished := getattr(_thread, "unfinished", None)) is not None:
+            marked = unfinished.pop(fd, b"") + marked
+            if not marked.endswith(b"\n") and len(marked) < _MESSAGE_LIMIT_CHARS:
+                unfinished[fd], marked = marked, b""
+        _write_all(fd, marked)
         return len(text)
 
 

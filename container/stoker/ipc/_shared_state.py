@@ -21,7 +21,7 @@ _MAX_STEPS = 16
 _NAME_BYTES = 32
 # Numbers first, as doubles: single cells, the seconds spent in each step, and then the slots.
 _LAST_SENT, _IS_PAUSED, _INTERRUPTED_AT, _INSISTS, _KEEPS_STATE, _MUST_EXIT = range(6)
-_MAKES_FILES, _HAS_STANDBY, _STEP, _STEP_SINCE, _STEP_TOTALS = range(6, 11)
+_MAKES_FILES, _HAS_STANDBY, _LAST_READ, _STEP, _STEP_SINCE, _STEP_TOTALS = range(6, 12)
 # A slot has its request's number, negated once it is cancelled; when it began; and whether its
 # stream must wait for its reader.
 _NUMBERS = _STEP_TOTALS + _MAX_STEPS
@@ -76,6 +76,9 @@ class SharedState:
 
     def began_at(self, slot: int) -> float | None:
         return self._cells[_BEGAN_AT + slot] or None
+
+    def has_unread(self) -> bool:
+        return self._cells[_LAST_READ] < self._cells[_LAST_SENT]
 
     def take_back(self, slots: Iterable[int]) -> list[int]:
         """Those whose requests the worker will now never begin. It never waits for the lock."""
@@ -133,6 +136,7 @@ class SharedState:
     def begin(self, slot: int, number: int) -> float | None:
         """When the request began. None if it is not the worker's to run."""
         cells = self._cells
+        cells[_LAST_READ] = number
         if cells[_IS_PAUSED]:
             return None
         fcntl.lockf(self._fd, fcntl.LOCK_EX)

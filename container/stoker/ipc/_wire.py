@@ -88,6 +88,7 @@ class Memory(msgspec.Struct, array_like=True, frozen=True):
     # The batch ran out of memory on a shared GPU, and this much held by others would explain that.
     crowded_out_by_bytes: int = 0
     written_files: frozenset[str] = frozenset()  # Those that it keeps open between requests.
+    sessions: int = 0  # In memory.
 
     @property
     def unused_reserve_bytes(self) -> int:
@@ -118,6 +119,15 @@ class End(msgspec.Struct, array_like=True, gc=False):
     peak_mb: float | None = None
     gpu_peak_mb: float | None = None
     growth_mb: float | None = None
+
+
+class NamedSession(msgspec.Struct, array_like=True, frozen=True):
+    """The session that a request's caller has named."""
+
+    id: str
+    key: str  # Names its file. Empty if the front has no such session.
+    is_sequence: bool = False
+    is_empty: bool = False  # No handler has yet asked for its dict.
 
 
 class Gpu(msgspec.Struct, frozen=True):
@@ -190,6 +200,10 @@ class Start(Message):
     on_cancel: str
     shares_gpus: bool  # With other workers or spares.
     is_standby: bool  # Open the device, answer with StandingBy, and wait for a Proceed.
+    max_concurrency: int | None
+    sessions_folder: str
+    session_prefix: str  # Of the ids that it makes.
+    session_idle_s: float
 
 
 class Proceed(Message):
@@ -208,6 +222,33 @@ class Request(Message):
     query: str
     operation: Operation
     model_name: str
+    session: NamedSession | None = None
+    no_room_for_session: str = ""  # Why it may not open one.
+
+
+class Locate(Message):
+    """Say where one of several running requests is, with a Stack."""
+
+    slot: int
+
+
+class Cancel(Message):
+    """Stop one of several running requests, if it is a task."""
+
+    slot: int
+    insists: bool  # Even inside a shield, or with a file open.
+
+
+class SaveSession(Message):
+    """Answered with SessionSaved."""
+
+    key: str
+    room_bytes: int
+    drops: bool  # From memory, once it is saved.
+
+
+class DropSession(Message):
+    key: str
 
 
 class Check(Message):
@@ -230,6 +271,7 @@ class Ready(Message):
     batch_size: int
     steps_s: dict[str, float] = {}  # How long each part of its start took.
     signature: dict[str, Any] = {}  # Its inputs and outputs, if the model's file declares them.
+    concurrency: int | None = None  # If requests run side by side, as tasks or on threads.
 
 
 class StandingBy(Message):
@@ -271,6 +313,36 @@ class Split(Message):
 
     size: int
     message: str
+
+
+class Stack(Message):
+    slot: int
+    dump: str  # As faulthandler writes one.
+    stages_ms: dict[str, float]
+
+
+class SessionsUsed(Message):
+    """What a request has done so far. It comes before the first and the last part of its reply."""
+
+    slot: int
+    has_read: bool  # The session that it named, whose file is therefore void.
+    closed_keys: list[str]
+    opened: NamedSession | None
+
+
+class SessionSaved(Message):
+    key: str
+    size_bytes: int
+    save_s: float
+    error: str | None = None
+    is_disk_full: bool = False
+
+
+class Report(Message):
+    """From a worker that still has requests running, whose memory is counted too."""
+
+    memory: Memory
+    fault: Fault | None = None
 
 
 class Lingering(Message):
@@ -344,6 +416,7 @@ _AnyMessage = (
     Load | Loaded | Tainted | Exited | Start | Request | Check | Forked | Ready | LoadFailed | Reply
     | Chunk | Failed | Split | Lingering | Done | GpuReport | Xid | Proceed | StandingBy
     | ForkTemplates | ServeGrpc | GrpcReport
+    | Locate | Cancel | SaveSession | DropSession | Stack | SessionsUsed | SessionSaved | Report
 )  # fmt: skip
 _LENGTHS = struct.Struct("<IQ")
 _MESSAGE_LIMIT_BYTES = 4 * MB
@@ -369,8 +442,8 @@ def keep_buffers() -> None:
 class Reader:
     """Reads frames. After `message`, the caller takes a body that is not empty."""
 
-    def __init__(self, source: RawIOBase) -> None:
-        self._stream = BufferedReader(source, SMALL_BYTES)
+    def __init__(self, source: RawIOBase, buffer_bytes: int = SMALL_BYTES) -> None:
+        self._stream = BufferedReader(source, buffer_bytes)
         self.body_bytes = 0
 
     def message(self) -> Message:

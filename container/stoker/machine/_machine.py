@@ -1,6 +1,7 @@
 """The machine, as pools see it."""
 
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
@@ -29,6 +30,8 @@ class Machine:
         )
         # For each process, whichever pool it is in, where it lists its temporary files.
         self.journals: Iterator[Path] = (folder / f"{number}.journal" for number in count(1))
+        self.sessions_folder = folder / "sessions"
+        shutil.rmtree(self.sessions_folder, ignore_errors=True)  # An earlier front's.
         self._oom_kills_claimed = 0
 
     def usable_gpus(self) -> list[str]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from stoker._logs import Event
-from stoker.common import MB, Status
+from stoker.common import MB, SessionsStatus, Status
 
 # CloudWatch bills for each name, and a handler might put a request id in one.
 MAX_HANDLER_METRICS = 50
@@ -47,6 +47,11 @@ MODEL_REQUESTS = Metric("model_requests", "counter", "A model's requests.", labe
 MODEL_ERRORS = Metric("model_errors", "counter", "A model's errors.", label=MODEL)
 MODEL_RECYCLES = Metric("model_recycles", "counter", "A model's replaced workers.", label=MODEL)
 LOADED_MODELS = Metric("loaded_models", "gauge", "Models that are taking up memory.")
+# Once there has been a session.
+OPEN_SESSIONS = Metric("open_sessions", "gauge", "Sessions that are open.")
+SESSIONS_IN_MEMORY = Metric("sessions_in_memory", "gauge", "Those that a worker holds.")
+SESSIONS_ON_DISK = Metric("sessions_on_disk", "gauge", "Those whose file is up to date.")
+LOST_SESSIONS = Metric("lost_sessions", "counter", "Sessions that were lost.")
 # Only for Prometheus, since CloudWatch would bill for each model and each worker.
 ACTIVE_REQUESTS = Metric("active_requests", "gauge", "Requests that are running or waiting.")
 MODEL_LATENCY = Metric("model_latency", "histogram", "From arrival to the end.", "Milliseconds")
@@ -91,7 +96,8 @@ class Tally:
         """`on_full` hears of the first of a handler's metrics for which there is no room."""
         self._status = status
         self._on_full: Callable[[str], Any] | None = on_full
-        self._requests = self._cancellations = 0
+        self._requests = self._cancellations = self._lost_sessions = 0
+        self._has_had_sessions = False
         self._errors: Counter[str] = Counter()
         self._recycles: Counter[str] = Counter()
         self._queue_time, self._handler_time = Histogram(), Histogram()
@@ -116,6 +122,8 @@ class Tally:
         elif name == "request_cancelled":
             self._count_request(event)
             self._cancellations += 1
+        elif name == "sessions_lost":
+            self._lost_sessions += event["count"]
         elif name == "handler_metric":
             self._note_handler_metric(event)
         elif reason := recycle_reason(event):
@@ -132,6 +140,7 @@ class Tally:
             QUEUE_TIME: self._queue_time.copy(),
             HANDLER_TIME: self._handler_time.copy(),
             **dict(_gauges(status)),
+            **self._about_sessions(status.sessions),
             **{metric: counts.copy() for metric, counts in self._by_model.items() if counts},
             **self._handler_values,
         }
@@ -147,6 +156,16 @@ class Tally:
             for metric, key in (WORKER_MEMORY, "host_mb"), (WORKER_GPU_MEMORY, "cuda_reserved_mb"):
                 if worker.memory and key in worker.memory:
                     yield Series(metric, labels, round(worker.memory[key] * MB))
+
+    def _about_sessions(self, sessions: SessionsStatus) -> dict[Metric, Value]:
+        self._has_had_sessions |= bool(sessions.open or self._lost_sessions)
+        values: dict[Metric, Value] = {
+            OPEN_SESSIONS: sessions.open,
+            SESSIONS_IN_MEMORY: sessions.in_memory,
+            SESSIONS_ON_DISK: sessions.on_disk,
+            LOST_SESSIONS: self._lost_sessions,
+        }
+        return values if self._has_had_sessions else {}
 
     def _count_for_model(self, name: str, event: Event) -> None:
         model, counts = event[MODEL], self._by_model
@@ -205,7 +224,7 @@ def _gauges(status: Status) -> Iterator[tuple[Metric, float]]:
     if status.models is not None:
         yield LOADED_MODELS, len(status.models)
     growths_mb = [
-        w.memory["growth_per_request_mb"] for w in status.workers if w.memory and w.requests
+        w.memory.get("growth_per_request_mb", 0) for w in status.workers if w.memory and w.requests
     ]
     yield GROWTH, round(max([0, *growths_mb]) * MB)
     gpus = [gpu for gpu in status.gpus if gpu.total_mb and gpu.used_mb is not None]

@@ -19,3 +19,4 @@ class Model:
     alias: str = "model"  # The name of its folder or archive, to which it answers too.
     is_torchserve: bool = False  # Its manifest names a handler.
     suits_hugging_face: bool = False  # Its files may have been made for AWS's Hugging Face image.
+    has_sequences: bool = False  # TorchServe's sequenceBatching: every call belongs to a session.

@@ -136,6 +136,7 @@ def prepare_model(
     return Model(
         *(str(folder), config.name, config.settings, environ, config.version, python, alias),
         is_torchserve=config.is_torchserve,
+        has_sequences=config.has_sequences,
         suits_hugging_face=not config.is_torchserve and bool(imports or is_from_the_hub(folder)),
     )
 

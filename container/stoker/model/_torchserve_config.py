@@ -35,12 +35,15 @@ MODEL_PROPERTIES = (
     *_SETTINGS_BY_PROPERTY, *_HANDLER_PROPERTIES,
     "max_request_size", "install_py_dep_per_model", "models", "load_models", "model_snapshot",
 )  # fmt: skip
-_IGNORED_MODEL_KEYS = ("deviceIds", "maxRetryTimeoutInSec")
+_IGNORED_MODEL_KEYS = (
+    "deviceIds",
+    "maxRetryTimeoutInSec",
+    "maxSequenceJobQueueSize",
+    "sequenceTimeoutMSec",
+)
 _MISSING_EXECUTION_MODELS = {
     "torchrun": "torchrun",
-    "sequenceBatching": "sequence batching",
     "continuousBatching": "continuous batching",
-    "asyncCommunication": "asynchronous workers",
 }
 _LOOPBACK = r"(localhost|127(\.\d+){3}|\[?::1\]?)"
 _GUARDS = {
@@ -66,6 +69,7 @@ class Config:
     name: str = "model"
     version: str = "1.0"
     requirements: str | None = None
+    has_sequences: bool = False
     settings: dict[str, tuple[str, str]] = field(default_factory=dict)
     environ: dict[str, str] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
@@ -217,6 +221,12 @@ def _apply_model_keys(config: Config, keys: Mapping[str, Any], file: str) -> Non
         other = config.settings.get("deadline_s")
         if not other or client_s < _number(*other):
             put("deadline_s", client_s, "clientTimeoutInMills")
+    if keys.get("sequenceBatching"):
+        config.has_sequences = True
+        if keys.get("maxNumSequence"):
+            put("max_sessions", keys["maxNumSequence"], "maxNumSequence")
+        if idle_ms := _number(keys.get("sequenceMaxIdleMSec") or 0, "sequenceMaxIdleMSec"):
+            put("session_idle_s", idle_ms / 1000, "sequenceMaxIdleMSec")
     if keys.get("useJobTicket"):
         put("max_queue", 0, "useJobTicket")
     if str(keys.get("deviceType")).lower() == "cpu":

@@ -2,4 +2,4 @@
 
 from stoker.pool._pool import Pool, Sharing
 from stoker.pool.io import Invocation, RootTemplate
-from stoker.pool.policy import DRAINING, Health, HealthState, Placement, place_workers
+from stoker.pool.policy import DRAINING, Health, HealthState, Placement, SessionCall, place_workers

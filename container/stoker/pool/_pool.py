@@ -31,6 +31,7 @@ from stoker.pool.io import (
     LinkContext,
     Reporter,
     RootTemplate,
+    SessionFiles,
     TemplateLink,
     WorkerLink,
 )
@@ -76,7 +77,9 @@ class Pool:
         self.uploading = 0  # Callers that have found it, and are still to be submitted.
         self._machine = machine
         self._sharing = sharing
-        self._scheduler = Scheduler(settings, time.monotonic, self, was_ready)
+        files = self._session_files = SessionFiles(settings, machine.sessions_folder)
+        self.session_prefix = files.terms.prefix
+        self._scheduler = Scheduler(settings, time.monotonic, self, was_ready, files.terms)
         self._held_replies = HeldReplies(
             machine.replies, settings.deadline_s, log, self._set_paused
         )
@@ -86,6 +89,7 @@ class Pool:
             machine,
             self.reporter,
             self._held_replies,
+            files,
             self._scheduler,
             self._handle,
             self._deliver,
@@ -134,7 +138,13 @@ class Pool:
         self.cancel(invocation, "The caller stopped reading its reply.")
         self._held_replies.release(invocation)
 
+    def close_session(self, session_id: str) -> None:
+        self._handle(events.SessionEnded(session_id))
+
     # For the scheduler.
+
+    def has_unread(self, worker: Worker) -> bool:
+        return self._workers[worker].has_unread()
 
     def began_at(self, invocation: Invocation) -> float | None:
         assert invocation.worker
@@ -176,6 +186,7 @@ class Pool:
         for link in links:
             link.process.kill()
         gevent.joinall([link.listener for link in links])
+        self._session_files.remove_all()
         if self._timer:
             self._timer.stop()
             self._timer.close()
@@ -207,6 +218,7 @@ class Pool:
             queue=QueueStatus(
                 len(queue), to_mb(waiting_bytes), self.settings.max_queue, scheduler.count_active()
             ),
+            sessions=scheduler.sessions.status(),
             gpus=self._machine.gpus.status(),
             events=tuple(self.reporter.recent_events),
         )
@@ -279,6 +291,14 @@ class Pool:
                 self._workers[worker].process.send([wire.frame(wire.Check(kind))])
             case act.Interrupt(worker, insists):
                 self._workers[worker].interrupt(insists=insists)
+            case act.Tell(worker, message):
+                if link := self._workers.get(worker):
+                    link.tell(message)
+            case act.Cancel(invocation, insists):
+                assert isinstance(invocation, Invocation) and invocation.worker
+                self._workers[invocation.worker].cancel(invocation, insists=insists)
+            case act.RemoveSessionFile(key):
+                self._session_files.remove(key)
             case act.Hurry(worker):
                 self._workers[worker].hurry()
             case act.Retire(worker):

@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
-from stoker.ipc import Fault, SharedState, wire
+from stoker.ipc import Fault, wire
 from stoker.worker._device import Device
 from stoker.worker._failures import (
     describe,
@@ -25,8 +25,14 @@ from stoker.worker._out_of_memory import (
 )
 from stoker.worker._replies import Replies
 from stoker.worker._stream import Stream
-from stoker_handler._for_server import GZIP_MAGIC, Cancelled, HandlerRequest, RequestError
-from stoker_handler._for_workers import Batcher, remedy_for
+from stoker_handler._for_server import (
+    GZIP_MAGIC,
+    Cancelled,
+    HandlerRequest,
+    RequestError,
+    WorkerBroken,
+)
+from stoker_handler._for_workers import Batcher, pause, remedy_for
 
 
 @dataclass(slots=True)
@@ -41,23 +47,33 @@ class Outcome:
     fault: Fault | None = None
 
 
+class Steps(Protocol):
+    """The time that a batch spends in each of the handler's functions."""
+
+    def begin_batch(self) -> None: ...
+    def enter_step(self, name: str | None) -> None: ...
+    def step(self) -> str | None: ...
+    def stages_ms(self) -> dict[str, float]: ...
+
+
 @dataclass
 class BatchRunner:
     batcher: Batcher
     inbox: Inbox | None  # If the handler takes batches.
     device: Device
-    shared: SharedState
+    steps: Steps
     replies: Replies
     meter: Meter
     is_writing: Callable[[], bool]
     was_deferred: bool
-    _streams: deque[Stream] = field(default_factory=deque)
+    count_others: Callable[[], int] | None = None  # If other requests run beside this one.
+    _streams: deque[Stream] = field(default_factory=deque, init=False)
 
     def run(self, first: HandlerRequest) -> Outcome:
         """End every request. The last of the replies wait for `send_replies`."""
         batch, replies, began_at = [first], self.replies, monotonic()
         self._outcome = outcome = Outcome()
-        self.shared.begin_batch()
+        self.steps.begin_batch()
         replies.begin(batch)
         replies.interrupter.begin_batch()
         self._batch = batch
@@ -68,10 +84,12 @@ class BatchRunner:
             while self._streams:
                 self.send_replies(is_running=True)
                 self._advance_streams()
+                if self.count_others and self._streams:
+                    pause(0)  # A generator need not await anything.
         except Cancelled:
             while self._streams:
                 self._streams.popleft().close()
-        self.shared.enter_step(None)
+        self.steps.enter_step(None)
         for request in batch:
             if not request.is_over and not self._drop_if_cancelled(request):
                 replies.fail(request, 500, "handler_error", "The handler raised Cancelled.", {})
@@ -87,8 +105,9 @@ class BatchRunner:
 
     def send_replies(self, *, is_running: bool = False, pauses: bool = False) -> None:
         def describe_batch() -> wire.End:
-            end = wire.End(self.replies.work_s, self.shared.stages_ms(), len(self._batch), pauses)
-            self.meter.describe(end, is_running=is_running)
+            end = wire.End(self.replies.work_s, self.steps.stages_ms(), len(self._batch), pauses)
+            if not self.count_others:  # Or nobody can say whose the memory was.
+                self.meter.describe(end, is_running=is_running)
             return end
 
         self.replies.flush(describe_batch)
@@ -144,7 +163,10 @@ class BatchRunner:
         return find_out_of_memory(error, self.device.has_run_out)
 
     def _may_retry(self, request: HandlerRequest, batch: Sequence[HandlerRequest]) -> bool:
-        return len(batch) > 1 and not (request.is_streaming or self._is_device_broken())
+        has_changed_a_session = request.session and request.session.data is not None
+        return len(batch) > 1 and not (
+            request.is_streaming or has_changed_a_session or self._is_device_broken()
+        )
 
     def _advance_streams(self) -> None:
         """Take one chunk from the stream whose turn it is."""
@@ -187,10 +209,12 @@ class BatchRunner:
             self._outcome.needs_the_front |= len(body) > wire.PIECE_BYTES
 
     def _fail(self, request: HandlerRequest, error: BaseException, step: str | None = None) -> None:
-        step = step or self.shared.step()
+        step = step or self.steps.step()
         details: dict[str, Any] = {"stage": step, "traceback": format_traceback(error)}
         if self.was_deferred and is_about_mixed_devices(error):
             self._outcome.fault = Fault(wire.MIXED_DEVICES, describe(error), details["traceback"])
+        if isinstance(error, WorkerBroken):
+            self._outcome.fault = Fault("health_check_failed", str(error), details["traceback"])
         if self._is_device_broken():
             status, code, message = 500, "gpu_error", f"The GPU failed: {describe(error)}"
         elif cause := self._out_of_memory_in(error):
@@ -218,6 +242,8 @@ class BatchRunner:
         is_on_gpu = bool(allocator) and not is_about_the_host(message)
         shortage = self.meter.gpu_shortage(allocator) if is_on_gpu else self.meter.host_shortage()
         shortage = with_sizes_from(message, shortage)
+        if self.count_others and self.count_others():
+            shortage = shortage._replace(has_other_requests=True)
         self._outcome.shortage, self._outcome.ran_out_on_gpu = shortage, is_on_gpu
         return out_of_memory_evidence(shortage, allocator, is_on_gpu=is_on_gpu)
 

@@ -8,8 +8,8 @@ import os
 import stat
 import sys
 import threading
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stoker.system import is_running, list_process_tree
@@ -25,6 +25,13 @@ class Helpers:
         self._front_pid = front_pid
         self._own_inodes = {each.st_ino for each in open_descriptors().values()}
 
+    @contextmanager
+    def ignoring_new_ones(self) -> Iterator[None]:
+        """For the sockets of the worker's own event loop."""
+        earlier = open_descriptors()
+        yield
+        self._own_inodes |= {s.st_ino for fd, s in open_descriptors().items() if fd not in earlier}
+
     def processes(self) -> list[int]:
         """The worker's descendants, including orphans and those that have not been reaped."""
         return [
@@ -37,7 +44,7 @@ class Helpers:
         for ident in sys._current_frames().keys() - {threading.main_thread().ident}:
             if not (thread := threads.get(ident)):
                 return "a thread"
-            if not is_progress_monitor(thread):
+            if not (is_progress_monitor(thread) or type(thread).__module__.startswith("stoker.")):
                 return f"the thread {thread.name}"
         for pid in filter(is_running, self.processes()):
             return f"the child process {pid}"

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from time import monotonic
 
 from stoker.ipc import Channel, SharedState, leave, wire
-from stoker_handler._for_server import HandlerRequest
+from stoker_handler._for_server import HandlerRequest, Session
 
 # Callers that have just been answered often call again at once. One that misses the batch by a
 # moment waits for two, so a batch waits a little for them, for as long as that fills it.
@@ -16,7 +16,15 @@ _BATCHES_BEFORE_WAITING_AGAIN = 8
 
 
 class Inbox:
-    def __init__(self, channel: Channel, shared: SharedState, batch_size: int) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        shared: SharedState,
+        batch_size: int,
+        obey: Callable[[wire.Message], None],
+    ) -> None:
+        """`obey` gets the orders that are neither requests nor checks, even in mid-batch."""
+        self._obey = obey
         self._channel, self._reader = channel, channel.reader
         self._shared = shared
         self._batch_size = batch_size
@@ -27,16 +35,16 @@ class Inbox:
         self._last_batch_s = self._last_ended_at = 0.0
 
     def take(self) -> HandlerRequest | wire.Check | None:
-        """Wait for the front's next order. A request has then begun. None if it was withdrawn."""
+        """Wait for the front's next order. A request has then begun. None if it needs no more."""
         head = self._reader.message()
         if not isinstance(head, wire.Request):
-            assert isinstance(head, wire.Check)
-            return head
+            return head if isinstance(head, wire.Check) else self._obey(head)
         body, self._last_read = self._reader.body(), head.number
         if not (began_at := self._shared.begin(head.slot, head.number)):
             return None
         if self._shared.is_cancelled(head.slot):
-            self._channel.send(wire.Failed(head.slot, 499, "cancelled", "", {}))
+            with self._channel.lock:
+                self._channel.send(wire.Failed(head.slot, 499, "cancelled", "", {}))
             return None
         deadline_at = min(head.deadline_at, began_at + head.deadline_s)
         return HandlerRequest(
@@ -49,6 +57,8 @@ class Inbox:
             head.operation,
             head.model_name,
             head.slot,
+            _session_of(head.session) if head.session else None,
+            head.no_room_for_session,
             # Kept only where a batch may be tried again.
             body_as_sent=bytes(body) if self._batch_size > 1 else b"",
         )
@@ -100,3 +110,9 @@ class Inbox:
             return max(give_up_at - monotonic(), 1e-9)
         self._batches_until_waiting = _BATCHES_BEFORE_WAITING_AGAIN
         return 0.0
+
+
+def _session_of(named: wire.NamedSession) -> Session:
+    return Session(
+        named.id, named.key, named.is_sequence, is_new=named.is_empty and bool(named.key)
+    )

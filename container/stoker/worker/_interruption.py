@@ -35,7 +35,7 @@ class Interrupter:
         self._channel, self._shared = channel, shared
         self._is_unwanted = is_unwanted
         self._is_writing = is_writing
-        self._in_user_code = self._is_deciding = self.has_raised = False
+        self.is_in_user_code = self._is_deciding = self.has_raised = False
         self._began_at = 0.0
         self.holds = 0  # The blocks that the main thread is in, which must not be interrupted.
         self.shielded_threads: list[object] = []  # The others that are inside a shield.
@@ -48,10 +48,10 @@ class Interrupter:
     def run(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Call user code."""
         try:
-            self._in_user_code = True
+            self.is_in_user_code = True
             return function(*arguments)
         finally:
-            self._in_user_code = False
+            self.is_in_user_code = False
             self._channel.end_if_forked()
 
     @contextmanager
@@ -85,7 +85,7 @@ class Interrupter:
     def _raise_if_due(self, frame: FrameType | None) -> None:
         # The signal is also sent just for a stack, and may come after its batch has ended.
         is_meant = self._shared.interrupted_at() > self._began_at and self._is_unwanted()
-        if not (is_meant and self._in_user_code) or self.holds or self._is_deciding:
+        if not (is_meant and self.is_in_user_code) or self.holds or self._is_deciding:
             return
         # Do not raise again while the handler is cleaning up after the previous Cancelled.
         if self._raised() is not None and sys.exception() is not None:

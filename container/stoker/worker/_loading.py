@@ -11,6 +11,7 @@ from stoker.common import to_mb
 from stoker.ipc import PreforkStage, wire
 from stoker.worker._compile_cache import load_compile_cache
 from stoker.worker._failures import causes_of, describe, format_traceback, is_about_mixed_devices
+from stoker.worker._modes import let_modes_decorate_async_functions
 from stoker.worker._out_of_memory import find_out_of_memory, is_about_the_host, wanted_bytes_in
 from stoker_handler._for_server import LoadError
 from stoker_handler._for_workers import Context, Handler, import_handler
@@ -24,6 +25,7 @@ class Loader:
         # Or transformers fetches native code from the Hub for any model that it puts on a GPU,
         # and fails where the Hub is out of reach.
         os.environ.setdefault("USE_HUB_KERNELS", "0")
+        let_modes_decorate_async_functions()
         load_compile_cache(order.model_dir)
         self.order = order
         self.context = Context(order.model_dir, device=order.device)

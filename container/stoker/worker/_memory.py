@@ -7,7 +7,7 @@ import re
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import suppress
 from pathlib import Path
 
@@ -79,7 +79,9 @@ class Meter:
         cleanup_peak_bytes: int,
         shares_gpus: bool,
         has_standby: Callable[[], bool],
+        sessions: Sized,
     ) -> None:
+        self._sessions = sessions
         self._host = host
         self._others = others
         self._device = device
@@ -122,6 +124,7 @@ class Meter:
             self._holds_cache,
             0,
             self._others.written_files,
+            len(self._sessions),
         )
         return self.latest
 
@@ -146,7 +149,7 @@ class Meter:
         kept_bytes = max(
             before.host_bytes - then.host_bytes, before.cuda_live_bytes - then.cuda_live_bytes
         )
-        if kept_bytes >= MB and then.host_bytes:
+        if kept_bytes >= MB and then.host_bytes and not before.sessions:
             end.growth_mb = to_mb(kept_bytes)
 
     def has_news(self) -> bool:

@@ -39,6 +39,7 @@ class Shortage(NamedTuple):
     earlier_reserve_bytes: int = 0  # What earlier requests had left reserved but unused.
     neighbours_bytes: int = 0  # What other workers on the GPU held, beyond their least.
     has_standby: bool = False  # It is given up now, so a retry has more memory.
+    has_other_requests: bool = False  # Running in the same worker, so the figures include theirs.
     wanted_bytes: int = 0  # The allocation that failed, where the error gives its size.
     unused_reserve_bytes: int = 0  # What torch held at that moment but could not use.
 
@@ -63,6 +64,10 @@ FRAGMENTATION = Diagnosis(
 )
 GPU_BUSY = Diagnosis(
     "gpu_busy", "Other workers or a standby held some of the GPU's memory. A retry may work."
+)
+WORKER_BUSY = Diagnosis(
+    "worker_busy",
+    "Other requests were running in the same worker. A retry may work, or a lower max_concurrency.",
 )
 TOO_LARGE = Diagnosis(
     "request_too_large",
@@ -103,6 +108,8 @@ def with_sizes_from(message: str, shortage: Shortage) -> Shortage:
 
 def diagnose(shortage: Shortage) -> Diagnosis:
     notable_bytes = shortage.notable_bytes
+    if shortage.has_other_requests and shortage.wanted_bytes <= shortage.fresh_free_bytes:
+        return WORKER_BUSY
     if shortage.used_bytes + shortage.wanted_bytes > shortage.fresh_free_bytes:
         return TOO_LARGE
     if shortage.growth_bytes >= notable_bytes:

@@ -11,7 +11,9 @@ from typing import Any
 from stoker.common import STATUS_BY_CODE
 from stoker.ipc import Channel, SharedState, wire, write_record
 from stoker.worker._interruption import Interrupter
-from stoker_handler._for_server import HandlerRequest, Runtime
+from stoker.worker._sessions import Sessions
+from stoker_handler._for_server import HandlerRequest, Runtime, Session
+from stoker_handler._for_workers import pause
 
 _READER_POLL_S = 0.001
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -27,8 +29,13 @@ class Replies(Runtime):
     """Also what a context sees of the server."""
 
     def __init__(
-        self, channel: Channel, shared: SharedState, is_writing: Callable[[], bool]
+        self,
+        channel: Channel,
+        shared: SharedState,
+        sessions: Sessions,
+        is_writing: Callable[[], bool],
     ) -> None:
+        self._sessions, self._is_writing = sessions, is_writing
         self._channel = channel
         self._shared = shared
         self.enter_step = shared.enter_step  # type: ignore[method-assign]
@@ -37,7 +44,10 @@ class Replies(Runtime):
         self._began_at = self.work_s = 0.0
         self.may_stop_early = False  # The handler has raised, or has watched its deadline.
         self._last_parts: list[tuple[_LastPart, bytes]] = []
-        self._lock = threading.Lock()  # A handler may send chunks from its own threads.
+        self._lock = channel.lock
+
+    def for_one_of_many(self) -> "Replies":
+        return Replies(self._channel, self._shared, self._sessions, self._is_writing)
 
     def begin(self, batch: list[HandlerRequest]) -> None:
         """Latecomers are added to this very list."""
@@ -79,6 +89,10 @@ class Replies(Runtime):
                 self._channel.flush()
 
     def _end(self, request: HandlerRequest, part: _LastPart, body: bytes) -> None:
+        if request.is_over:  # Its thread was given up for stuck.
+            return
+        if request.session or request.opened_session:
+            self._channel.queue(self._sessions.note_use(request))
         self.work_s = self.work_s or time.monotonic() - self._began_at
         request.was_cancelled, request.is_over = self._shared.is_cancelled(request.slot), True
         self._last_parts.append((part, body))
@@ -90,8 +104,8 @@ class Replies(Runtime):
         return not request.is_over and self._shared.is_ahead(request.slot)
 
     def await_reader(self, requests: Sequence[HandlerRequest]) -> None:
-        while all(map(self.is_ahead, requests)):
-            time.sleep(_READER_POLL_S)
+        while all(map(self.is_ahead, requests)) and pause(_READER_POLL_S):
+            pass
 
     def send_chunk(self, request_id: str, chunk: bytes) -> None:
         for request in self.batch:
@@ -102,7 +116,10 @@ class Replies(Runtime):
     def send_now(self, request: HandlerRequest, chunk: bytes) -> None:
         with self.interrupter.hold(), self._lock:
             if not request.is_over:
-                self._channel.send(self._head_of(request), chunk)
+                head = self._head_of(request)
+                if request.opened_session and not request.is_streaming:
+                    self._channel.queue(self._sessions.note_use(request))
+                self._channel.send(head, chunk)
                 now, request.is_streaming = time.monotonic(), True
                 request.deadline_at = now + request.deadline_s
                 self.work_s = self.work_s or now - self._began_at
@@ -120,6 +137,8 @@ class Replies(Runtime):
             headers = _fit_to_send(*request.reply_headers.items())
         except TypeError:
             raise ValueError("A reply's headers must be text.") from None
+        if request.session or request.opened_session:
+            headers = headers | self._sessions.reply_headers(request)
         return wire.Reply(request.slot, int(request.status), headers)
 
     # The rest of what a context asks.
@@ -134,6 +153,12 @@ class Replies(Runtime):
 
     def shield(self) -> AbstractContextManager[None]:
         return self.interrupter.shield()
+
+    def open_session(self) -> Session:
+        return self._sessions.open()
+
+    def read_session(self, session: Session) -> dict[Any, Any]:
+        return self._sessions.read(session)
 
     def record_metric(self, name: str, value: float, unit: str, is_counter: bool) -> None:
         with self.interrupter.hold():

@@ -39,6 +39,7 @@ class ResourceGauge:
         self.resources: tuple[Resource, ...] = ()
         self.children_bytes = 0
         self.written_files = frozenset[str]()  # As last seen between requests.
+        self.is_busy = False  # Some requests are running, so what is open may be theirs.
 
     def is_writing(self) -> bool:
         """Whether the running batch has a file open for writing."""
@@ -60,7 +61,8 @@ class ResourceGauge:
         earlier = {each.name: each for each in self.resources}
         earlier_bytes, children = self.children_bytes, self._processes()
         self.children_bytes = sum(map(_private_bytes, children))
-        self.written_files = self._written_files(children)
+        if not self.is_busy:
+            self.written_files = self._written_files(children)
         resources, steps = [], [(self.children_bytes - earlier_bytes) / _NOTABLE_STEP_BYTES]
         for name, used in self._count(len(children)).items():
             last = earlier.get(name)

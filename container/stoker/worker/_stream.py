@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import torch
-
 from stoker.worker._interruption import Interrupter
 from stoker.worker._modes import Modes
 from stoker_handler._for_server import Call, HandlerRequest
@@ -32,15 +30,9 @@ class Stream:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """A `with torch.no_grad():` around a `yield` must neither reach nor be ended by another."""
-        workers_modes, shields = Modes(), self._interrupter.holds
+        shields = self._interrupter.holds
         try:
-            with Call([self.request]), torch.inference_mode(self._modes.is_inference):
-                self._modes.restore()
-                try:
-                    yield
-                finally:
-                    self._modes = Modes()
+            with Call([self.request]), self._modes.turn():
+                yield
         finally:
-            workers_modes.restore()
             self.shields += self._interrupter.holds - shields

@@ -1,5 +1,6 @@
 """A worker's life: finish loading, warm up, and run batches and checks until told to exit."""
 
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -21,7 +22,9 @@ from stoker.ipc import (
 from stoker.system import oom_rank
 from stoker.worker import _out_of_memory as oom
 from stoker.worker._batch import BatchRunner, Outcome, device_fault
+from stoker.worker._concurrency import ConcurrentRunner
 from stoker.worker._device import Device
+from stoker.worker._event_loop import end_tasks, prepare_loop, run_until_readable
 from stoker.worker._exit import exit_as_a_script
 from stoker.worker._failures import describe, format_traceback
 from stoker.worker._file_watch import FileWatch
@@ -33,12 +36,14 @@ from stoker.worker._memory import HostGauge, Meter
 from stoker.worker._modes import Modes
 from stoker.worker._replies import Replies
 from stoker.worker._resources import ResourceGauge
+from stoker.worker._sessions import Sessions
 from stoker.worker._warmup import Warmup
 from stoker_handler._for_server import HandlerRequest, current_call, hand_calls_to_threads
-from stoker_handler._for_workers import Batcher
+from stoker_handler._for_workers import Batcher, Handler
 
 # Until then a replacement waits, so that it finds whatever the exit hooks save.
 _LINGERS_AFTER_S = 1.0
+_USUAL_CONCURRENCY = 32
 _INTERRUPTED = "The handler was interrupted, and may have left its state half updated."
 
 
@@ -100,6 +105,19 @@ def _stand_by(device_name: str, channel: Channel) -> Device:
     return device
 
 
+def _concurrency(setting: int | None, handler: Handler, batch_size: int) -> int | None:
+    """None where requests run on the main thread, one batch at a time."""
+    if batch_size > 1:
+        if setting and setting > 1:
+            logging.getLogger("stoker").warning(
+                "Batches run one at a time, despite max_concurrency."
+            )
+        return None
+    if handler.is_async:
+        return setting or _USUAL_CONCURRENCY
+    return setting if setting and setting > 1 else None
+
+
 class _Worker:
     def __init__(
         self,
@@ -127,14 +145,24 @@ class _Worker:
             channel.send(tainted)
             leave(0)
         self._helpers = Helpers(start.front_pid)
-        others = ResourceGauge(self._helpers.processes, inheritance.files.journal)
-        replies = self._context._runtime = Replies(channel, shared, others.is_writing)
+        others = self._others = ResourceGauge(self._helpers.processes, inheritance.files.journal)
+        sessions = self._sessions = Sessions(start)
+        replies = self._context._runtime = Replies(channel, shared, sessions, others.is_writing)
         self._replies, self._journal = replies, inheritance.files.journal
         self._interrupter, inheritance.files.on_creation = replies.interrupter, self._note_creation
         on_interrupt_signal(fds, self._interrupter.on_signal)
 
         with self._timing("upload" if loader.upload else "load"):
             self._handler = loader.finish()
+        sessions.files.note_model((self._handler, self._context.preloaded), loader.order.model_dir)
+        self._batch_size = self._context.system_properties["batch_size"]
+        self._concurrency = _concurrency(start.max_concurrency, self._handler, self._batch_size)
+        self._context._is_concurrent = bool(self._concurrency)
+        self._loop = None
+        if self._concurrency or self._handler.is_async:
+            channel.stop_reading_ahead()
+            with self._helpers.ignoring_new_ones():
+                self._loop = prepare_loop()
         batcher = Batcher(self._handler, self._context)
         self._warmup = Warmup(batcher, loader.order.model_dir)
         with self._timing("warmup"):
@@ -145,30 +173,42 @@ class _Worker:
         close_hub_connection()  # Or it would count as a helper.
 
         limits = loader.order.cleanup_peak_bytes, start.shares_gpus, shared.has_standby
-        self._meter = Meter(host, others, self._device, *limits)
+        self._meter = Meter(host, others, self._device, *limits, sessions)
+        self._inbox = Inbox(channel, shared, self._batch_size, self._obey)
+        self._runner = self._make_runner(batcher, was_deferred=loader.upload is not None)
         self._meter.measure()
         self._first_memory = self._meter.clean_up()
         self._meter.take_baseline()
         self._has_baseline = bool(self._warmup.samples)
         self._heap.freeze()
         _rank_for_a_kill(loader.order)
-        self._batch_size = self._context.system_properties["batch_size"]
-        self._inbox = Inbox(channel, shared, self._batch_size)
-        self._runner = BatchRunner(
+
+    def _make_runner(
+        self, batcher: Batcher, *, was_deferred: bool
+    ) -> BatchRunner | ConcurrentRunner:
+        inbox, channel, shared = self._inbox, self._channel, self._shared
+        runner = BatchRunner(
             batcher,
-            self._inbox if self._batch_size > 1 else None,
+            inbox if self._batch_size > 1 else None,
             self._device,
             shared,
-            replies,
+            self._replies,
             self._meter,
-            others.is_writing,
-            was_deferred=loader.upload is not None,
+            self._others.is_writing,
+            was_deferred,
         )
+        if not (self._loop and self._concurrency):
+            return runner
+        threads = 0 if self._handler.is_async else self._concurrency
+        return ConcurrentRunner(runner, inbox, channel, shared, self._loop, threads, self._report)
 
     def serve(self) -> None:
         about = self._has_baseline, self._batch_size, self._steps_s, self._handler.signature()
-        self._channel.send(wire.Ready(self._first_memory, self._inherited_bytes, *about))
+        memory, inherited_bytes = self._first_memory, self._inherited_bytes
+        self._channel.send(wire.Ready(memory, inherited_bytes, *about, self._concurrency))
         while True:
+            if self._loop:
+                run_until_readable(self._loop, self._channel.socket.fileno())
             order = self._inbox.take()
             if isinstance(order, HandlerRequest):
                 done = self._run(order)
@@ -176,7 +216,21 @@ class _Worker:
                 done = self._check(order.kind) if order else None
             if done:
                 self._meter.note_report(done.memory)
-                self._channel.send(done)
+                with self._channel.lock:
+                    self._channel.send(done)
+                if done.fault and self._interrupter.has_raised:
+                    self._loop = None  # What is left on it would not stop.
+
+    def _obey(self, order: wire.Message) -> None:
+        match order:
+            case wire.SaveSession():
+                saved = self._sessions.save(order)
+                with self._channel.lock:
+                    self._channel.send(saved)
+            case wire.DropSession(key):
+                self._sessions.drop(key)
+            case wire.Cancel() | wire.Locate() if isinstance(self._runner, ConcurrentRunner):
+                self._runner.obey(order)
 
     def exit(self) -> None:
         # Callers have already waited for the replacement of an interrupted worker.
@@ -194,6 +248,8 @@ class _Worker:
                 self._interrupter.shielded_threads
             )
 
+        if self._loop:
+            end_tasks(self._loop)
         exit_as_a_script(self._heap, has_work, self._shared.must_exit, linger)
 
     def _note_creation(self, path: str) -> None:
@@ -238,6 +294,27 @@ class _Worker:
             )
         except Exception as error:
             return wire.Done(before, self._fault_of(error))
+
+    def _report(self, outcome: Outcome) -> wire.Report | None:
+        """After a request that has ended while others run on, so that there can be no pause."""
+        meter = self._meter
+        if meter.is_fresh() and not outcome.needs_the_front:
+            return None
+        if outcome.gave_up:
+            outcome.fault = outcome.fault or self._doubt(None)
+        self._others.is_busy = True
+        try:
+            memory = meter.measure(ran_out=outcome.shortage is not None)
+            if memory.ran_out or meter.is_large(memory):
+                meter.clean_up(keeps_cache=not memory.ran_out and meter.may_keep_cache(memory))
+        except Exception as error:
+            outcome.fault = outcome.fault or self._fault_of(error)
+        self._others.is_busy = False
+        if not (outcome.fault or outcome.needs_the_front or meter.has_news()):
+            meter.note_no_news()
+            return None
+        meter.note_report(meter.latest)
+        return wire.Report(meter.latest, outcome.fault)
 
     def _fault_of(self, error: Exception) -> wire.Fault:
         fault = wire.Fault("cleanup_failed", describe(error), format_traceback(error))

@@ -89,8 +89,6 @@ def read_inference_request(body: Body, json_bytes: int) -> tuple[NamedTensors, I
     for each in (*request.inputs, *(request.outputs or ())):
         if each.parameters.classification or each.parameters.shared_memory_region:
             raise BadInput("Stoker has neither the classification nor the shared memory extension.")
-    if request.parameters.sequence_id:
-        raise BadInput("Stoker does not have the sequence extension.")
     declared_bytes = sum(each.parameters.binary_data_size or 0 for each in request.inputs)
     if declared_bytes != (sent_bytes := len(body) - json_bytes):
         raise BadInput(

@@ -32,6 +32,7 @@ class Defaults(ABC):
     unpacks_tuples = True
     can_preload = False
     can_batch = False
+    is_async = False
     _readable: Sequence[str]
     _to_json = staticmethod(write_json)
 

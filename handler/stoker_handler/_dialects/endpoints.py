@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from stoker_handler._awaiting import is_async
 from stoker_handler._codecs.forms import by_name, query_fields
 from stoker_handler._codecs.images import read_image
 from stoker_handler._codecs.inference_requests import NamedTensors
@@ -31,6 +32,7 @@ def import_endpoint_handler(path: Path, folder: Path) -> Script:
     script = Script()
     script.path, script.outline = str(path), outline_of(path)
     script.update(model_fn=kind, predict_fn=lambda data, handler: handler(data))
+    script.is_async = is_async(kind)
     return script
 
 

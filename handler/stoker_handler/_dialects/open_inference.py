@@ -27,6 +27,8 @@ def cannot_take_tensors(handler: str) -> BadInput:
 def read_tensors(request: HandlerRequest) -> NamedTensors:
     size_bytes = json_size_bytes(request.headers, len(request.body))
     tensors, request.reply_plan = read_inference_request(request.body, size_bytes)
+    if request.reply_plan.parameters.sequence_id and not request.session:
+        raise BadInput("A sequence_id works only at /v2. Here, use SageMaker's sessions.")
     return tensors
 
 

@@ -20,6 +20,10 @@ class Handler(Protocol):
     def can_preload(self) -> bool:
         """Whether `preload` has anything to do."""
 
+    @property
+    def is_async(self) -> bool:
+        """Whether a request awaits anything. It is known once the model has loaded."""
+
     def batch_size(self, requested: int | None) -> int:
         """The most requests in one batch, for this `max_batch_size` setting."""
 

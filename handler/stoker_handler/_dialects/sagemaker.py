@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from stoker_handler._awaiting import resolved
 from stoker_handler._codecs.bodies import contents_of, write_body
 from stoker_handler._codecs.forms import FORM_TYPES, by_name, form_fields
 from stoker_handler._codecs.inference_requests import InferenceRequest, NamedTensors
@@ -48,6 +49,10 @@ class ScriptHandler:
     def can_preload(self) -> bool:
         loads_itself = "model_fn" in self._script or "pre_model_fn" in self._script
         return "preload_fn" in self._script or (self._defaults.can_preload and not loads_itself)
+
+    @property
+    def is_async(self) -> bool:
+        return self._script.is_async or self._defaults.is_async
 
     def batch_size(self, requested: int | None) -> int:
         if "batch_predict_fn" in self._script:
@@ -193,8 +198,8 @@ class ScriptHandler:
         context._runtime.enter_step(name)
         try:
             if name in self._script.takes_context:
-                return self._script[name](*arguments, context)
-            return self._script[name](*arguments)
+                return resolved(self._script[name](*arguments, context))
+            return resolved(self._script[name](*arguments))
         except Exception as error:
             is_about_reply = name == "output_fn" or (
                 name == "transform_fn" and f" {arguments[2]} " not in str(error)

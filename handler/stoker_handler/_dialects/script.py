@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from stoker_handler._awaiting import is_async
 from stoker_handler._dialects.user_modules import add_to_path, import_entry
 from stoker_handler._errors import LoadError
 from stoker_handler._layout import (
@@ -34,6 +35,7 @@ _ARGUMENTS = {
     "transform_fn": ("model", "body", "content_type", "accept"),
     "health_fn": ("model",),
 }
+_NOT_FOR_REQUESTS = {"preload_fn", "pre_model_fn", "model_fn", "model_warmup_fn", "health_fn"}
 _CHAIN = {"input_fn", "predict_fn", "batch_predict_fn", "output_fn"}
 
 _log = logging.getLogger("stoker")
@@ -52,6 +54,7 @@ class Script(dict[str, Callable[..., Any]]):
         self.outline = outline_of(Path(self.path) if self.path else None)
         self._earlier_modules = set(earlier_modules or sys.modules)
         self.reads_bodies = "input_fn" in self or "transform_fn" in self
+        self.is_async = any(is_async(self[name]) for name in self.keys() - _NOT_FOR_REQUESTS)
         self.takes_context = {name for name in self if _takes_context(name, self[name])}
         if "transform_fn" in self and (chain := _CHAIN & self.keys()):
             raise LoadError(f"transform_fn cannot be combined with {', '.join(sorted(chain))}.")

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from stoker_handler._awaiting import is_async, resolved
 from stoker_handler._codecs.bodies import TEXT, contents_of, write_body
 from stoker_handler._codecs.forms import FORM_TYPES, Field, by_name, form_fields, query_fields
 from stoker_handler._codecs.json_ import read_json
@@ -60,9 +61,10 @@ class TorchServeHandler:
         self.path = module.__file__
         self._entry = getattr(module, function_name or "handle", None) or _only_class(module)
         self._handle: Callable[[Any, Context], Any] = self._entry
+        self.is_async = is_async(getattr(self._entry, "handle", self._entry))
 
     def batch_size(self, requested: int | None) -> int:
-        return requested or 1
+        return 1 if self.is_async else requested or 1  # As with TorchServe's asyncCommunication.
 
     def preload(self, context: Context) -> None:
         """`initialize` reads the weights and moves them to the device in one step."""
@@ -73,9 +75,9 @@ class TorchServeHandler:
             if inspect.isclass(self._entry):
                 instance: Any = self._entry()
                 self._handle = instance.handle
-                getattr(instance, "initialize", lambda context: None)(context)
+                resolved(getattr(instance, "initialize", lambda context: None)(context))
             else:
-                self._entry(None, context)
+                resolved(self._entry(None, context))
             if envelope := os.environ.get("TS_SERVICE_ENVELOPE"):
                 self._handle = _in_envelope(envelope, self._handle)
 
@@ -88,18 +90,20 @@ class TorchServeHandler:
     def predict_batch(self, rows: list[Any], context: Context) -> list[Any]:
         count = len(rows)
         try:
-            outputs = self._handle(rows, context)
+            outputs = resolved(self._handle(rows, context))
         except Exception as error:
             if refusal := as_refusal(error):
                 raise refusal from error
             raise
+        if hasattr(outputs, "aclose"):
+            outputs = [outputs]
         if not isinstance(outputs, list) or len(outputs) != count:
             what = f"{len(outputs)} items" if isinstance(outputs, list) else type(outputs).__name__
             raise RequestError(
                 f"The handler must return a list with an item for each of its {count} requests, "
                 f"but returned {what}."
             )
-        return outputs
+        return list(map(resolved, outputs)) if self.is_async else outputs
 
     def signature(self) -> dict[str, Any]:
         return {}
@@ -122,7 +126,8 @@ class TorchServeHandler:
         return {name: self._value_of(field) for name, field in fields.items()}
 
     def encode(self, output: Any, request: HandlerRequest, context: Context) -> Result:
-        if isinstance(output := contents_of(output), Iterator):
+        # Only an async generator is a stream. TorchServe refused a plain one, and so must we.
+        if isinstance(output := contents_of(output), Iterator) and not hasattr(output, "aclose"):
             return RequestError(f"The handler's result cannot be sent: a {type(output).__name__}.")
         is_binary = isinstance(output, bytes | torch.Tensor)
         content_type = BINARY if is_binary else TEXT if isinstance(output, str) else JSON
@@ -174,7 +179,8 @@ def _only_class(module: ModuleType) -> Any:
 def _in_envelope(name: str, handle: Callable[[Any, Context], Any]) -> Any:
     if not importlib.util.find_spec(module_name := f"ts.torch_handler.request_envelope.{name}"):
         raise LoadError(f"TorchServe has no service envelope called {name!r}.")
-    return _only_class(importlib.import_module(module_name))(handle).handle
+    envelope = _only_class(importlib.import_module(module_name))
+    return envelope(lambda rows, context: resolved(handle(rows, context))).handle
 
 
 def _is_on(variable: str) -> bool:

@@ -243,7 +243,6 @@ def test_a_port_that_torchserve_guarded_is_not_opened_to_all(prepare, tmp_path, 
     [
         ("torchrun: {nproc-per-node: 2}", "asks for torchrun"),
         ("parallelType: tp", r"torchrun \(parallelType: tp\)"),
-        ("sequenceBatching: true", "sequence batching"),
         ("continuousBatching: true", "continuous batching"),
         ("batchSize: many", "batchSize in model-config.yaml is 'many'"),
         ("batchSize: [", "cannot be read"),

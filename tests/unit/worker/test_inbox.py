@@ -21,7 +21,7 @@ class Front:
             SharedState(create_shared_state_file()),
             Channel(theirs.detach()),
         )
-        self.inbox, self.sent = Inbox(self.channel, self.shared, batch_size=4), 0
+        self.inbox, self.sent = Inbox(self.channel, self.shared, batch_size=4, obey=print), 0
 
     def send(self, count=1, deadline_at=inf):
         for _ in range(count):

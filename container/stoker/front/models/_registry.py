@@ -19,6 +19,7 @@ from stoker.common import (
     LogEvent,
     ModelStatus,
     QueueStatus,
+    SessionsStatus,
     Settings,
     Status,
     TemplateStatus,
@@ -123,6 +124,7 @@ class Registry:
     def status(self) -> Status:
         statuses = {name: e.pool.status() for name, e in self._entries.items() if e.pool}
         queues = [each.queue for each in statuses.values()]
+        sessions = [structs.astuple(each.sessions) for each in statuses.values()]
         root = self._server.root
         events = [*root.reporter.recent_events, *(e for s in statuses.values() for e in s.events)]
         return Status(
@@ -138,6 +140,7 @@ class Registry:
             ),
             standbys=tuple(each for status in statuses.values() for each in status.standbys),
             queue=QueueStatus(*map(sum, zip(*map(structs.astuple, queues), strict=True))),
+            sessions=SessionsStatus(*map(sum, zip(*sessions, strict=True))),
             gpus=self._machine.gpus.status(),
             events=tuple(sorted(events, key=lambda event: event["time"])[-_EVENTS_KEPT:]),
             models=tuple(e.status(statuses.get(name)) for name, e in self._entries.items()),

@@ -8,6 +8,7 @@ from math import inf
 from stoker.common import Failure, Settings
 from stoker.front.http import AbortReply, Answer, Connection, Uploads, error_answer, new_request_id
 from stoker.front.models import Models
+from stoker.front.routes._sessions import SESSION_HEADER, close_ended_sequences, read_session
 from stoker.machine import Machine
 from stoker.pool import Invocation, Pool
 from stoker_handler._for_server import CUSTOM_ATTRIBUTES, TARGET_MODEL, Operation
@@ -75,6 +76,8 @@ class Invoker:
             return explain(failure, invocation.id)
         finally:
             self._uploads.release(invocation)
+        if pool.model.has_sequences:
+            close_ended_sequences(invocation, pool)
         if invocation.is_reply_held:
             connection.on_replied = partial(pool.release, invocation)
             if invocation.has_ended:
@@ -101,6 +104,8 @@ class Invoker:
                 raise refusal
             if attributes := invocation.headers.get(_ATTRIBUTES):
                 invocation.shorten(asked_deadline_s(attributes))
+            if SESSION_HEADER in invocation.headers or pool.model.has_sequences:
+                invocation.session_call = read_session(invocation, pool)
             self._uploads.read(connection.request, invocation, pool)
             if prepare:
                 prepare(invocation, self._uploads)

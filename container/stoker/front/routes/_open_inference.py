@@ -1,7 +1,5 @@
 """The Open Inference Protocol over REST, for Triton's clients. A worker reads the tensors."""
 
-from contextlib import suppress
-
 import msgspec
 from flask import Blueprint, Response
 
@@ -11,21 +9,26 @@ from stoker.front.http import Answer, Connection, Uploads, json_answer
 from stoker.front.models import Models
 from stoker.front.routes._invoker import Invoker
 from stoker.front.routes._responses import flask_connection, inference, json_response
+from stoker.front.routes._sessions import triton_sequence
 from stoker.pool import Invocation
 from stoker_handler._for_server import NO_INPUTS, json_size_bytes
 
 _MODEL = "/models/<name>"
 _VERSION = f"{_MODEL}/versions/<version>"
 _MOST_READ_BYTES = 1 * MB  # More would hold up the front.
+_SEQUENCE_ID = b'"sequence_id"'
 
 
 class _Parameters(msgspec.Struct):
-    timeout: float = 0  # In microseconds.
+    timeout: float | None = None  # In microseconds.
+    sequence_id: int | str | None = None
+    sequence_start: bool | None = None
+    sequence_end: bool | None = None
 
 
 class _Outline(msgspec.Struct):
     inputs: list[msgspec.Raw] | None = None
-    parameters: _Parameters = msgspec.field(default_factory=_Parameters)
+    parameters: _Parameters | None = None
 
 
 def open_inference_routes(models: Models, invoker: Invoker) -> Blueprint:
@@ -34,7 +37,9 @@ def open_inference_routes(models: Models, invoker: Invoker) -> Blueprint:
     @routes.get("")
     def server() -> Response:
         about = {"name": "stoker", "version": stoker.__version__}
-        return json_response(about | {"extensions": ["binary_tensor_data"]})
+        return json_response(
+            about | {"extensions": ["binary_tensor_data", "sequence", "sequence(string_id)"]}
+        )
 
     @routes.get("/health/live")
     def live() -> Response:
@@ -85,20 +90,35 @@ def _prepare(invocation: Invocation, uploads: Uploads) -> None:
         uploads.decompress(invocation)
     elif encoding != "identity":
         raise Failure("unsupported_media_type", "The Content-Encoding must be gzip or deflate.")
-    # A request with no inputs need not wait for a worker. Any other fault is left to one.
-    with suppress(ValueError, RecursionError):
+    if not (outline := _read_outline(invocation)):
+        return
+    if not outline.inputs:  # It need not wait for a worker to be told so.
+        raise Failure("bad_input", NO_INPUTS)
+    if given := outline.parameters:
+        if given.timeout and given.timeout > 0:
+            invocation.shorten(given.timeout / 1e6)
+        starts, ends = bool(given.sequence_start), bool(given.sequence_end)
+        call = triton_sequence(given.sequence_id or 0, starts=starts, ends=ends)
+        invocation.session_call = call or invocation.session_call
+
+
+def _read_outline(invocation: Invocation) -> _Outline | None:
+    """A fault, or a large body, is left to the worker, unless it may belong to a sequence."""
+    text = b""
+    try:
         size_bytes = json_size_bytes(invocation.headers, invocation.body_bytes)
-        if size_bytes <= _MOST_READ_BYTES:
-            text = _first_bytes(invocation.body, size_bytes)
-            outline = msgspec.json.decode(text, type=_Outline) if text else _Outline()
-            if not outline.inputs:
-                raise Failure("bad_input", NO_INPUTS)
-            if outline.parameters.timeout > 0:
-                invocation.shorten(outline.parameters.timeout / 1e6)
+        text = _first_bytes(invocation.body, size_bytes)
+        if size_bytes <= _MOST_READ_BYTES or _SEQUENCE_ID in text:
+            return msgspec.json.decode(text, type=_Outline) if text else _Outline()
+    except (ValueError, RecursionError) as error:
+        if _SEQUENCE_ID in text:
+            raise Failure("bad_input", f"A sequence's request cannot be read: {error}.") from None
+    return None
 
 
 def _first_bytes(pieces: list[bytes], size_bytes: int) -> bytes:
-    first = b""
+    first = []
     for piece in pieces:
-        first += piece[: size_bytes - len(first)]
-    return first
+        first.append(piece[:size_bytes])
+        size_bytes -= len(first[-1])
+    return b"".join(first)

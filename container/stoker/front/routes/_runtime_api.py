@@ -15,15 +15,16 @@ from stoker.front.http import Answer, Connection, json_answer, new_request_id
 from stoker.front.routes import _event_stream
 from stoker.front.routes._invoker import Invoker, StreamBroken
 from stoker.front.routes._responses import inference
-from stoker_handler._for_server import CUSTOM_ATTRIBUTES
-
-_SESSION, _NEW_SESSION = "X-Amzn-SageMaker-Session-Id", "X-Amzn-SageMaker-New-Session-Id"
-# The API has no field for any other header, so a caller must not come to rely on one.
-_RELAYED_HEADERS = (
+from stoker_handler._for_server import (
+    CLOSED_SESSION_ID,
     CUSTOM_ATTRIBUTES,
-    _NEW_SESSION,
-    "X-Amzn-SageMaker-Closed-Session-Id",
+    NEW_SESSION,
+    NEW_SESSION_ID,
+    SESSION_ID,
 )
+
+# The API has no field for any other header, so a caller must not come to rely on one.
+_RELAYED_HEADERS = CUSTOM_ATTRIBUTES, NEW_SESSION_ID, CLOSED_SESSION_ID
 _HOSTS_OWN_ERRORS = {
     "bad_input": (400, "ValidationError"),
     "not_found": (400, "ValidationError"),
@@ -105,8 +106,8 @@ def _relayed_headers(
 ) -> list[tuple[str, str]]:
     given = Headers(answer.headers)
     # A container names a new session in the header by which callers name an old one.
-    if connection.request.headers.get(_SESSION.upper()) == "NEW_SESSION" and _SESSION in given:
-        given.setdefault(_NEW_SESSION, given[_SESSION])
+    if connection.request.headers.get(SESSION_ID.upper()) == NEW_SESSION and SESSION_ID in given:
+        given.setdefault(NEW_SESSION_ID, given[SESSION_ID])
     return [
         *((name, given[name]) for name in _RELAYED_HEADERS if name in given),
         (name_for_content_type, given.get("Content-Type", "application/octet-stream")),

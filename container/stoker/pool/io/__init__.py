@@ -5,5 +5,6 @@ from stoker.pool.io._invocation import Invocation
 from stoker.pool.io._link import LinkContext
 from stoker.pool.io._reporter import Reporter
 from stoker.pool.io._root_template import RootTemplate
+from stoker.pool.io._session_files import SessionFiles
 from stoker.pool.io._template_link import TemplateLink
 from stoker.pool.io._worker_link import WorkerLink

@@ -19,6 +19,7 @@ from stoker.model import Model
 from stoker.pool.io._held_replies import HeldReplies
 from stoker.pool.io._invocation import Invocation
 from stoker.pool.io._reporter import Reporter
+from stoker.pool.io._session_files import SessionFiles
 from stoker.pool.policy import Scheduler, events
 from stoker.system import Journal
 
@@ -35,6 +36,7 @@ class LinkContext(NamedTuple):
     machine: Machine
     reporter: Reporter
     held_replies: HeldReplies
+    session_files: SessionFiles
     scheduler: Scheduler
     handle: Callable[[events.Event], None]
     deliver: Callable[[Invocation, list[bytes], Failure | None], None]

@@ -19,10 +19,13 @@ from stoker.pool.policy import Worker, act, events
 from stoker.system import list_process_tree, written_files
 
 _LATE = object()
+_UNREADABLE = "its file could not be read"
 _PARTS = wire.Reply, wire.Chunk, wire.Failed
 _STACK_WAIT_S = 1.0
+_LOCATE_WAIT_S = 0.2
 _STREAM_END_WAIT_S = 1.0
 _LAST_STOP_WAIT_S = 0.3
+_SAVE_POLL_S = 0.005
 
 
 class WorkerLink(Link):
@@ -44,12 +47,21 @@ class WorkerLink(Link):
         self._is_lingering, self._must_exit = False, Event()
         # Streams whose callers left with all that there was, and whether that was the end.
         self._verdicts: dict[Invocation, AsyncResult] = {}
+        self._stacks: dict[int, AsyncResult] = {}  # Those that have been asked for, by slot.
+        self._saves_due = 0
         template.fork(self.process)
-        placement, on_cancel = fork.placement, context.settings.on_cancel
-        shares_gpus = placement.is_shared or placement.workers + placement.spares > 1
-        journal = str(self.journal.path)
+        placement, settings = fork.placement, context.settings
         start = wire.Start(
-            self._gpus, journal, os.getpid(), on_cancel, shares_gpus, fork.is_standby
+            self._gpus,
+            str(self.journal.path),
+            os.getpid(),
+            settings.on_cancel,
+            shares_gpus=placement.is_shared or placement.workers + placement.spares > 1,
+            is_standby=fork.is_standby,
+            max_concurrency=settings.max_concurrency,
+            sessions_folder=str(context.session_files.folder),
+            session_prefix=context.session_files.terms.prefix,
+            session_idle_s=settings.session_idle_s,
         )
         self.process.send([wire.frame(start)])
         self.listener = gevent.spawn(self._listen, template, on_gone)
@@ -64,6 +76,9 @@ class WorkerLink(Link):
         slots = self._shared.take_back([each.slot for each in invocations])
         self._free_slots += slots
         return [self._held.pop(slot) for slot in slots]
+
+    def has_unread(self) -> bool:
+        return self._shared.has_unread()
 
     def must_finish(self) -> bool:
         assert self.process.pid and self._memory
@@ -85,7 +100,7 @@ class WorkerLink(Link):
     # Actions.
 
     def send(self, invocations: list[Any]) -> None:
-        parts = []
+        parts, no_room = [], self._context.scheduler.sessions.no_room
         for each in invocations:
             slot = each.slot = self._free_slots.pop()
             self._held[slot], self._sent = each, self._sent + 1
@@ -100,10 +115,20 @@ class WorkerLink(Link):
                 each.query,
                 each.operation,
                 each.model_name,
+                each.session_call and _named_session(each),
+                no_room,
             )
             parts.append(wire.frame(head, each.body_bytes))
             parts += each.body
         self.process.send(parts)
+
+    def tell(self, order: wire.SaveSession | wire.DropSession) -> None:
+        self._saves_due += isinstance(order, wire.SaveSession)
+        self.process.send([wire.frame(order)])
+
+    def cancel(self, invocation: Invocation, *, insists: bool) -> None:
+        if self._held.get(invocation.slot) is invocation:
+            self.process.send([wire.frame(wire.Cancel(invocation.slot, insists))])
 
     def interrupt(self, *, insists: bool) -> None:
         self._shared.ask_to_interrupt(insists=insists)
@@ -115,6 +140,8 @@ class WorkerLink(Link):
 
     def retire(self) -> None:
         def see_it_out() -> None:
+            self._await_saves()
+            self.process.hang_up()
             self.process.await_exit(wire.EXIT_LIMIT_S)
             if self._is_lingering and not self._must_exit.is_set():
                 self._must_exit.wait()
@@ -123,8 +150,15 @@ class WorkerLink(Link):
 
         if not self.is_dismissed:
             self.is_dismissed = True
-            self.process.hang_up()
             gevent.spawn(see_it_out)
+
+    def _await_saves(self) -> None:
+        """Each session may take as long as a request may."""
+        while (due := self._saves_due) and not self._must_exit.is_set():
+            give_up_at = time.monotonic() + self._context.settings.deadline_s
+            while self._saves_due == due and not self._must_exit.wait(_SAVE_POLL_S):
+                if time.monotonic() > give_up_at:
+                    return
 
     def hurry(self) -> None:
         if not self._must_exit.is_set():
@@ -163,21 +197,37 @@ class WorkerLink(Link):
             fields = self._failure_fields() if invocation.started_at else {}
             reporter.failed(invocation, failure, **fields)
         else:
+            stack = None
+            if self._worker.concurrency and is_held:
+                stack = self._stacks[invocation.slot] = AsyncResult()
+                self.process.send([wire.frame(wire.Locate(invocation.slot))])
             # Work that goes on for others is disturbed only to explain a deadline.
             others = (self._shared.began_at(s) for s, each in self._held.items() if each.is_awaited)
-            if has_stack := failure.code == "deadline_exceeded" or not any(others):
+            has_stack = failure.code == "deadline_exceeded" or not any(others)
+            if has_stack and stack is None:
                 self.process.signal()
             if failure.code == "cancelled" and invocation.is_streaming and not invocation.pieces:
                 self._verdicts[invocation] = AsyncResult()
             fields = self._failure_fields() | {"ended_at": time.monotonic()}
-            reporter.pending.spawn(self._log_cancelled, invocation, failure, fields, has_stack)
+            reporter.pending.spawn(
+                self._log_cancelled, invocation, failure, fields, has_stack, stack
+            )
         if is_held:
             self._shared.cancel(invocation.slot)
 
     def _log_cancelled(
-        self, invocation: Invocation, failure: Failure, fields: dict[str, Any], has_stack: bool
+        self,
+        invocation: Invocation,
+        failure: Failure,
+        fields: dict[str, Any],
+        has_stack: bool,
+        stack: AsyncResult | None,
     ) -> None:
-        if has_stack:
+        if stack is not None and (found := stack.wait(_LOCATE_WAIT_S)):
+            fields |= self._explain_stack(found.dump) | {"stages_ms": found.stages_ms}
+        elif has_stack:
+            if stack is not None:  # The worker's loop is blocked, and that is what to show.
+                self.process.signal()
             fields |= self._explain_stack(self.process.await_stack(_STACK_WAIT_S))
         verdict = self._verdicts.get(invocation)
         end = verdict.wait(_STREAM_END_WAIT_S) if verdict is not None else None
@@ -221,6 +271,16 @@ class WorkerLink(Link):
         if isinstance(message, wire.Ready | wire.Done | wire.LoadFailed):
             self.process.collect_output()
         match message:
+            case wire.Stack(slot):
+                if (asked := self._stacks.pop(slot, None)) is not None:
+                    asked.set(message)
+                return
+            case wire.SessionsUsed(slot):
+                if invocation := self._held.get(slot):
+                    self._context.handle(events.SessionsUsed(self._worker, invocation, message))
+                return
+            case wire.SessionSaved():
+                self._saves_due -= 1
             case wire.Done(memory):
                 self._memory = memory
                 self._shared.resume()
@@ -260,6 +320,8 @@ class WorkerLink(Link):
             self._note_unwanted(invocation, failure, None if failure or size_bytes else end)
             return context.end_turn()
         invocation.reply_bytes += size_bytes
+        if failure and failure.code == "session_lost" and invocation.session:
+            context.scheduler.handle(events.SessionEnded(invocation.session.id, _UNREADABLE))
         if failure:
             context.reporter.failed(invocation, failure, **self._failure_fields(end))
         elif end:
@@ -317,6 +379,14 @@ class WorkerLink(Link):
         return {
             "pid": self.process.pid,
             "stages_ms": end.stages_ms if end else self._shared.stages_ms(),
-            "batch_size": size if size > 1 else None,
+            "batch_size": size if size > 1 and not self._worker.concurrency else None,
             "memory": memory,
         }
+
+
+def _named_session(invocation: Invocation) -> wire.NamedSession:
+    call, session = invocation.session_call, invocation.session
+    assert call
+    if not session:
+        return wire.NamedSession(call.id, "")
+    return wire.NamedSession(call.id, session.key, call.is_sequence, not session.has_data)

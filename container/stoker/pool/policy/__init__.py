@@ -5,4 +5,5 @@ from stoker.pool.policy import _events as events
 from stoker.pool.policy._health import DRAINING, Health, HealthState
 from stoker.pool.policy._placement import Placement, place_workers
 from stoker.pool.policy._scheduler import Scheduler
-from stoker.pool.policy._state import FailedStarts, Inboxes, Request, Worker
+from stoker.pool.policy._sessions import SessionTerms
+from stoker.pool.policy._state import FailedStarts, Inboxes, Request, SessionCall, Worker

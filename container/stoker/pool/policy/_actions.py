@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from stoker.common import Failure, LogEvent
-from stoker.ipc import CheckKind, PreforkStage
+from stoker.ipc import CheckKind, PreforkStage, wire
 from stoker.pool.policy._placement import Placement
 from stoker.pool.policy._state import Request, Worker
 
@@ -68,6 +68,24 @@ class Interrupt(Struct):
     insists: bool  # Even if the worker finds that its work must finish.
 
 
+class Tell(Struct):
+    """An order that does not change the worker's state."""
+
+    worker: Worker
+    order: wire.SaveSession | wire.DropSession
+
+
+class Cancel(Struct):
+    """Stop one of several requests that a worker is running."""
+
+    request: Request
+    insists: bool
+
+
+class RemoveSessionFile(Struct):
+    key: str
+
+
 class Retire(Struct):
     """Ask a worker that has no request to exit, and see that it does, unless it lingers."""
 
@@ -106,5 +124,6 @@ class Stop(Struct):
 
 Action = (
     StartTemplate | DiscardTemplate | ReserveTemplate | EndReserve | Fork | Send | Check | Interrupt
-    | Retire | Hurry | Kill | Fail | Note | Stop | Proceed | Drop | FlagStandby
+    | Retire | Hurry | Kill | Fail | Note | Stop | Proceed | Drop | FlagStandby | Tell | Cancel
+    | RemoveSessionFile
 )  # fmt: skip

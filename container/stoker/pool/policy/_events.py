@@ -72,6 +72,17 @@ class Skipped(Event):
     request: Request
 
 
+class SessionsUsed(Event):
+    worker: Worker
+    request: Request
+    news: wire.SessionsUsed
+
+
+class SessionEnded(Event):
+    id: str
+    loss: str | None = None  # Why, if it was not closed on purpose.
+
+
 class WorkerDied(Event):
     worker: Worker
     failure: Failure  # For the requests that it had begun.

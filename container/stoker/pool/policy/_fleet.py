@@ -14,6 +14,7 @@ from stoker.pool.policy import _actions as act
 from stoker.pool.policy import _memory_budget, _recycling
 from stoker.pool.policy._failing import FAILURES_THAT_RAISE_DOUBT, FailureWatch
 from stoker.pool.policy._placement import Placement
+from stoker.pool.policy._sessions import Sessions
 from stoker.pool.policy._standby import Standbys
 from stoker.pool.policy._state import (
     ABLE_TO_SERVE,
@@ -46,8 +47,10 @@ class Fleet:
         settings: ModelSettings,
         clock: Callable[[], float],
         actions: list[act.Action],
+        sessions: Sessions,
         was_ready: bool,
     ) -> None:
+        self._sessions = sessions
         self._settings = settings
         self._clock = clock
         self._actions = actions
@@ -64,6 +67,7 @@ class Fleet:
         # Replaced workers that are waiting for the handler's threads, oldest first.
         self.lingering: list[Worker] = []
         self.capacity = 0  # How many workers take requests, when none is being replaced.
+        self.concurrency = 1  # Of each.
         self.was_ready = was_ready
         self.has_given_up = False
         self.has_changed = True
@@ -131,6 +135,7 @@ class Fleet:
         now, group = self._clock(), worker.group
         worker.start_s, worker.ready_at = now - worker.since, now
         worker.batch_size, worker.is_warm = ready.batch_size, ready.is_warm
+        worker.concurrency, self.concurrency = ready.concurrency, ready.concurrency or 1
         worker.device_s = ready.steps_s.get("device", 0.0)
         worker.check_at = now + self._settings.health_interval_s
         worker.earlier_failed_starts = group.failed_starts.count
@@ -177,6 +182,7 @@ class Fleet:
             self._hurry(self.lingering[:-_MOST_LINGERING])
 
     def worker_gone(self, worker: Worker, host_free_bytes: int) -> None:
+        self._sessions.worker_leaves(worker, has_gone=True)
         if worker in self.lingering:
             self.lingering.remove(worker)
             worker.group.forget_gpu_readings()
@@ -254,10 +260,38 @@ class Fleet:
         else:
             self.worker_rested(worker)
 
+    def busy_worker_reported(
+        self, worker: Worker, memory: wire.Memory, fault: wire.Fault | None
+    ) -> None:
+        """One that runs requests side by side may never be idle, so it is told when to rest."""
+        self._count_batch(worker)
+        usage = worker.usage
+        if fault:
+            self.retire_when_empty(worker, fault)
+        is_full = usage.may_be_at_a_limit(memory, self._settings)
+        worker.needs_rest = (
+            (is_full and not self._sessions.free_memory(worker))
+            or worker.is_outdated
+            or worker.is_condemned
+            or (worker.failures >= FAILURES_THAT_RAISE_DOUBT and not worker.is_doubted)
+            or (self._clock() >= worker.check_at and not worker.has_succeeded_since_check)
+        )
+
+    def retire_when_empty(self, worker: Worker, fault: wire.Fault) -> None:
+        """It takes no more requests. Where both fit, its replacement starts at once."""
+        worker.fault, self.has_changed = worker.fault or fault, True
+
     def worker_rested(self, worker: Worker) -> None:
         """The worker has nothing to do. Let it take more, unless it is failing or at a limit."""
+        if fault := worker.fault:
+            self.recycle(worker, fault.reason, fault.message, fault.traceback)
+            return
         if worker.is_outdated:
             self.recycle(worker, wire.MIXED_DEVICES, _OUTDATED)
+            return
+        if worker.needs_rest:
+            worker.needs_rest = False
+            self.order_check(worker, "clean_up")
             return
         if worker.usage.memory.crowded_out_by_bytes:
             self.standbys.make_room(worker.group)
@@ -266,6 +300,8 @@ class Fleet:
             return
         usage = worker.usage
         fraction, reason = usage.reading(self._settings)
+        if worker.sessions and self._makes_room(worker):
+            return
         is_certain = usage.memory.is_clean or not reason.endswith("growth")
         is_near = fraction >= _NEAR_LIMIT_FRACTION and worker.start_s >= _WORTH_OVERLAPPING_S
         usage.is_near_limit = is_near and (is_certain or usage.is_near_limit)
@@ -276,6 +312,16 @@ class Fleet:
         else:
             self.enter(worker, WorkerState.IDLE)
             self.has_changed |= usage.is_near_limit or worker.is_doubted
+
+    def _makes_room(self, worker: Worker) -> bool:
+        """What sessions hold is no leak. They leave memory before the worker is blamed for it."""
+        if worker.usage.memory_fraction(self._settings) < _NEAR_LIMIT_FRACTION:
+            return False
+        if worker.usage.memory.is_clean and not self._sessions.free_memory(worker):
+            return False
+        self.order_check(worker, "clean_up")
+        worker.limit_at += self._settings.deadline_s  # For the saving.
+        return True
 
     def recycle(
         self, worker: Worker, reason: str, message: str, traceback: str | None = None
@@ -293,6 +339,7 @@ class Fleet:
         )
         if worker.has_succeeded:
             worker.group.failed_starts.clear()
+        self._sessions.save_all(worker)
         self._dismiss(worker, act.Retire(worker))
 
     # Bringing what is into line with what is wanted.
@@ -401,7 +448,7 @@ class Fleet:
             if (
                 not worker.is_loaded
                 or worker.is_spare
-                or not (worker.usage.is_near_limit or worker.is_doubted)
+                or not (worker.usage.is_near_limit or worker.is_doubted or worker.fault)
             ):
                 continue
             _, reason = worker.usage.reading(self._settings)
@@ -411,18 +458,21 @@ class Fleet:
             )
             idle_s = self._clock() - worker.worked_at
             is_quiet = is_queue_empty and idle_s >= max(_LEAST_IDLE_MOMENT_S, worker.start_s)
+            fault = wire.Fault(reason, _recycling.MESSAGES[reason])
             if worker.is_doubted:
+                fault, is_quiet = wire.Fault("keeps_failing", _KEEPS_FAILING), False
+            if worker.state is WorkerState.IDLE and (has_relief or is_quiet):
+                self.recycle(worker, fault.reason, fault.message)
+            elif has_relief and worker.concurrency:
+                self.retire_when_empty(worker, fault)
+            elif worker.is_doubted:
                 self._overlapped = self._overlapped or worker
-                if worker.state is WorkerState.IDLE and has_relief:
-                    self.recycle(worker, "keeps_failing", _KEEPS_FAILING)
-            elif worker.state is WorkerState.IDLE and (has_relief or is_quiet):
-                self.recycle(worker, reason, _recycling.MESSAGES[reason])
             elif self._may_overlap and not self._overlapped and not group.placement.spares:
                 worker.usage.is_overlapped = worker.usage.fits_a_copy(self._settings)
                 self._overlapped = worker if worker.usage.is_overlapped else None
 
     def _promote_spares(self, group: DeviceGroup) -> None:
-        loaded = [worker for worker in group.workers if worker.is_loaded]
+        loaded = [worker for worker in group.workers if worker.is_loaded and not worker.fault]
         spares = [worker for worker in loaded if worker.is_spare]
         for worker in spares[: group.placement.workers - (len(loaded) - len(spares))]:
             worker.is_spare = False
@@ -491,6 +541,7 @@ class Fleet:
     def _dismiss(self, worker: Worker, action: act.Retire | act.Kill) -> None:
         self._has_lost_a_worker = True
         self.enter(worker, WorkerState.EXITING)
+        self._sessions.worker_leaves(worker, has_gone=False)
         worker.group.forget_gpu_readings()
         if worker is self._overlapped:
             self._overlapped = None

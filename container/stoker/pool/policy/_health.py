@@ -41,7 +41,7 @@ DRAINING = Health(HealthState.DRAINING, "The server is shutting down.")
 def assess(fleet: Fleet, previous: Health) -> Health:
     if previous.state is HealthState.DRAINING:
         return previous
-    if any(worker.state in ABLE_TO_SERVE and not worker.is_spare for worker in fleet.workers):
+    if any(w.state in ABLE_TO_SERVE and not (w.is_spare or w.fault) for w in fleet.workers):
         return SERVING
     if not fleet.was_ready:
         return STARTING

@@ -32,6 +32,7 @@ class Gauge:
     highest_bytes: int = 0
     largest_step_bytes: int = 0
     largest_peak_bytes: int = 0
+    running_bytes: int = 0  # The most that requests running side by side have been shown to hold.
 
     def rebase(self) -> None:
         self.baseline_bytes = self.highest_bytes = self.bytes
@@ -64,6 +65,10 @@ class Gauge:
         set_aside = self.largest_step_bytes if max_growth_mb is None else 0
         return (self.growth_bytes - set_aside) / (self.limit_bytes(max_growth_mb) - set_aside)
 
+    def may_be_at_its_limit(self, busy_bytes: int, max_growth_mb: float | None) -> bool:
+        growth_bytes = busy_bytes - self.running_bytes - self.baseline_bytes
+        return growth_bytes >= self.limit_bytes(max_growth_mb)
+
     def fits_a_copy(self, max_growth_mb: float | None) -> bool:
         fullest = self.baseline_bytes + self.limit_bytes(max_growth_mb) + self.largest_peak_bytes
         return not self.copy_bytes or fullest + self.copy_bytes * COPY_MARGIN < self.ceiling_bytes
@@ -90,6 +95,7 @@ class MemoryUsage:
     is_overlapped: bool = False  # Its replacement's memory was allowed for in advance.
     peak_bytes: int = 0  # Of the last batch, above the baseline.
     _resource_baselines: dict[str, int] = field(default_factory=dict)
+    _busy: Memory | None = None  # The last report from among running requests.
     _growth: Reading | None = None  # Kept until something that it depends on changes.
 
     def start(self, memory: Memory, inherited_bytes: int, is_warm: bool) -> None:
@@ -116,9 +122,32 @@ class MemoryUsage:
             memory.cuda_live_bytes + self.outside_torch_bytes,
             (memory.cuda_peak_bytes - memory.cuda_live_bytes) * counts,
         )
+        if (busy := self._busy) and busy.sessions == memory.sessions:
+            for gauge, name in ((self.host, "host_bytes"), (self.gpu, "cuda_live_bytes")):
+                held_bytes = getattr(busy, name) - getattr(memory, name)
+                gauge.running_bytes = max(gauge.running_bytes, held_bytes)
+        if memory.is_clean:
+            self._busy = None
         if has_succeeded and not self.has_baseline:
             self.has_baseline = True
             self._rebase(memory)
+
+    def may_be_at_a_limit(self, busy: Memory, settings: ModelSettings) -> bool:
+        """`busy` includes what running requests hold, so only a rest can show for certain."""
+        self._busy, limit_mb = busy, settings.max_growth_mb
+        peak_bytes = max(
+            busy.host_peak_bytes - self.host.baseline_bytes,
+            busy.cuda_peak_bytes - self.gpu.baseline_bytes,
+        )
+        return (
+            self.host.may_be_at_its_limit(busy.host_bytes, limit_mb)
+            or self.gpu.may_be_at_its_limit(busy.cuda_live_bytes, limit_mb)
+            or peak_bytes >= (settings.recycle_peak_mb or inf) * MB
+            or any(self._resource_reading(each, limit_mb).fraction >= 1 for each in busy.resources)
+        )
+
+    def memory_fraction(self, settings: ModelSettings) -> float:
+        return max(gauge.fraction(settings.max_growth_mb) for gauge in (self.host, self.gpu))
 
     def _has_grown_to(self, memory: Memory) -> bool:
         host_bytes = memory.host_bytes - self.memory.host_bytes

@@ -5,6 +5,7 @@ events. Step again no later than `wake_at`. These always hold:
 
 - A submitted request ends exactly once, by its deadline: with a Fail, or its worker's last reply.
 - A request begins on one worker only, unless it shared a batch that crashed.
+- A session's calls run one at a time, in order, and each finds what the last one left.
 - A worker is interrupted only when no caller waits for anything that it has begun.
 - Health is good only while some worker can serve or is on its way.
 """
@@ -26,14 +27,14 @@ from stoker.pool.policy import _admission, _health, _memory_budget
 from stoker.pool.policy import _events as events
 from stoker.pool.policy._dispatch import Dispatcher
 from stoker.pool.policy._fleet import Fleet
-from stoker.pool.policy._grace import Grace, replacement_s
 from stoker.pool.policy._health import HealthState
+from stoker.pool.policy._sessions import Sessions, SessionTerms
 from stoker.pool.policy._state import STREAM_LIMIT_S, Inboxes, Request, Worker, WorkerState
+from stoker.pool.policy._stopping import Stopper
 
 # Deadlines wake the scheduler exactly. Everything else can be this late.
 TICK_S = 0.05
 _LONGEST_REST_S = 5.0
-_UNWINDING_S = 0.5  # From an interruption to a kill.
 _FROZEN_S = 2.0  # For a worker that begins nothing.
 _CACHE_LIFE_S = 1.0  # In an idle worker.
 # How long a reader that has fallen behind may keep a worker from other requests.
@@ -48,17 +49,20 @@ class Scheduler:
         clock: Callable[[], float],
         inboxes: Inboxes,
         was_ready: bool = False,
+        session_terms: SessionTerms | None = None,
     ) -> None:
         self._settings = settings
         self._clock = clock
-        self._inboxes = inboxes
         self._actions: list[act.Action] = []
         self._dead_since = self._drain_until = inf
         self._has_stopped = self._is_resting = False
-        self._fleet = Fleet(settings, clock, self._actions, was_ready)
-        self._dispatcher = Dispatcher(settings, self._fleet, inboxes, self._actions)
+        self.sessions = Sessions(settings, session_terms or SessionTerms(), clock, self._actions)
+        self._fleet = Fleet(settings, clock, self._actions, self.sessions, was_ready)
+        self._dispatcher = Dispatcher(settings, self._fleet, self.sessions, inboxes, self._actions)
         self._queue, self.waiting = self._dispatcher.queue, self._dispatcher.waiting
-        self._grace = Grace(settings.deadline_s)
+        self._stopper = Stopper(
+            settings, self._fleet, self._dispatcher, inboxes, self._actions, self._kill
+        )
         self.health = _health.assess(self._fleet, _health.STARTING)
         self.wake_at = clock()
 
@@ -66,7 +70,10 @@ class Scheduler:
 
     def submit(self, request: Request) -> None:
         now = request.queued_at = self._clock()
-        if failure := self.health.refusal() or self._refusal(request, now):
+        failure = self.health.refusal() or self._refusal(request, now)
+        if request.session_call and not failure:
+            failure = self.sessions.admit(request, request.session_call)
+        if failure:
             self._fail(request, failure)
         else:
             self._queue.append(request)
@@ -82,6 +89,8 @@ class Scheduler:
             self._fleet.template.has_answered |= worker.stage == self._fleet.template.stage
         if not end:
             request.is_streaming = True
+            if worker.concurrency and is_awaited:  # It is alive, however its other requests fare.
+                worker.failures = 0
             self._time_stream(request)
             return is_awaited
         request.is_awaited = False
@@ -90,11 +99,11 @@ class Scheduler:
         )
         worker.usage.requests += 1
         if status < 400:
-            self._grace.note_answer(worker, end.work_s)
+            self._stopper.grace.note_answer(worker, end.work_s)
             self._fleet.failures.note_success(worker, is_awaited)
         elif is_awaited:
             worker.worst_status = max(worker.worst_status, status)
-        self._leave(worker, request, pauses=end.pauses)
+        self._leave(worker, request, status if is_awaited else None, pauses=end.pauses)
         return is_awaited
 
     def handle(self, event: events.Event) -> None:
@@ -108,7 +117,13 @@ class Scheduler:
             case events.WorkerSaid(worker, message, host_free_bytes):
                 self._worker_said(worker, message, host_free_bytes)
             case events.Skipped(worker, request) if request in worker.requests:
-                self._leave(worker, request, pauses=False)
+                request.started_at = None
+                self._leave(worker, request, None, pauses=False)
+            case events.SessionsUsed(worker, request, news) if request in worker.requests:
+                if (refusal := self.sessions.used(worker, request, news)) and request.is_awaited:
+                    self._cancel(request, refusal)
+            case events.SessionEnded(session_id, loss):
+                self.sessions.close(session_id, loss)
             case events.Abandoned(request, failure) if request.is_awaited:
                 self._cancel(request, failure)
             case events.StreamPaused(request, is_paused):
@@ -144,7 +159,8 @@ class Scheduler:
                 self._keep_time(now)
             for worker in fleet.workers:
                 if worker.has_lost_a_caller:
-                    self._stop_if_unwanted(worker, now, is_due)
+                    due_at = self._stopper.stop_unwanted(worker, now, is_due)
+                    self.wake_at = min(self.wake_at, due_at)
             if fleet.has_changed:
                 fleet.reconcile(is_queue_empty=not self._queue)
                 fleet.has_changed = False
@@ -199,15 +215,18 @@ class Scheduler:
 
     def _refusal(self, request: Request, now: float) -> Failure | None:
         queue, limit, held, busy = self._queue, self._settings.max_queue, 0, 0
+        places = self._fleet.concurrency
         for worker in self._fleet.workers:
-            held, busy = held + len(worker.requests), busy + bool(worker.requests)
-        free = max(1, self._fleet.capacity) - busy
+            held, busy = held + len(worker.requests), busy + min(len(worker.requests), places)
+        free = max(1, self._fleet.capacity) * places - busy
         if len(queue) < free:
             return None
         if len(queue) + held >= limit and len(self.waiting()) - free >= limit:
             return Failure("overloaded", f"The queue is full: max_queue is {limit}.")
-        if queue and self._settings.overload == "refuse":
-            return _admission.refusal_on_arrival(request, queue[0], now)
+        # A call that waits for its own session says nothing of the wait for a worker.
+        for oldest in queue if self._settings.overload == "refuse" else ():
+            if not (oldest.session and oldest.session.is_in_use):
+                return _admission.refusal_on_arrival(request, oldest, now)
         return None
 
     def _time_stream(self, request: Request) -> None:
@@ -217,8 +236,11 @@ class Scheduler:
         request.deadline_at = min(next_at, began_at + max(STREAM_LIMIT_S, request.deadline_s))
         self.wake_at = min(self.wake_at, request.deadline_at)
 
-    def _leave(self, worker: Worker, request: Request, *, pauses: bool) -> None:
+    def _leave(self, worker: Worker, request: Request, status: int | None, *, pauses: bool) -> None:
+        """`status` is what its caller is given, if it has one."""
         del worker.requests[request]
+        if request.session or request.opened_session:
+            self.sessions.left(worker, request, status)
         worker.progressed_at = worker.worked_at = self._clock()
         if worker.state is WorkerState.CHECKING:
             return
@@ -233,6 +255,8 @@ class Scheduler:
     def _fail(self, request: Request, failure: Failure) -> None:
         request.is_awaited = False
         self._actions.append(act.Fail(request, failure))
+        if request.session or request.opened_session:
+            self.sessions.unanswered(request, has_begun=request.started_at is not None)
 
     def _cancel(self, request: Request, failure: Failure) -> None:
         if worker := request.worker:
@@ -252,9 +276,13 @@ class Scheduler:
         match message:
             case wire.Done(memory, fault) if worker.state is WorkerState.CHECKING:
                 self._evacuate(worker, Failure("handler_error", "The handler gave no reply."))
-                if fault and fault.reason == wire.INTERRUPTED:
-                    self._grace.note_interruption(worker, self._clock())
+                if fault and fault.reason == wire.INTERRUPTED and not worker.concurrency:
+                    self._stopper.grace.note_interruption(worker, self._clock())
                 self._fleet.worker_reported(worker, memory, fault)
+            case wire.Report(memory, fault) if worker.state is _BUSY:
+                self._fleet.busy_worker_reported(worker, memory, fault)
+            case wire.SessionSaved():
+                self.sessions.saved(worker, message)
             case wire.Split(size, text):
                 self._fleet.note(LogEvent.BATCH_SPLIT, worker, batch_size=size, message=text)
             case wire.Forked(pid):
@@ -279,7 +307,7 @@ class Scheduler:
                 self._fail(first, failure)
             first.was_requeued = True
         self._dispatcher.take_back(worker)
-        if len(running) > 1:
+        if len(running) > 1 and not worker.concurrency:
             self._run_again_alone(worker, running, failure.message)
         self._evacuate(worker, failure)
         self._fleet.worker_died(worker, failure.message, details, had_work=had_work)
@@ -288,7 +316,9 @@ class Scheduler:
         """Those that can still be answered in time. Any of them may be the cause."""
         answer_at = self._clock() + worker.start_s + self._dispatcher.usual.seconds()
         suspects = [
-            r for r in batch if r.is_awaited and not r.is_streaming and answer_at < r.deadline_at
+            r
+            for r in batch
+            if r.is_awaited and not (r.is_streaming or r.session) and answer_at < r.deadline_at
         ]
         for request in reversed(suspects):
             request.is_suspect = True
@@ -308,6 +338,7 @@ class Scheduler:
             if request.is_awaited:
                 worker.worst_status = failure.status
                 self._fail(request, failure)
+            self.sessions.unanswered(request, has_begun=True)
         worker.requests.clear()
         worker.has_lost_a_caller = False
 
@@ -339,6 +370,8 @@ class Scheduler:
         wake_at = min(now + TICK_S, self._drain_until)
         wanted_since = self._queue[0].queued_at if self._queue else inf
         for request in self._awaited():
+            if not request.is_awaited:  # It went with the session of one before it.
+                continue
             due_at = request.deadline_at
             if self._dispatcher.has_begun(request) and not request.is_streaming:
                 due_at = min(due_at, (request.started_at or now) + request.deadline_s)
@@ -356,6 +389,7 @@ class Scheduler:
                 self._kill(worker, Failure("worker_died", message))
             elif worker.state is _BUSY and now - worker.progressed_at > _FROZEN_S:
                 self._relieve_if_frozen(worker)
+        self.sessions.keep_time(now)
         self.wake_at, self._fleet.has_changed = wake_at, True
 
     def _relieve_if_frozen(self, worker: Worker) -> None:
@@ -379,55 +413,11 @@ class Scheduler:
             self._dispatcher.usual.note_late_start()
         self._cancel(request, request.timeout())
 
-    def _stop_if_unwanted(self, worker: Worker, now: float, is_tick: bool) -> None:
-        """Let work that has no caller run on, then interrupt it, and then kill its worker."""
-        requests, on_cancel = worker.requests, self._settings.on_cancel
-        worker.has_lost_a_caller = not all(each.is_awaited for each in requests)
-        if worker.state not in (_BUSY, _INTERRUPTED):
-            return
-        # A frozen worker begins nothing, so its first request stands for its work.
-        running = [each for each in requests if self._dispatcher.has_begun(each)] or [*requests][:1]
-        if any(each.is_awaited for each in running):
-            if worker.state is _INTERRUPTED:  # A latecomer has joined the batch.
-                self._fleet.enter(worker, _BUSY)
-            return
-        if worker.state is _BUSY:
-            began_at = max(now if r.is_streaming else r.started_at or now for r in running)
-            worker.insist_at = began_at + self._settings.deadline_s
-            waits_s = {
-                "interrupt": self._grace.seconds(worker, now),
-                "finish": worker.insist_at - now,
-            }
-            worker.interrupt_at = now + max(0.0, waits_s.get(on_cancel, 0.0))
-            # Where there was no grace period, a native call gets as long to return.
-            unwinding_s = _UNWINDING_S if on_cancel == "interrupt" else replacement_s(worker)
-            self._fleet.enter(worker, _INTERRUPTED, worker.interrupt_at - now + unwinding_s)
-            self._dispatcher.take_back(worker, keep=1)
-        elif not is_tick:
-            return
-        insists = on_cancel != "interrupt" or now >= worker.insist_at
-        if now < worker.interrupt_at:
-            self.wake_at = min(self.wake_at, worker.interrupt_at)
-        elif not insists and self._inboxes.must_finish(worker):
-            worker.interrupt_at = min(
-                now + _UNWINDING_S, worker.insist_at
-            )  # One file may follow another.
-            worker.limit_at = worker.interrupt_at + _UNWINDING_S
-        elif now < worker.limit_at:  # At each tick, since a bare `except` can swallow one.
-            self._actions.append(act.Interrupt(worker, insists))
-        else:
-            message = (
-                f"The handler had not stopped {now - worker.since:.1f} s after its request was "
-                "cancelled. It was in native code or in shield(), or it catches BaseException."
-            )
-            self._grace.note_interruption(worker, now)
-            self._kill(worker, Failure("worker_died", message))
-
     def _rest_if_idle(self, now: float) -> None:
         """Stop ticking until the next health check, so that an idle model costs nothing."""
         workers = self._fleet.workers
         self._is_resting = (
-            not self._queue
+            not (self._queue or self.sessions.unsaved)
             and self.health.state is HealthState.SERVING
             and self._fleet.is_settled()
             and all(worker.is_at_rest for worker in workers)
@@ -464,10 +454,12 @@ class Scheduler:
 
     def _stop(self, exit_status: int) -> None:
         failure = Failure("unavailable", "The server shut down before the request had finished.")
-        for request in self._awaited():
-            self._fail(request, failure)
+        awaited = self._awaited()
         self._queue.clear()
+        for request in awaited:
+            self._fail(request, failure)
         for worker in self._fleet.workers:
             worker.requests.clear()
+        self.sessions.lose_all()
         self.health, self.wake_at, self._has_stopped = _health.DRAINING, inf, True
         self._actions.append(act.Stop(exit_status))

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import StrEnum
 from math import inf
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from stoker.common import Failure, WorkerStatus, to_mb
-from stoker.ipc import CheckKind, PreforkStage
+from stoker.ipc import CheckKind, Fault, PreforkStage
 from stoker.pool.policy._placement import Placement
 from stoker.pool.policy._recycling import MemoryUsage
 
@@ -37,6 +37,44 @@ TRANSITIONS = {
 ABLE_TO_SERVE = frozenset((_IDLE, _BUSY, _CHECKING))
 
 
+class SessionCall(NamedTuple):
+    """What a caller has said about a session."""
+
+    id: str
+    is_sequence: bool = False  # Its caller opens it, and may choose its id.
+    opens: bool = False  # Afresh, if it is open.
+    opens_if_unknown: bool = False
+    closes: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Session:
+    id: str
+    key: str
+    is_sequence: bool
+    used_at: float
+    worker: Worker | None = None  # The one that has it in memory.
+    call: Request | None = None  # Its latest to be sent to a worker.
+    has_begun: bool = False  # Its first call has been answered.
+    # Until the handler asks for the dict, what it knows of a sequence is in its own variables.
+    has_data: bool = False
+    is_saved: bool = False  # Its file is as its last call left it.
+    is_saving: bool = False
+    is_leaving_memory: bool = False
+    is_closing: bool = False
+    save_error: str | None = None  # Since its last call.
+    size_bytes: int = 0  # When it was last saved.
+    save_s: float = 0.0
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self.call and self.call.worker and self.call in self.call.worker.requests)
+
+    @property
+    def can_be_saved(self) -> bool:
+        return self.has_data and not (self.save_error or self.is_in_use)
+
+
 @dataclass(slots=True, eq=False)
 class Request:
     id: str
@@ -52,6 +90,10 @@ class Request:
     paused_at: float = inf  # When its stream began to wait for its reader.
     was_requeued: bool = False
     is_suspect: bool = False  # It was in a batch that crashed, so it runs alone.
+    stop: Stop | None = None  # Once it is unwanted, where others run beside it.
+    session_call: SessionCall | None = None
+    session: Session | None = None  # The one that it names.
+    opened_session: Session | None = None
 
     def shorten(self, limit_s: float) -> None:
         """A caller may shorten its deadline, but not lengthen it."""
@@ -73,6 +115,14 @@ class Request:
         return Failure("deadline_exceeded", message, {"hint": hint})
 
 
+@dataclass(slots=True)
+class Stop:
+    """How far the stopping of one request has got."""
+
+    insist_at: float  # When even work that must finish is stopped. Infinite once that has passed.
+    give_up_at: float
+
+
 class Inboxes(Protocol):
     """What the scheduler must ask of a worker and be answered at once, as it is by the clock."""
 
@@ -81,6 +131,9 @@ class Inboxes(Protocol):
 
     def take_back(self, worker: Worker, requests: list[Any]) -> list[Any]:
         """Those of them that the worker has not begun, and now never will."""
+
+    def has_unread(self, worker: Worker) -> bool:
+        """Whether it has still to look at a request that it was sent."""
 
     def must_finish(self, worker: Worker) -> bool:
         """Whether stopping its work would lose state or leave half a file."""
@@ -128,6 +181,11 @@ class Worker:
     interrupt_at: float = inf
     insist_at: float = inf  # When even work that must finish is interrupted.
     batch_size: int = 1
+    concurrency: int | None = None  # If its requests run side by side.
+    # Such a worker takes no more requests while it has either of these.
+    fault: Fault | None = None  # Why it is replaced once its requests have ended.
+    needs_rest: bool = False  # Something can be judged only when it has none.
+    sessions: dict[Session, None] = field(default_factory=dict)  # In memory, longest idle first.
     start_s: float = 0.0
     device_s: float = 0.0  # The part of its start that a standby would save.
     ready_at: float = inf
@@ -155,6 +213,11 @@ class Worker:
         return self.state not in (WorkerState.LOADING, WorkerState.EXITING)
 
     @property
+    def width(self) -> int:
+        """How many requests it works on at once."""
+        return self.concurrency or self.batch_size
+
+    @property
     def is_at_rest(self) -> bool:
         """Nothing is due for it before its next health check."""
         is_pending = self.is_doubted or self.usage.is_near_limit or self.usage.memory.holds_cache
@@ -171,9 +234,10 @@ class Worker:
     def status(self, now: float) -> WorkerStatus:
         usage, gpus = self.usage, self.group.placement.gpus
         memory = usage.memory.in_mb()
-        memory["host_growth_mb"] = to_mb(usage.host.growth_bytes)
-        memory["gpu_growth_mb"] = to_mb(usage.gpu.growth_bytes)
-        memory["growth_per_request_mb"] = usage.growth_per_request_mb()
+        if not usage.memory.sessions:  # What they hold cannot be told from growth.
+            memory["host_growth_mb"] = to_mb(usage.host.growth_bytes)
+            memory["gpu_growth_mb"] = to_mb(usage.gpu.growth_bytes)
+            memory["growth_per_request_mb"] = usage.growth_per_request_mb()
         return WorkerStatus(
             id=self.id,
             pid=self.pid,
@@ -183,6 +247,7 @@ class Worker:
             gpus=gpus,
             requests=usage.requests,
             batch_size=self.batch_size,
+            concurrency=self.concurrency or 1,
             memory=None if self.state is WorkerState.LOADING else memory,
             resources={each.name: each.used for each in usage.memory.resources},
         )

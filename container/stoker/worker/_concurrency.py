@@ -1,0 +1,174 @@
+"""Running requests side by side. A spell with any running is, to the worker, one long batch."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from typing import Any
+
+from stoker.ipc import Channel, SharedState, wire
+from stoker.worker._batch import BatchRunner, Outcome
+from stoker.worker._inbox import Inbox
+from stoker.worker._jobs import Job, OwnSteps, RequestThread, TaskJob, ThreadJob
+from stoker.worker._replies import Replies
+from stoker_handler._for_server import Cancelled, HandlerRequest, current_call
+
+_ABANDONED = "A request that nobody was waiting for would not stop."
+
+
+class ConcurrentRunner:
+    """Each request has a runner and replies of its own. `whole` stands for all of them."""
+
+    def __init__(
+        self,
+        whole: BatchRunner,
+        inbox: Inbox,
+        channel: Channel,
+        shared: SharedState,
+        loop: asyncio.AbstractEventLoop,
+        threads: int,
+        judge: Callable[[Outcome], wire.Report | None],
+    ) -> None:
+        """With no `threads`, requests are tasks. `judge` hears of each that ends before others."""
+        self._whole, self._inbox, self._loop, self._judge = whole, inbox, loop, judge
+        self._channel, self._shared = channel, shared
+        self._has_threads = bool(threads)
+        self._idle_threads = [RequestThread(whole.device) for _ in range(threads)]
+        self._jobs: dict[int, Job] = {}  # By slot.
+        self._unsent: list[BatchRunner] = []
+        self._error: BaseException | None = None
+        self._serve_contexts(whole.replies)
+        self._watch_for_awaited_threads()
+
+    def run(self, first: HandlerRequest) -> Outcome:
+        """Return once no request is running. The last reply waits for `send_replies`."""
+        self._outcome, replies = Outcome(), self._whole.replies
+        self._shared.begin_batch()
+        replies.begin([])
+        replies.interrupter.begin_batch()
+        self._begin(first)
+        self._loop.add_reader(self._channel.socket, self._guarded, self._read_order)
+        with suppress(Cancelled):
+            while self._jobs and not (self._error or replies.interrupter.has_raised):
+                replies.interrupter.run(self._loop.run_forever)
+        self._loop.remove_reader(self._channel.socket)
+        if self._error:
+            raise self._error
+        if replies.interrupter.has_raised:
+            self._abandon_jobs()
+        return self._outcome
+
+    def send_replies(self, *, pauses: bool = False) -> None:
+        while self._unsent:
+            runner = self._unsent.pop()
+            runner.send_replies(pauses=pauses and not self._unsent)
+
+    def obey(self, order: wire.Cancel | wire.Locate) -> None:
+        if not (job := self._jobs.get(order.slot)):
+            return
+        if isinstance(order, wire.Cancel):
+            job.cancel(insists=order.insists)
+        else:
+            self._send(wire.Stack(order.slot, job.stack_dump(), job.runner.steps.stages_ms()))
+
+    def _guarded(self, function: Callable[..., None], *arguments: Any) -> None:
+        """The loop would only log an error of ours, such as a closed channel, and carry on."""
+        try:
+            function(*arguments)
+        except BaseException as error:
+            self._error = None if isinstance(error, Cancelled) else error
+            self._loop.stop()
+
+    def _read_order(self) -> None:
+        if self._jobs and isinstance(request := self._inbox.take(), HandlerRequest):
+            self._begin(request)
+
+    def _begin(self, request: HandlerRequest) -> None:
+        runner = replace(
+            self._whole,
+            steps=OwnSteps(),
+            replies=self._whole.replies.for_one_of_many(),
+            count_others=lambda: len(self._jobs) - 1,
+        )
+        self._whole.replies.batch.append(request)
+        if self._has_threads:
+            job: Job = ThreadJob(request, runner, self._loop, self._idle_threads)
+        else:
+            job = TaskJob(request, runner, self._loop)
+        self._jobs[request.slot] = job
+        job.future.add_done_callback(lambda _: self._guarded(self._end, job))
+
+    def _end(self, job: Job) -> None:
+        if self._whole.replies.interrupter.has_raised:
+            self._loop.stop()
+            return
+        outcome = job.future.result()
+        outcome.gave_up &= self._has_threads  # A task stops at an await, as asyncio code expects.
+        del self._jobs[job.request.slot]
+        if self._jobs:
+            self._whole.replies.batch.remove(job.request)
+            job.runner.send_replies()
+            if report := self._judge(outcome):
+                self._send(report)
+            self._outcome.fault = self._outcome.fault or outcome.fault
+            self._outcome.has_succeeded |= outcome.has_succeeded
+        else:
+            outcome.fault = self._outcome.fault or outcome.fault
+            outcome.has_succeeded |= self._outcome.has_succeeded
+            self._outcome = outcome
+            self._unsent.append(job.runner)
+            self._loop.stop()
+
+    def _abandon_jobs(self) -> None:
+        self._outcome.fault = wire.Fault(wire.INTERRUPTED, _ABANDONED)
+        for job in self._jobs.values():
+            job.runner.replies.drop(job.request)
+            self._unsent.append(job.runner)
+        self._jobs.clear()
+
+    def _send(self, message: wire.Message) -> None:
+        with self._channel.lock:
+            self._channel.send(message)
+
+    def _current_job(self) -> Job | None:
+        request = call.requests[0] if (call := current_call()) else None
+        job = self._jobs.get(request.slot) if request else None
+        return job if job and job.request is request else None
+
+    def _serve_contexts(self, runtime: Replies) -> None:
+        """Have what a context asks of the server go to its own request."""
+        shield_outside_a_request = runtime.shield
+
+        def enter_step(name: str) -> None:
+            if job := self._current_job():
+                job.runner.steps.enter_step(name)
+
+        def note_deadline_check() -> None:
+            if job := self._current_job():
+                job.runner.replies.may_stop_early = True
+
+        def shield() -> AbstractContextManager[None]:
+            if not (job := self._current_job()):
+                return shield_outside_a_request()
+            self._shared.note_state()
+            return job.runner.replies.shield()
+
+        def send_chunk(request_id: str, chunk: bytes) -> None:
+            for job in list(self._jobs.values()):
+                if job.request.id == request_id:
+                    job.runner.replies.send_chunk(request_id, chunk)
+
+        own = enter_step, note_deadline_check, shield, send_chunk
+        vars(runtime).update({function.__name__: function for function in own})
+
+    def _watch_for_awaited_threads(self) -> None:
+        """`to_thread` and `run_in_executor` both end in `wrap_future`."""
+        wrap_future = asyncio.wrap_future
+
+        def wrapping(future: Any, **options: Any) -> Any:
+            wrapped = wrap_future(future, **options)
+            if job := self._current_job():
+                job.note_thread(wrapped)
+            return wrapped
+
+        asyncio.wrap_future = asyncio.futures.wrap_future = wrapping

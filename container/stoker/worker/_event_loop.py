@@ -1,0 +1,76 @@
+"""The loop that an async handler's tasks run on, each with torch's modes of its own."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from stoker.worker._modes import Modes
+from stoker_handler._for_server import for_a_side_task
+from stoker_handler._for_workers import event_loop
+
+# A task that never ends, such as an engine's, cannot be told from one that is still at its work.
+_LAST_TASKS_S, _LAST_CLEANUP_S = 1.0, 0.5
+
+
+def prepare_loop() -> asyncio.AbstractEventLoop:
+    loop = event_loop()
+    loop.set_task_factory(_make_task)
+    loop.set_default_executor(_Threads(thread_name_prefix="asyncio"))
+    return loop
+
+
+def run_until_readable(loop: asyncio.AbstractEventLoop, fd: int) -> None:
+    """So that the handler's own tasks go on between requests."""
+    loop.add_reader(fd, loop.stop)
+    try:
+        loop.run_forever()
+    finally:
+        loop.remove_reader(fd)
+
+
+def end_tasks(loop: asyncio.AbstractEventLoop) -> None:
+    for limit_s in (_LAST_TASKS_S, _LAST_CLEANUP_S):
+        if tasks := asyncio.all_tasks(loop):
+            with suppress(BaseException):
+                loop.run_until_complete(asyncio.wait(tasks, timeout=limit_s))
+        for task in tasks:
+            task.cancel()
+
+
+def _make_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
+    options["context"] = options.get("context") or for_a_side_task()
+    return asyncio.Task(_InTurns(coroutine), loop=loop, **options)
+
+
+class _InTurns(Coroutine[Any, Any, Any]):
+    """It begins with the modes of whoever made it."""
+
+    def __init__(self, coroutine: Any) -> None:
+        self._coroutine = coroutine
+        self._modes = Modes()
+
+    def send(self, value: Any) -> Any:
+        with self._modes.turn():
+            return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        with self._modes.turn():
+            return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        raise TypeError("Await the task.")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._coroutine, name)  # Libraries such as anyio look at its frame.
+
+
+class _Threads(ThreadPoolExecutor):
+    """`asyncio.to_thread` runs a function in the modes of the task that awaits it."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        return super().submit(Modes().turn()(function), *args, **kwargs)
