@@ -65,6 +65,7 @@ def test_the_bundled_example_segments_a_photo(start):
 
 def test_other_arguments_run_as_a_command_with_what_migrating_users_import(image):
     modules = ["captum", "cv2", "h5py", "pandas", "scipy", "sklearn", "transformers", "yaml"]
+    modules += ["google.cloud.storage", "grpc"]
     modules += ["mms.service", "sagemaker_inference.decoder", "ts.torch_handler.base_handler"]
     script = 'python -c "import $0" >&2 && find / -xdev -name "*.jar"'
     assert (

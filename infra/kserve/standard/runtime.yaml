@@ -4,7 +4,8 @@ kind: ServingRuntime
 metadata:
   name: stoker
   annotations:
-    # So that KServe sets TS_SERVICE_ENVELOPE for the service's protocol.
+    # So that KServe sets TS_SERVICE_ENVELOPE for the service's protocol. With a KServe that does
+    # not read this, give the predictor that variable: kserve for v1, or kservev2.
     serving.kserve.io/server-type: torchserve
 spec:
   supportedModelFormats:
