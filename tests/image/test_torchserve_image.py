@@ -23,10 +23,11 @@ assert reply.status == 200, reply.data
 print(reply.data.decode())
 """
 GRPC_HEALTH = """
-import grpc
-check = grpc.insecure_channel("127.0.0.1:7070").unary_unary("/grpc.health.v1.Health/Check")
+import grpc, sys
+check = grpc.insecure_channel(sys.argv[1]).unary_unary("/grpc.health.v1.Health/Check")
 print(check(b"", timeout=90, wait_for_ready=True).hex())
 """
+SERVING = "0801"
 # As people write them, with a flag and its value in one argument, and no --foreground.
 USERS_DOCKERFILE = """
 FROM {image}
@@ -91,7 +92,7 @@ def test_a_store_and_its_config_are_served_on_every_port(image, start, models):
     assert json.loads(call(container, "8081/models/sleeper"))[0]["minWorkers"] == 2
     metrics = call(container, "8082/metrics")
     assert "ts_inference_requests_total{" in metrics and "stoker_active_requests 0" in metrics
-    assert container.exec("python", "-c", GRPC_HEALTH) == "0801"  # SERVING.
+    assert container.exec("python", "-c", GRPC_HEALTH, "127.0.0.1:7070") == SERVING
     assert container.exec("sh", "-c", "echo $(id -u) $(id -un) $PWD") == f"1000 model-server {HOME}"
     container.exec("torchserve", "--stop")
     assert exit_status(container) == 0
@@ -136,6 +137,7 @@ def test_kserves_runtime_serves_with_a_read_only_root_and_drains(image, start, m
         wait_for(lambda url=url: not subprocess.run([*python, url, ""]).returncode, probe)
     reply = call(container, "8080/v1/models/sleeper:predict", {"instances": [{"seconds": 0}]})
     assert "pid" in json.loads(reply)["predictions"][0]
+    assert container.exec("python", "-c", GRPC_HEALTH, "127.0.0.1:8081") == SERVING
     podman("stop", "--time=60", container.name)
     assert exit_status(container) == 0 and "draining" in container.log
 

@@ -90,8 +90,9 @@ def test_the_runtimes_pods_are_replaced_with_no_failed_call(cluster, namespace, 
     (models / "config/config.properties").write_text("\n".join(lines))
     text = (ROOT / "infra/kserve/standard/runtime.yaml").read_text()
     runtime = yaml.safe_load(text.replace("/mnt/models", str(models)))["spec"]
-    from_kserve = {"TS_SERVICE_ENVELOPE": "kserve", "PROTOCOL_VERSION": "v1"}
-    runtime["containers"][0]["env"] += [{"name": k, "value": v} for k, v in from_kserve.items()]
+    # Two as KServe sets them, and one because these pods share an address.
+    added = {"TS_SERVICE_ENVELOPE": "kserve", "PROTOCOL_VERSION": "v1", "STOKER_GRPC_PORT": "0"}
+    runtime["containers"][0]["env"] += [{"name": k, "value": v} for k, v in added.items()]
     labels = {"app": "predictor"}
     pod = {name: runtime[name] for name in ("containers", "volumes")}
     spec = {

@@ -10,7 +10,7 @@ metadata:
 spec:
   supportedModelFormats:
     - {name: pytorch, version: "1", autoSelect: false}
-  protocolVersions: [v1, v2]
+  protocolVersions: [v1, v2, grpc-v2]
   annotations:
     prometheus.kserve.io/port: "8082"
     prometheus.kserve.io/path: /metrics
