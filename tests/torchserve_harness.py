@@ -31,10 +31,10 @@ def handle(rows, context):
             "version": about["modelVersion"],
             "pid": os.getpid(),
             "row": repr(row),
-            "rest": context.get_request_header(index, "url_path"),
-            "explain": context.get_request_header(index, "explain"),
+            "rest": context.get_request_header(0, "url_path"),
+            "explain": context.get_request_header(0, "explain"),
         }
-        for index, row in enumerate(rows)
+        for row in rows
     ]
 """
 

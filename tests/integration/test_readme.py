@@ -11,6 +11,7 @@ import click
 import pytest
 
 from stoker.cli._main import main
+from stoker.cli._torchserve import parser
 from tests.harness import PATIENCE_S, PHOTO, ROOT, STOKER, clean_environ
 
 README = (ROOT / "README.md").read_text()
@@ -86,6 +87,8 @@ def test_every_command_in_the_docs_has_the_options_that_it_is_given():
         command = main.get_command(click.Context(main), name)
         assert command, f"{page} runs stoker {name}"
         known = {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
+        if name == "torchserve":
+            known = re.findall(r"--[\w-]+", parser().format_help())
         given = set(re.findall(r" (--?[a-z][\w-]*)", arguments))
         assert given <= {*known, "--help"}, f"{page} runs stoker {name}{arguments}"
 

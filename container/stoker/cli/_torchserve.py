@@ -28,7 +28,7 @@ _STOP_LIMIT_S = 60
 _UNUSED_FLAGS = ("--workflow-store", "--log-config", "--cpp-log-config", "--plugins-path")
 
 
-def _parser() -> argparse.ArgumentParser:
+def parser() -> argparse.ArgumentParser:
     """click has no flag that takes several words, and no abbreviations such as --disable-token."""
     parser = argparse.ArgumentParser("stoker torchserve", description=torchserve.help)
     add, add_action = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
@@ -53,14 +53,12 @@ def _parser() -> argparse.ArgumentParser:
 @click.argument("words", nargs=-1, type=click.UNPROCESSED)
 def torchserve(words: tuple[str, ...]) -> NoReturn:
     """Stand in for TorchServe, with its flags, files and ports."""
-    asked = _parser().parse_args(words)
-    pid_path = Path(tempfile.gettempdir(), ".model_server.pid")
+    asked = parser().parse_args(words)
     try:
+        pid_path = Path(tempfile.gettempdir(), ".model_server.pid")
         pid_file = os.fdopen(os.open(pid_path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644), "r+")
     except OSError as error:
-        sys.exit(
-            f"{pid_path} cannot be written: {error.strerror}. Set TMPDIR to a folder that can."
-        )
+        sys.exit(f"The pid file cannot be written: {error}. Set TMPDIR to a folder that can.")
     try:  # The lock lasts as long as the server, so a pid that has been reused misleads nobody.
         fcntl.flock(pid_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -19,7 +19,6 @@ from stoker.model._store import is_allowed
 from stoker.model._unpack import ARCHIVE_SUFFIXES, place_in, require_disk_space
 from stoker_aws import split_s3
 from stoker_handler._for_server import LoadError
-from stoker_handler._for_workers import naming_remedies
 
 _REPORT_INTERVAL_S = 5.0
 _SILENCE_LIMIT_S = 60.0
@@ -140,6 +139,8 @@ def web(shown: str, url: str, destination: str, *allowed_urls: str) -> str:
 
 def hub(model_id: str) -> str:
     """Download a repository into the hub's cache, without weights that would not be read."""
+    from stoker_handler._for_workers import naming_remedies  # Which imports torch.
+
     with naming_remedies():
         from huggingface_hub import snapshot_download
 

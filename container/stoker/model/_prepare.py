@@ -46,11 +46,9 @@ def default_source(*, is_store: bool = False) -> str:
     mounted = Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"), name)
     if (in_image := built(name)) and not any(mounted.glob("*")):
         return str(in_image)
-    if (on_vertex := os.environ.get("AIP_STORAGE_URI")) and not (
-        is_store or any(mounted.glob("*"))
-    ):
-        return on_vertex
-    return str(mounted)
+    if is_store or os.environ.get("HF_MODEL_ID") or any(mounted.glob("*")):
+        return str(mounted)
+    return os.environ.get("AIP_STORAGE_URI") or str(mounted)
 
 
 class Contents(NamedTuple):
@@ -132,6 +130,7 @@ def prepare_model(
     alias = without_suffix(Path(source.partition("?")[0]).absolute().name)
     if asked and not config.is_torchserve:
         config.name, config.settings = asked.name or alias, dict(asked.settings)
+        environ["TS_BLACKLIST_ENV_VARS"] = asked.properties.get("blacklist_env_vars", "")
     imports = outline_of(find_script(folder)).imports & {"transformers", *HUGGING_FACE_SERVER}
     return Model(
         *(str(folder), config.name, config.settings, environ, config.version, python, alias),

@@ -61,12 +61,13 @@ def is_allowed(url: str, patterns: Sequence[str]) -> bool:
     return ".." not in unquote(url) and any(matches)
 
 
-def refuse_outside_links(store: Path, model: Path) -> None:
+def refuse_outside_links(store: Path, model: Path, allowed_urls: Sequence[str] = ()) -> None:
     unseen, seen = [model], {model}
     while unseen:
         for parent, folders, files in os.walk(unseen.pop()):
             for link in filter(Path.is_symlink, (Path(parent, name) for name in folders + files)):
-                if store not in (target := Path(os.path.realpath(link))).parents:
+                target = Path(os.path.realpath(link))
+                if not (store in target.parents or is_allowed(f"file://{target}", allowed_urls)):
                     raise Failure("bad_input", f"{link} is a link that leads outside the store.")
                 if target not in seen:
                     seen.add(target)

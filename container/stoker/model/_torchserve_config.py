@@ -50,6 +50,7 @@ _GUARDS = {
     "inference_address": rf"https:.*|unix:.*|http://{_LOOPBACK}(:\d+)?/?",
     "disable_token_authorization": "false",
 }
+_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)")
 _PROPERTY = re.compile(r"^[ \t]*([^#!=:\s][^=:\s]*)[ \t]*[=:]?[ \t]*(.*?)[ \t]*$", re.MULTILINE)
 
 
@@ -133,8 +134,15 @@ def read_config(
 def parse_properties(data: bytes) -> dict[str, str]:
     """Java's format, as far as TorchServe's files use it: continued lines and escaped marks."""
     text = re.sub(r"\r\n?", "\n", data.decode(encoding_of(data), "replace"))
-    text = re.sub(r"\\\n[ \t]*", "", text)
-    return {key: re.sub(r"\\(.)", r"\1", value) for key, value in _PROPERTY.findall(text)}
+    text = re.sub(r"(?m)^[ \t]*[#!].*|\\\n[ \t]*", "", text)
+    return {key: _ESCAPE.sub(_unescaped, value) for key, value in _PROPERTY.findall(text)}
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    """TorchServe saves a snapshot on one line, with each line break escaped."""
+    if len(mark := escape[1]) > 1:
+        return chr(int(mark[1:], 16))
+    return {"n": "\n", "r": "\r", "t": "\t", "f": "\f"}.get(mark, mark)
 
 
 def _find_properties(folder: Path, mar: Path | None, environ: Mapping[str, str]) -> Path | None:

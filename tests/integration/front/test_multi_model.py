@@ -90,7 +90,8 @@ def test_a_models_whole_life(server, store):
     assert [reply.status for reply in missing] == [404] * 3
     before = set(server.descendants())
 
-    assert server.load("x1", store / "a").status == 200
+    assert '"x1" Version: 1.0 registered' in server.load("x1", store / "a").json["status"]
+    assert [server.get(f"/models/x1/{version}").status for version in (1.0, 2.0)] == [200, 404]
     assert server.load("x1", store / "b").status == 409
     described = {"modelName": "x1", "modelUrl": str(store / "a")}
     assert (server.get("/models/x1").json, server.get("/models").json["models"]) == (

@@ -239,6 +239,19 @@ def test_form_fields_and_query_parameters_reach_the_handler(torchserve):
     assert reply.json["row"] == "{'top': bytearray(b'5'), 'data': bytearray(b'1')}"
 
 
+def test_kserves_routes_reach_the_handler(torchserve):
+    assert torchserve.get("/v1/models/demo").json["ready"] is True
+    assert "instances" in torchserve.post("instances", path="/v1/models/demo:predict").json["row"]
+    for path in ("/v1/models/demo:explain", "/v2/models/demo/explain"):
+        assert torchserve.post("x", path=path).body == b"because"
+    assert "demo/2.0" in torchserve.post("x", path="/v1/models/other:predict").error
+
+
+def test_kserves_instances_reach_a_model_that_knows_nothing_of_them(no_script):
+    reply = no_script.post('{"instances": [[1, -1]]}', JSON, path="/v1/models/model:predict")
+    assert reply.json == {"predictions": [[1.0, 0.0]]}
+
+
 def test_explanations_and_descriptions_reach_the_handler(torchserve):
     assert torchserve.post("x", path="/explanations/demo").body == b"because"
     (model,) = torchserve.get("/models/demo?customized=true").json

@@ -196,7 +196,7 @@ class Catalog:
         if source != plan.trusted_url:
             source = locate(source, plan.store, plan.allowed_urls)
         if plan.store in Path(source).parents:
-            in_a_thread(refuse_outside_links, plan.store, Path(source))
+            in_a_thread(refuse_outside_links, plan.store, Path(source), plan.allowed_urls)
         folder.mkdir(parents=True)
         asked = Registration(
             plan.properties, order.name, order.handler, order.settings, plan.allowed_urls

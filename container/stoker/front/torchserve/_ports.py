@@ -13,7 +13,7 @@ from flask import Blueprint, Response, request
 from gevent.local import local
 
 from stoker._logs import Log
-from stoker.common import Failure, Settings, health_paths
+from stoker.common import Failure, Settings, health_paths, vertex_predict_path
 from stoker.front.http import BACKLOG, Answer, App, Connection, Uploads, json_answer
 from stoker.front.models import Models
 from stoker.front.routes import (
@@ -43,6 +43,7 @@ _PATHS_BY_ROLE = {
     "management": r"/(models(?!/[^/]+/invoke$)|workflows|token|status)(/.*)?",
     "metrics": "/metrics",
 }
+_OWN_PREDICTIONS = ("/predictions/", "/v1/models/", "/invocations")
 _POLL_S = 0.05
 
 
@@ -64,7 +65,7 @@ def serve_ports(
     has_model_api = plan.properties.is_on("enable_model_api")
     management = management_routes(catalog, invoker, tokens, has_model_api=has_model_api)
     apps = {
-        "inference": _inference_app(catalog, invoker, tokens, settings, log),
+        "inference": _inference_app(plan, catalog, invoker, tokens, settings, log),
         "management": assemble(
             [management, _refusals()],
             {},
@@ -142,7 +143,12 @@ def _guard(role: str, tokens: Tokens | None, settings: Settings) -> Guard | None
 
 
 def _inference_app(
-    catalog: Catalog, invoker: Invoker, tokens: Tokens | None, settings: Settings, log: Log
+    plan: Plan,
+    catalog: Catalog,
+    invoker: Invoker,
+    tokens: Tokens | None,
+    settings: Settings,
+    log: Log,
 ) -> App:
     def ping(connection: Connection) -> Answer:
         """It is often a liveness probe, so a load does not fail it. Calls wait for that load."""
@@ -158,6 +164,9 @@ def _inference_app(
 
     pings = {(method, "/ping"): ping for method in ("GET", "HEAD", "POST")} | {("GET", "/"): ping}
     fixed = platform_routes(catalog, invoker)
+    vertex_path = vertex_predict_path(os.environ) or ""
+    if vertex_path.startswith(_OWN_PREDICTIONS) and not plan.trusted_url:
+        del fixed["POST", vertex_path]  # TorchServe gave that route's handler the whole body.
     unguarded = (
         PROBES
         if tokens
@@ -231,7 +240,9 @@ class _CountingInvoker(Invoker):
 
         def count(invocation: Invocation, uploads: Uploads) -> None:
             if operation != "describe":
-                self._counts.count_call(invocation.id, found.model.name, self._callers.version)
+                self._counts.count_call(
+                    invocation.id, found.model.name, getattr(self._callers, "version", None)
+                )
             if prepare:
                 prepare(invocation, uploads)
 

@@ -11,7 +11,7 @@ from stoker._logs import LabelledLog
 from stoker.common import Failure, Settings
 from stoker.front.models import Entry, Registry
 from stoker.model import Model
-from stoker.pool import Health, HealthState, Pool
+from stoker.pool import DRAINING, Health, HealthState, Pool
 from stoker.torchserve import Order
 
 _LOADING = Health(HealthState.STARTING, "The model is loading.")
@@ -53,6 +53,8 @@ class Version:
             return pool.health
         if not self.order.workers:
             return _NO_WORKERS
+        if self._registry.health is DRAINING:
+            return DRAINING
         return Health(HealthState.DEAD, self.failure.message) if self.failure else _LOADING
 
     def scale(self, workers: int) -> gevent.Greenlet:
@@ -112,7 +114,7 @@ class Version:
 
     def _watch(self, entry: Entry) -> None:
         entry.life.join()
-        if self._entry is entry and self._registry.health.state is not HealthState.DRAINING:
+        if self._entry is entry and self._registry.health is not DRAINING:
             self._note_failure(Failure("unavailable", "Its workers kept failing to start."))
             self._on_change()
 
