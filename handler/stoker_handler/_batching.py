@@ -1,6 +1,5 @@
 """Running requests through a handler's decode, predict and encode, alone or as a batch."""
 
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,8 +18,7 @@ class Batcher:
     def __init__(self, handler: Handler, context: Context) -> None:
         self._handler = handler
         self._context = context
-        is_on_vertex = bool(os.environ.get("AIP_PREDICT_ROUTE"))
-        self._codec = InstancesCodec(handler) if is_on_vertex else handler
+        self._instances = InstancesCodec(handler)
 
     def answer(self, requests: Iterable[HandlerRequest]) -> list[Result]:
         """One result for each request. If it raises, none has one.
@@ -33,9 +31,10 @@ class Batcher:
         (request,) = requests
         with Call([request]) as call:
             context = self._context._for(call)
-            data = self._codec.decode(request, context)
+            codec = self._instances if request.operation == "instances" else handler
+            data = codec.decode(request, context)
             predict = self._predict_lines if type(data) is Lines else handler.predict
-            return [self._codec.encode(predict(data, context), request, context)]
+            return [codec.encode(predict(data, context), request, context)]
 
     def _answer_batch(self, requests: Iterable[HandlerRequest]) -> list[Result]:
         """Only the prediction is shared. Each request is read, written and refused on its own."""
@@ -45,7 +44,7 @@ class Batcher:
             results[request] = b""  # Holds its place in the order.
             try:
                 with Call([request]) as call:
-                    data[request] = self._codec.decode(request, self._context._for(call))
+                    data[request] = self._instances.decode(request, self._context._for(call))
             except Exception as error:
                 results[request] = error
         for request, predictions in self._predict_together(data).items():
@@ -54,7 +53,7 @@ class Batcher:
                     context = self._context._for(call)
                     vars(context).update(request.attributes)
                     prediction = _gather(data[request], predictions)
-                    results[request] = self._codec.encode(prediction, request, context)
+                    results[request] = self._instances.encode(prediction, request, context)
             except Exception as error:
                 results[request] = error
         return list(results.values())

@@ -31,8 +31,12 @@ _HANDLER_PROPERTIES = (
     "limit_max_image_pixels",
     "blacklist_env_vars",
 )
+_SEQUENCE_HEADERS = {
+    f"ts_header_key_sequence_{part}": f"TS_REQUEST_SEQUENCE_{part.upper()}"
+    for part in ("id", "start", "end")
+}
 MODEL_PROPERTIES = (
-    *_SETTINGS_BY_PROPERTY, *_HANDLER_PROPERTIES,
+    *_SETTINGS_BY_PROPERTY, *_HANDLER_PROPERTIES, *_SEQUENCE_HEADERS,
     "max_request_size", "install_py_dep_per_model", "models", "load_models", "model_snapshot",
 )  # fmt: skip
 _IGNORED_MODEL_KEYS = (
@@ -124,6 +128,7 @@ def read_config(
     config.environ |= {
         f"TS_{key.upper()}": v for key in _HANDLER_PROPERTIES if (v := value_of(key))
     }
+    config.environ |= {name: v for key, name in _SEQUENCE_HEADERS.items() if (v := value_of(key))}
     if config.environ.get("TS_SERVICE_ENVELOPE", "").startswith("kserve"):
         config.settings["max_batch_size"] = "1", "the envelope"  # It reads only a batch's first.
     if (value_of("install_py_dep_per_model") or "true").lower() == "true":
