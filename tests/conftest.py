@@ -74,7 +74,7 @@ def _servers(tmp_path_factory):
 def _check_against_its_declaration(event):
     (declared,) = (each for each in LogEvent if each == event["event"])
     undeclared = event.keys() - {"time", "level", "event", "message", "hint", *declared.fields}
-    undeclared -= {"model", "model_version", "target_model"}
+    undeclared -= {"model", "model_version", "target_model", "trace_id"}
     assert event["level"] in declared.levels
     assert not undeclared or declared is LogEvent.METRICS, event
 

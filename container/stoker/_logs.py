@@ -25,6 +25,9 @@ _BACKLOG_LIMIT_BYTES = 8 * MB
 _WRITE_INTERVAL_S = 0.02
 # Joining a whole backlog would double it.
 _LINES_PER_WRITE = 256
+_REQUEST_ENDS = (LogEvent.REQUEST, LogEvent.REQUEST_FAILED, LogEvent.REQUEST_CANCELLED)
+# A request's output, or the death of its worker, can be logged after its end.
+_ENDED_TRACES_KEPT = 10_000
 _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 _encode_json = msgspec.json.Encoder(enc_hook=str).encode
@@ -42,6 +45,8 @@ class Log:
         self._queued_bytes = self._written_bytes = 0
         self._dropped = 0
         self._idle = allocate_lock()
+        self._trace_ids: dict[str, str] = {}
+        self._ended_traces: deque[str] = deque()
         self.observers: list[Callable[[Event], None]] = []
         start_new_thread(self._write_forever, ())
 
@@ -71,7 +76,13 @@ class Log:
         for observer in self.observers:
             observer({"event": event, **fields})
 
+    def trace(self, request_id: str, trace_id: str) -> None:
+        """Give every event of this request its caller's trace id."""
+        self._trace_ids[request_id] = trace_id
+
     def write(self, record: Event) -> None:
+        if self._trace_ids and record.get("request_id") in self._trace_ids:
+            self._add_trace_id(record)
         for observer in self.observers:
             observer(record)
         # Errors get a reserve, so that a chatty handler cannot crowd them out.
@@ -89,6 +100,13 @@ class Log:
         give_up_at = time.monotonic() + timeout_s
         while self._written_bytes < self._queued_bytes and time.monotonic() < give_up_at:
             blocking_sleep(0.002)
+
+    def _add_trace_id(self, record: Event) -> None:
+        record["trace_id"] = self._trace_ids[record["request_id"]]
+        if record["event"] in _REQUEST_ENDS:
+            self._ended_traces.append(record["request_id"])
+            if len(self._ended_traces) > _ENDED_TRACES_KEPT:
+                self._trace_ids.pop(self._ended_traces.popleft(), None)
 
     def _write_forever(self) -> None:
         owned_up_to = 0
@@ -125,6 +143,9 @@ class LabelledLog(Log):
 
     def begin(self, event: LogEvent, level: Level | None = None) -> Event:
         return self._log.begin(event, level) | self.labels
+
+    def trace(self, request_id: str, trace_id: str) -> None:
+        self._log.trace(request_id, trace_id)
 
     def write(self, record: Event) -> None:
         self._log.write(record)

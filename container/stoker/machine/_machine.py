@@ -21,6 +21,7 @@ class Machine:
         self, log: Log, settings: ServerSettings, restart_state: RestartState, folder: Path
     ) -> None:
         start_threads()
+        self.log = log
         self.cgroup = Cgroup()
         self.gpus = GpuWatch(log, restart_state)
         self.memory_watch = MemoryWatch(self.cgroup)

@@ -1,6 +1,7 @@
 """One JSON object a line, whatever a handler prints and whether or not anyone reads it."""
 
 import json
+import uuid
 
 import pytest
 
@@ -36,6 +37,27 @@ def test_output_appears_once_under_its_request_and_survives_a_crash(server, then
         '{"event": "forged"}',
     ]
     assert not server.events("forged")
+
+
+@pytest.mark.parametrize(
+    ("then", "path", "header"),
+    [
+        ("identify", "/invocations", "traceparent"),
+        ("segfault", "/invocations", "X-Amzn-SageMaker-Custom-Attributes"),
+        ("identify", "/nowhere", "traceparent"),
+        ("identify", "/predictions/unknown", "traceparent"),
+    ],
+)
+def test_a_callers_trace_id_is_in_its_requests_events_and_no_others(server, then, path, header):
+    trace_id, body = uuid.uuid4().hex, json.dumps({"do": "chatter", "then": then})
+    headers = {header: f"00-{trace_id}-00f067aa0ba902b7-01"}
+    request_id = server.post(body, "application/json", path=path, headers=headers).request_id
+    server.event("request", request_id=server.invoke("chatter").request_id)
+    if path == "/invocations":
+        server.event("handler_output", trace_id=trace_id, message="unfinished")
+    events = server.events()
+    own = [event for event in events if event.get("request_id") == request_id]
+    assert own and own == [event for event in events if event.get("trace_id") == trace_id]
 
 
 def test_a_handlers_own_stream_handler_does_not_double_its_records(server):

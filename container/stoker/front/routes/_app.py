@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from flask import Blueprint, Flask, request
+from flask import Blueprint, Flask, Response, request
 from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
 
 from stoker._logs import Log
@@ -22,7 +22,6 @@ from stoker.front.http import (
     HttpRequest,
     error_answer,
     json_answer,
-    new_request_id,
 )
 from stoker.front.models import Models, Registry
 from stoker.front.routes._endpoints import endpoints_routes
@@ -36,6 +35,7 @@ from stoker.front.routes._responses import to_response
 from stoker.front.routes._runtime_api import runtime_api_routes
 from stoker.front.routes._sagemaker import sagemaker_routes
 from stoker.front.routes._torchserve import one_model_routes, torchserve_routes
+from stoker.front.routes._trace_id import traced_request_id
 
 Request = tuple[str, str]  # A method and a path.
 _READS = ("GET", "HEAD")
@@ -100,8 +100,9 @@ def assemble(
         flask.register_blueprint(blueprint)
     routes = flask.url_map.bind("")
 
-    def explain(error: Exception, path: str) -> Answer:
-        failure, request_id = _as_failure(error, path, advice), new_request_id()
+    def explain(error: Exception, connection: Connection, path: str) -> Answer:
+        failure = _as_failure(error, path, advice)
+        request_id = traced_request_id(connection.request.headers, log)
         log.emit_failure(failure, request_id=request_id)
         is_kserves = f"{path}/".startswith("/v2/") or path.startswith("/v1/models/")
         answer = (explain_in_v2 if is_kserves else error_answer)(failure, request_id)
@@ -111,7 +112,9 @@ def assemble(
             answer.headers.append(("WWW-Authenticate", "Bearer"))
         return answer._replace(failure=failure)
 
-    flask.register_error_handler(Exception, lambda error: to_response(explain(error, request.path)))
+    @flask.errorhandler(Exception)
+    def explain_in_flask(error: Exception) -> Response:
+        return to_response(explain(error, request.environ["stoker.connection"], request.path))
 
     def through_flask(connection: Connection, path: str) -> Answer:
         environ = _environ(connection.request, path) | {"stoker.connection": connection}
@@ -141,7 +144,7 @@ def assemble(
                 guard(connection, path)
             reply = route(connection)
         except Exception as error:
-            reply = explain(error, path)
+            reply = explain(error, connection, path)
         return _without_body(reply) if connection.request.method == "HEAD" else reply
 
     return answer

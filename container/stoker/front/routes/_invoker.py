@@ -6,9 +6,10 @@ from functools import partial
 from math import inf
 
 from stoker.common import Failure, Settings
-from stoker.front.http import AbortReply, Answer, Connection, Uploads, error_answer, new_request_id
+from stoker.front.http import AbortReply, Answer, Connection, Uploads, error_answer
 from stoker.front.models import Models
 from stoker.front.routes._sessions import SESSION_HEADER, close_ended_sequences, read_session
+from stoker.front.routes._trace_id import traced_request_id
 from stoker.machine import Machine
 from stoker.pool import Invocation, Pool
 from stoker_handler._for_server import CUSTOM_ATTRIBUTES, TARGET_MODEL, Operation
@@ -26,7 +27,7 @@ class StreamBroken(AbortReply):
 
 class Invoker:
     def __init__(self, models: Models, machine: Machine, settings: Settings) -> None:
-        self._models = models
+        self._models, self._log = models, machine.log
         self._uploads = Uploads(settings, machine.uploads)
         self._has_many = settings.multi_model
         self._deadline_s = settings.deadline_s
@@ -59,7 +60,7 @@ class Invoker:
         deadline_s = pool.settings.deadline_s
         wait_s = _LONGEST_WAIT_S if pool.settings.deadline_from == "start" else 0.0
         invocation = Invocation(
-            new_request_id(),
+            traced_request_id(request.headers, self._log),
             arrived_at,
             arrived_at + wait_s + deadline_s,
             deadline_s,

@@ -11,10 +11,11 @@ from werkzeug.datastructures import Headers
 
 from stoker._logs import Log
 from stoker.common import MB, Failure
-from stoker.front.http import Answer, Connection, json_answer, new_request_id
+from stoker.front.http import Answer, Connection, json_answer
 from stoker.front.routes import _event_stream
 from stoker.front.routes._invoker import Invoker, StreamBroken
 from stoker.front.routes._responses import inference
+from stoker.front.routes._trace_id import traced_request_id
 from stoker_handler._for_server import (
     CLOSED_SESSION_ID,
     CUSTOM_ATTRIBUTES,
@@ -44,7 +45,8 @@ def runtime_api_routes(invoker: Invoker, log: Log) -> Blueprint:
         try:
             return _whole_reply(connection, invoker.invoke(connection))
         except Failure as failure:  # Its TargetModel could not be loaded.
-            log.emit_failure(failure, request_id=(request_id := new_request_id()))
+            request_id = traced_request_id(connection.request.headers, log)
+            log.emit_failure(failure, request_id=request_id)
             return _load_error(failure, request_id)
 
     @routes.post("/invocations-response-stream")

@@ -17,7 +17,9 @@ _PREFIX = r"(?:[\w.-]+ +\| )?(?:\d{4}-\S+Z )?"  # Compose's, and that of `docker
 _TEXT_HEAD = re.compile(
     _PREFIX + r"(\d\d:\d\d:\d\d\.\d{3})  (debug|info|warning|error) +([a-z_]+)(?=  |$)"
 )
-_FIELDS = {event.value: {*event.fields, "hint", "model", "target_model"} for event in LogEvent}
+_FIELDS = {
+    event.value: {*event.fields, "hint", "model", "target_model", "trace_id"} for event in LogEvent
+}
 EPOCH = "1970-01-01T00:00:00.000Z"
 CONTINUATION = "continuation"  # A further line of the event before, such as one of its traceback.
 # These mark trouble in lines that are not ours, such as the host's own in a batch transform.
