@@ -55,6 +55,9 @@ async def _listen(order: wire.ServeGrpc, port: int, router: Router) -> tuple[Any
     socket.create_server((order.host, port), family=family).close()
     options = {
         "grpc.so_reuseport": 0,  # Or two servers would share the port without a word.
+        # Or grpcio would cancel part of a burst, which is for the front to admit or refuse.
+        "grpc.server.max_pending_requests": _MOST_INT,
+        "grpc.server.max_pending_requests_hard_limit": _MOST_INT,
         "grpc.max_receive_message_length": int(min(order.max_message_bytes, _MOST_INT)),
         "grpc.max_connection_age_ms": int(min(order.max_connection_s * 1000, _MOST_INT)),
     }

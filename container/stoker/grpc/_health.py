@@ -6,7 +6,7 @@ from typing import Any
 
 from stoker.grpc._front import Front
 from stoker.grpc._refusal import Refusal
-from stoker.grpc._services import Drain, Fields
+from stoker.grpc._services import MESSAGES, Drain, Fields
 
 _WATCH_INTERVAL_S = 0.25
 _NOT_SERVING = {"status": "NOT_SERVING"}
@@ -39,7 +39,8 @@ class Health:
                 raise
 
     async def list(self, request: Any, context: Any) -> Fields:
-        return {"statuses": dict.fromkeys(self._services, await self._verdict(context))}
+        verdict = MESSAGES["grpc.health.v1.Verdict"](**await self._verdict(context))
+        return {"statuses": dict.fromkeys(self._services, verdict)}
 
     async def _verdict(self, context: Any) -> Fields:
         return {"status": "SERVING"} if await self._front.is_ok(context, "/ping") else _NOT_SERVING

@@ -7,11 +7,12 @@ import msgspec
 
 from stoker.grpc._front import Front, model_path
 from stoker.grpc._refusal import Refusal
-from stoker.grpc._services import Fields
+from stoker.grpc._services import MESSAGES, Fields
 from stoker.grpc._tensors import read_reply, write_request
 from stoker_handler._for_server import BINARY, JSON_SIZE_HEADER
 
-_IS_FINAL = {"parameters": {"triton_final_response": {"bool_param": True}}}
+_TRUE = MESSAGES["inference.Parameter"](bool_param=True)
+_IS_FINAL = {"parameters": {"triton_final_response": _TRUE}}
 
 
 class OpenInference:

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from stoker.grpc._refusal import Refusal
 
-Fields = dict[str, Any]
+Fields = dict[str, Any]  # Older releases of protobuf take no dict as a value of a map.
 _DESCRIPTORS = files("stoker.grpc") / "protos" / "descriptors.binpb"
 MESSAGES = message_factory.GetMessages(
     descriptor_pb2.FileDescriptorSet.FromString(_DESCRIPTORS.read_bytes()).file
