@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from compat import management
+from compat import grpc_calls, management
 from compat.cases import CASES
 from tests.harness import ROOT, Call, Server
 
@@ -95,7 +95,7 @@ def run(case, table):
 
 def main():
     names = sys.argv[1:]
-    if unknown := set(names) - {"management", *(case.name for case in CASES)}:
+    if unknown := set(names) - {"grpc", "management", *(case.name for case in CASES)}:
         sys.exit(f"No such case: {', '.join(sorted(unknown))}")
     cases = [case for case in CASES if case.name in names or not names]
     table = (ROOT / "docs" / "migrating.md").read_text()
@@ -104,6 +104,9 @@ def main():
     if "management" in names or not names:
         verdicts = list(management.run((ROOT / "docs" / "torchserve.md").read_text()))
         are_right.append(report("management", verdicts))
+    if "grpc" in names or not names:
+        verdicts = list(grpc_calls.run((ROOT / "docs" / "grpc.md").read_text()))
+        are_right.append(report("gRPC", verdicts))
     sys.exit(not all(are_right))
 
 

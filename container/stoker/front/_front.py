@@ -72,9 +72,11 @@ class Front:
         from stoker.front.routes import Invoker, Metrics, create_app
 
         self._metrics = Metrics(self._models, settings, log)
+        reword = None
         if plan := service.torchserve:
-            from stoker.front.torchserve import serve_ports
+            from stoker.front.torchserve import reworded, serve_ports
 
+            reword = reworded
             app = serve_ports(
                 plan, self._models, self._metrics, machine, settings, log, self._accept
             )
@@ -82,7 +84,7 @@ class Front:
             invoker = Invoker(self._models, machine, settings)
             app = create_app(self._models, invoker, self._metrics, settings, log)
         self._connections = Connections(app, log, settings, service.max_connections)
-        self._grpc.start(app, service.max_connections, lambda: self._exit(gives_up=True))
+        self._grpc.start(app, self._accept, reword, lambda: self._exit(gives_up=True))
         gevent.spawn(self._close_idle_when_draining)
         gc.freeze()  # Or a full collection would hold up every deadline for tens of milliseconds.
 

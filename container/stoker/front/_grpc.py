@@ -9,15 +9,15 @@ from math import inf
 from pathlib import Path
 
 import gevent
-from gevent.server import StreamServer
 
 from stoker._logs import Log
 from stoker._restart_state import RestartState
-from stoker.common import MB, LogEvent, Settings
-from stoker.front.http import Answer, Connection, Connections
+from stoker.common import MB, Failure, LogEvent, Settings
+from stoker.front.http import Answer, App, Connection, error_answer
 from stoker.ipc import wire
 from stoker.ipc.parent import Process
 
+Reword = Callable[[Answer, Failure], Answer]
 _SOCKET_NAME = "grpc.sock"
 _SILENCE_LIMIT_S = 60.0
 _RETRY_DELAY_S = 1.0
@@ -38,19 +38,24 @@ class GrpcGateway:
         return bool(self._keeper)
 
     def start(
-        self, app: Callable[[Connection], Answer], max_connections: int, give_up: Callable[[], None]
+        self,
+        app: App,
+        accept: Callable[[socket.socket, App], None],
+        reword: Reword | None,
+        give_up: Callable[[], None],
     ) -> None:
-        """It does nothing unless grpc_port is set."""
+        """It does nothing unless grpc_port is set. `reword` is for the errors of all but /v2."""
         if self._settings.grpc_port is None:
             return
 
         def answer(connection: Connection) -> Answer:
             reply = app(connection)
-            is_whole = isinstance(reply.body, list)
-            return reply if is_whole else reply._replace(body=_marked(reply.body))
+            put = None if connection.request.path.startswith("/v2") else reword
+            if not isinstance(reply.body, list):
+                return reply._replace(body=_marked(reply.body, put))
+            return put(reply, reply.failure) if put and reply.failure else reply
 
-        connections = Connections(answer, self._log, self._settings, max_connections)
-        StreamServer(_private_listener(self._folder), handle=connections.serve).start()
+        accept(_private_listener(self._folder), answer)
         self._keeper = gevent.spawn(self._keep_running, give_up)
 
     def drain(self) -> None:
@@ -128,11 +133,10 @@ def _private_listener(folder: Path) -> socket.socket:
     os.close(folder_fd)
     (folder / _SOCKET_NAME).chmod(0o600)
     listener.listen(socket.SOMAXCONN)
-    listener.setblocking(False)
     return listener
 
 
-def _marked(pieces: Iterable[bytes]) -> Iterator[bytes]:
+def _marked(pieces: Iterable[bytes], reword: Reword | None) -> Iterator[bytes]:
     """HTTP can only cut a stream short, but gRPC can say why it broke."""
     from stoker.front.routes import StreamBroken  # Flask must not load before the template starts.
 
@@ -140,5 +144,6 @@ def _marked(pieces: Iterable[bytes]) -> Iterator[bytes]:
         for piece in pieces:
             yield wire.PIECE_MARK + piece
     except StreamBroken as broken:
-        failure = broken.failure
-        yield b"%b%d%b" % (wire.FAILURE_MARK, failure.status, failure.body(broken.request_id))
+        error = error_answer(broken.failure, broken.request_id)
+        error = reword(error, broken.failure) if reword else error
+        yield b"%b%d%b" % (wire.FAILURE_MARK, error.status, b"".join(error.body))

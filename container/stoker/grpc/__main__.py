@@ -24,8 +24,7 @@ _MOST_INT = 2**31 - 1
 async def _serve(channel: Channel, order: wire.ServeGrpc) -> None:
     os.chdir(order.folder)  # A socket's whole path could be too long to connect to.
     front, drain = Front(order.socket_name), Drain()
-    services: list[Any] = [TorchServe(front), OpenInference(front)]
-    services.append(Health(front, drain, [each.name for each in services]))
+    services = [TorchServe(front), OpenInference(front), Health(front, drain)]
     try:
         server, port = await _listen(order, order.port, Router(services, drain))
     except OSError as error:

@@ -22,6 +22,12 @@ _CODES = {
     503: StatusCode.UNAVAILABLE,
     504: StatusCode.DEADLINE_EXCEEDED,
 }
+# TorchServe's own errors, which have other statuses over gRPC than over HTTP.
+_STATUSES_BY_TYPE = {
+    "InvalidKeyException": 403,
+    "ModelNotFoundException": 500,
+    "ModelVersionNotFoundException": 500,
+}
 # Clients may drop trailers of over 8 KB, and escaping can triple a message.
 _MOST_MESSAGE_BYTES = 2048
 _MOST_PARTS = 10_000
@@ -41,6 +47,8 @@ class Refusal(Exception):
         message = body[:_MOST_MESSAGE_BYTES].decode(errors="replace") or f"Status {status}."
         with suppress(ValueError, RecursionError):
             match msgspec.json.decode(body):
+                case {"type": str(kind), "message": str(text)}:
+                    status, message = _STATUSES_BY_TYPE.get(kind, status), text
                 case {"error": {"message": str(text)} | str(text)} | {"message": str(text)}:
                     message = text
         return cls(status, f"{message} (request {request_id})" if request_id else message)

@@ -1,6 +1,7 @@
 """TorchServe's inference service, as calls of /ping and /predictions."""
 
 import json
+import os
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing
@@ -10,11 +11,11 @@ from urllib.parse import quote
 from stoker.grpc._front import Front, Reply, model_path
 from stoker.grpc._refusal import Refusal, refuse_too_many
 from stoker.grpc._services import Fields
-from stoker_handler._for_server import FIELD_HEADER
+from stoker_handler._for_server import FIELD_HEADER, sequence_header
 
-_SEQUENCE_ID = "ts_request_sequence_id"
+_SEQUENCE_ID = sequence_header("id", os.environ).lower()
 # TorchServe's callers send these among the inputs, and its handlers look for them in the headers.
-_SEQUENCE_START, _SEQUENCE_END = "ts_request_sequence_start", "ts_request_sequence_end"
+_SEQUENCE_START, _SEQUENCE_END = (sequence_header(x, os.environ) for x in ("start", "end"))
 # A script chooses its formats by these. gRPC keeps `content-type` for itself.
 _HEADERS_BY_METADATA = {"x-content-type": "Content-Type", "accept": "Accept"}
 

@@ -23,7 +23,10 @@ from tests.local_handler import JSON, torchserve_files, write_files
 ECHO = """
     import json, time
     def model_fn(model_dir): pass
-    def predict_fn(tensors, model):
+    def predict_fn(tensors, model, context):
+        if "add" in tensors:
+            context.session["total"] = context.session.get("total", 0) + tensors["add"]
+            return {"total": context.session["total"]}
         if "endless" in tensors:
             time.sleep(3600)
         if "parameters" in tensors:
@@ -150,7 +153,7 @@ def test_a_sequence_is_answered_in_order_and_outlives_an_error(client):
         ("", {}, {}, "INVALID_ARGUMENT", "names no model"),
         ("other é?", {}, {}, "NOT_FOUND", "other é?"),
         ("demo/2.0", {}, {}, "NOT_FOUND", "no model"),
-        ("demo", {}, {"model_version": "3"}, "NOT_FOUND", "3"),
+        ("demo", {}, {"model_version": "3"}, "NOT_FOUND", "only the version 2.0"),
         ("demo", {}, {"sequence_id": "a\r\nb: c"}, "INVALID_ARGUMENT", "control character"),
         ("demo", {"refuse": b"422"}, {}, "FAILED_PRECONDITION", "Refusé."),
         ("demo", {"data": bytes(10 * MB + 1)}, {}, "RESOURCE_EXHAUSTED", "max_payload_mb"),

@@ -12,8 +12,20 @@ from grpc import StatusCode
 from tests.grpc_clients import NOT_SERVING, SERVING, Client, prediction_request
 from tests.harness import PATIENCE_S, is_running, wait_for
 from tests.integration.grpc.test_calls import AS_JSON, failure
+from tests.torchserve_harness import TorchServe, write_mar
 
 ECHO = {"data": b"hello"}
+SUMS = """
+totals = {}
+
+def handle(rows, context):
+    if rows is None:
+        return None
+    name = context.get_sequence_id(0)
+    context.set_response_header(0, context.header_key_sequence_id, name)
+    totals[name] = totals.get(name, 0) + int(rows[0]["data"])
+    return [str(totals[name])]
+"""
 
 
 def test_health_follows_ping_from_the_load_to_dead_workers_and_back(serve, fragile):
@@ -91,14 +103,56 @@ def test_the_api_key_covers_every_call_but_the_health_checks(serve):
         assert client.check() == SERVING
         key, wrong = ([("authorization", f"Bearer {each}")] for each in ("secret", "other"))
         assert client.predict("model", ECHO, metadata=key) == b"hello"
-        request = prediction_request("model", ECHO, sequence_id="s1")
         for metadata in (None, wrong):
-            calls = [
-                client.unary.future(request, metadata=metadata),
-                client.stream(request, metadata=metadata),
-                client.sequence(iter([request]), metadata=metadata),
-            ]
-            for name in ("ModelReady", "ModelMetadata", "ModelInfer", "ServerMetadata"):
-                method = client.channel.unary_unary(f"/inference.GRPCInferenceService/{name}")
-                calls.append(method.future(b"\n\x05model", metadata=metadata))
-            assert {call.code() for call in calls} == {StatusCode.UNAUTHENTICATED}
+            assert codes_of_every_call(client, metadata) == [StatusCode.UNAUTHENTICATED] * 8
+
+
+def test_torchserves_tokens_sequences_and_errors(tmp_path):
+    write_mar(tmp_path / "store" / "model.mar", "model", "1.0", "sequenceBatching: true", SUMS)
+    held = socket.socket()  # So that no other test is given the port.
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    held.bind(("127.0.0.1", 0))
+    management = held.getsockname()[1]
+    properties = f"grpc_management_port={management}"
+    with (
+        held,
+        TorchServe(tmp_path, "--models=model.mar", properties=properties) as server,
+        Client(server.event("grpc_started")["address"]) as client,
+        Client(f"127.0.0.1:{management}") as manager,
+    ):
+        wait_for(lambda: client.check("inference.GRPCInferenceService") == SERVING, "readiness")
+        keys = json.loads((tmp_path / "key_file.json").read_text())
+        key, wrong = (
+            [("authorization", f"Bearer {keys[kind]['key']}")]
+            for kind in ("inference", "management")
+        )
+        for metadata in (None, wrong):
+            denied = [StatusCode.PERMISSION_DENIED] * 3 + [StatusCode.UNAUTHENTICATED] * 5
+            assert codes_of_every_call(client, metadata) == denied
+            assert failure(client.check, metadata=metadata)[0] == StatusCode.PERMISSION_DENIED
+        assert client.check(metadata=key) == SERVING
+        assert failure(manager.predict, "model", ECHO, metadata=key)[0] == StatusCode.UNIMPLEMENTED
+
+        start = prediction_request("model", {"data": b"1", "ts_request_sequence_start": b"true"})
+        (first,) = client.sequence(iter([start]), metadata=key)
+        turns = [(first.sequence_id, b"2"), ("mine", b"5"), (first.sequence_id, b"4")]
+        requests = (prediction_request("model", {"data": n}, sequence_id=s) for s, n in turns)
+        replies = client.sequence(requests, metadata=key)
+        assert [each.prediction for each in replies] == [b"3", b"5", b"7"]
+
+        code, message = failure(client.predict, "model", {"data": b"a secret"}, metadata=key)
+        assert (code, message.partition(" (")[0]) == (StatusCode.UNAVAILABLE, "Prediction failed")
+
+
+def codes_of_every_call(client, metadata):
+    request = prediction_request("model", ECHO, sequence_id="s1")
+    calls = [
+        client.unary.future(request, metadata=metadata),
+        client.stream(request, metadata=metadata),
+        client.sequence(iter([request]), metadata=metadata),
+    ]
+    service, named = "/inference.GRPCInferenceService", b"\n\x05model"
+    for name in ("ModelReady", "ModelMetadata", "ModelInfer", "ServerMetadata"):
+        calls.append(client.channel.unary_unary(f"{service}/{name}").future(named, None, metadata))
+    stream = client.channel.stream_stream(f"{service}/ModelStreamInfer")
+    return [call.code() for call in (*calls, stream(iter([named]), None, metadata))]

@@ -81,6 +81,20 @@ assert [first.as_numpy("x")[0], last.as_numpy("x")[0]] == [0, 2] and "other" in 
 assert last.as_numpy("parameters") is None
 client.stop_stream()
 
+client.start_stream(lambda result, error: results.put(error or result))
+steps = [
+    (2**62, 1, True, False),
+    ("b", 5, True, False),
+    (2**62, 2, False, True),
+    ("b", 1, False, False),
+]
+for name, number, starts, ends in [*steps, (2**62, 1, False, False)]:
+    marks = {"sequence_id": name, "sequence_start": starts, "sequence_end": ends}
+    client.async_stream_infer("echo", inputs(add=np.array([number])), **marks)
+assert [results.get().as_numpy("total")[0] for _ in steps] == [1, 5, 3, 6]
+assert "session" in results.get().message()
+client.stop_stream()
+
 endless = inputs(endless=np.ones(1))
 assert "DEADLINE_EXCEEDED" in failure(client.infer, "echo", endless, timeout=200_000)
 assert "DEADLINE_EXCEEDED" in failure(client.infer, "echo", endless, client_timeout=0.5)
