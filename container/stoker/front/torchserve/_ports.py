@@ -34,7 +34,7 @@ from stoker.front.torchserve._errors import reworded
 from stoker.front.torchserve._management import management_routes
 from stoker.front.torchserve._metrics import TorchServeMetrics
 from stoker.machine import Machine
-from stoker.metrics import PROMETHEUS_TYPE, render_prometheus
+from stoker.metrics import PROMETHEUS_TYPE
 from stoker.pool import HealthState, Invocation, Pool
 from stoker.torchserve import Plan, Port, Refusal, Tokens
 from stoker_handler._for_server import Operation
@@ -185,7 +185,7 @@ def _metrics_routes(catalog: Catalog, metrics: Metrics, counts: TorchServeMetric
     @routes.get("/metrics")
     def prometheus() -> Response:
         wanted = request.args.getlist("name[]")
-        ours = b"" if wanted else render_prometheus(metrics.tally.read())
+        ours = b"" if wanted else metrics.for_prometheus()
         theirs = counts.render(catalog.status(), wanted).encode()
         return Response(theirs + ours, content_type=PROMETHEUS_TYPE)
 
