@@ -179,7 +179,7 @@ def test_metrics_have_torchserves_names_and_stokers(server):
     labels = f'{{model_name="shop",model_version="1.0",hostname="{os.uname().nodename}",}}'
     assert f"ts_inference_requests_total{labels} 3.0\n" in text
     assert f"ts_queue_latency_microseconds{labels} " in text
-    assert "stoker_requests_total " in text
+    assert "stoker_requests_total " in text and "stoker_active_requests " in text
     only = server.ask("metrics", "GET /metrics?name[]=Requests2XX").body.decode()
     assert len(only.splitlines()) == 2
 
