@@ -13,7 +13,7 @@ SHORT_SOAK := --seconds 60 --least-requests 500 --least-faults 20
 CUDA_TESTS := $(sort $(wildcard tests/gpu/test_*.py) $(shell grep -rlE 'mark.cuda|either_device' --include='test_*.py' tests))
 FLOOR_TESTS := tests/unit tests/integration/front/test_open_inference.py tests/integration/handler/test_migration.py
 
-.PHONY: serve serve-sam2 test test-unit test-floors test-cuda test-gpu gpu-wheels test-image test-kubernetes soak soak-short fuzz lint docs protos bench bench-codecs bench-faults bench-grpc bench-many-models bench-peer-faults bench-replacement bench-sam2 bench-starts bench-transform compat clean bytecode
+.PHONY: serve serve-sam2 test test-unit test-floors test-cuda test-gpu gpu-wheels test-image test-kubernetes soak soak-short fuzz lint docs protos bench bench-codecs bench-faults bench-grpc bench-many-models bench-openai bench-peer-faults bench-replacement bench-sam2 bench-starts bench-transform compat clean bytecode
 
 serve: $(VENV)/.serve  ## Serve the segment example, or MODEL=folder
 	$(BIN)/stoker serve $(MODEL)
@@ -101,6 +101,9 @@ bench-codecs: $(VENV)/.dev  ## The codecs' time and memory, at the usual size an
 
 bench-many-models: bytecode $(VENV)-peers/.installed  ## 50 small models, beside TorchServe
 	$(BIN)/python -m benchmarks.many_models --peers-venv $(VENV)-peers $(ARGS)
+
+bench-openai: bytecode $(VENV)-peers/.installed  ## Chats and embeddings through OpenAI's client, beside LitServe
+	$(BIN)/python -m benchmarks.openai_routes --peers-venv $(VENV)-peers $(ARGS)
 
 bench-sam2: $(VENV)/.dev  ## SAM 2's memory over 30 large images
 	$(BIN)/python -m benchmarks.sam2_memory $(ARGS)

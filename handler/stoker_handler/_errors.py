@@ -18,6 +18,21 @@ class BadInput(RequestError, ValueError):
     code = "bad_input"
 
 
+class TooLong(BadInput):
+    code = "context_length_exceeded"  # OpenAI's, which some clients look for.
+
+
+class NoSuchFunction(RequestError):
+    status = 404
+    code = "not_found"
+
+    def __init__(self, name: str) -> None:
+        task = "text-generation" if name == "chat_fn" else "sentence-embeddings"
+        super().__init__(
+            f"This route needs a script with a {name}, or no script and HF_TASK={task}."
+        )
+
+
 def bad_input_quoting(before: str, quotation: str, after: str) -> BadInput:
     error = BadInput(before + quotation + after)
     error.quotation = quotation

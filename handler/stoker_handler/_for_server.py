@@ -40,6 +40,7 @@ from stoker_handler._protocol import (
     CUSTOM_ATTRIBUTES,
     DEFAULT_PAYLOAD_MB,
     FIELD_HEADER,
+    KV_CACHE_TOKENS,
     MAIN_MODULE,
     MOST_PAYLOAD_MB,
     NEW_SESSION,

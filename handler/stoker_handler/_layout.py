@@ -4,6 +4,7 @@ import difflib
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ _SCRIPT_FUNCTIONS = {
     f"{prefix}{step}_fn"
     for prefix in ("", "default_")  # The second are methods of the toolkits' own handlers.
     for step in ("model", "input", "predict", "batch_predict", "output", "transform")
-}
+} | {"chat_fn", "embed_fn"}
 _ENDPOINT_CLASS, _OLDER_ENDPOINT_CLASS = "EndpointHandler", "PreTrainedPipeline"
 _OTHER_CLASSES = {_ENDPOINT_CLASS, _OLDER_ENDPOINT_CLASS, "TritonPythonModel"}
 _OTHER_BASES = ("BasePredictor", "LitAPI", "kserve.Model")  # Cog's, LitServe's and KServe's.
@@ -72,6 +73,15 @@ def read_transformers_config(folder: Path) -> dict[str, Any] | None:
     return config if "transformers_version" in config or "architectures" in config else None
 
 
+def is_for_sentences(folder: Path) -> bool:
+    """Whether sentence-transformers saved it, as a model that embeds."""
+    with suppress(OSError):
+        if b"sentence_transformers" in (folder / "modules.json").read_bytes():
+            about = _read_object(folder / "config_sentence_transformers.json") or {}
+            return about.get("model_type") in (None, "SentenceTransformer")
+    return False
+
+
 def trusts_remote_code() -> bool:
     return os.environ.get("HF_TRUST_REMOTE_CODE", "").lower() in (
         "1",
@@ -93,6 +103,7 @@ def is_from_the_hub(folder: Path) -> bool:
     return bool(
         os.environ.get("HF_MODEL_ID")
         or read_transformers_config(folder)
+        or is_for_sentences(folder)
         or (folder / "model_index.json").exists()
     )
 

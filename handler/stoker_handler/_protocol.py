@@ -15,13 +15,17 @@ NEW_SESSION_ID = "X-Amzn-SageMaker-New-Session-Id"
 CLOSED_SESSION_ID = "X-Amzn-SageMaker-Closed-Session-Id"
 NEW_SESSION = "NEW_SESSION"  # In place of an id, it names none.
 UNKNOWN_SESSION = "No session has that id: it was closed, has expired or never was. Open a new one."
+KV_CACHE_TOKENS = "STOKER_KV_CACHE_TOKENS"
 MAIN_MODULE = "STOKER_MAIN_MODULE"
 TARGET_MODEL = "X-Amzn-SageMaker-Target-Model"
 # A batch transform's default payload, and its limit on all the payloads in flight together.
 DEFAULT_PAYLOAD_MB, MOST_PAYLOAD_MB = 6, 100
 # Which kind of route a request came by: SageMaker's, three of TorchServe's, the Open Inference
-# Protocol's or Vertex AI's.
-Operation = Literal["invoke", "predict", "explain", "describe", "infer", "instances"]
+# Protocol's, Vertex AI's or three of OpenAI's.
+Operation = Literal[
+    "invoke", "predict", "explain", "describe", "infer", "instances", "chat", "complete", "embed"
+]
+OPENAI_FUNCTIONS = {"chat": "chat_fn", "complete": "chat_fn", "embed": "embed_fn"}
 
 # A whole reply, the chunks of a stream, or the error of one request in a batch.
 Result = bytes | Iterator[bytes] | Exception

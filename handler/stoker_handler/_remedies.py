@@ -17,6 +17,7 @@ _EXTRAS = {
     "sagemaker_pytorch_serving_container": "sagemaker",
     "mms": "mms",
     "huggingface_hub": "transformers",
+    "sentence_transformers": "transformers",
     "transformers": "transformers",
 }
 _ON_THE_HUGGING_FACE_IMAGE = ("accelerate", "diffusers", "peft", "sentencepiece", "torchaudio")

@@ -13,6 +13,7 @@ _BODY_LIMIT_BYTES = 2048
 
 STATUS_BY_CODE = {
     "bad_input": 400,
+    "context_length_exceeded": 400,
     "unauthorized": 401,
     "session_not_found": 400,
     "not_found": 404,

@@ -330,6 +330,12 @@ class ModelSettings:
         _or_word(_POSITIVE, "auto"),
         "The disk that sessions may take. `auto` is half of what is free at the start.",
     )
+    kv_cache_tokens: int = _setting(
+        8192,
+        _whole(256, 2**24),
+        "For a language model with no script: the tokens that a worker's chats hold together, "
+        "and so the most that one chat may have.",
+    )
     main_module: str | None = _setting(
         None,
         _or_word(_TEXT, "auto"),

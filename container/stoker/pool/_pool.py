@@ -44,7 +44,7 @@ from stoker.pool.policy import (
     events,
     place_workers,
 )
-from stoker_handler._for_server import MAIN_MODULE
+from stoker_handler._for_server import KV_CACHE_TOKENS, MAIN_MODULE
 
 _LAST_EXIT_S = 0.3
 _POLL_S = 0.01
@@ -389,7 +389,11 @@ class Pool:
             gpus_per_worker=len(first.gpus),
             workers_per_gpu=first.workers + first.spares,
             model_name=self.model.name if self._sharing else None,
-            environ={**self.model.environ, **({MAIN_MODULE: main_module} if main_module else {})},
+            environ={
+                **self.model.environ,
+                **({MAIN_MODULE: main_module} if main_module else {}),
+                KV_CACHE_TOKENS: str(self.settings.kv_cache_tokens),
+            },
         )
 
     def _shut_down(self, exit_status: int) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from stoker_handler._context import Context
 from stoker_handler._dialects.endpoints import EndpointDefaults, import_endpoint_handler
+from stoker_handler._dialects.openai import OpenAIHandler, functions_for_openai
 from stoker_handler._dialects.protocol import Handler
 from stoker_handler._dialects.sagemaker import ScriptHandler
 from stoker_handler._dialects.script import import_script
@@ -83,4 +84,6 @@ def _import(folder: Path, context: Context, dialect: str) -> Handler:
     if (is_shared or not script) and dialect == "auto":
         for home in {folder, Path(fetched_folder() or folder)}:
             refuse_unused_handler(home)
-    return ScriptHandler(script, choose_defaults(folder, script, dialect))
+    defaults = choose_defaults(folder, script, dialect)
+    kind = OpenAIHandler if functions_for_openai(script, defaults) else ScriptHandler
+    return kind(script, defaults)

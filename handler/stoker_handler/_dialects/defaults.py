@@ -33,6 +33,7 @@ class Defaults(ABC):
     can_preload = False
     can_batch = False
     is_async = False
+    task = ""  # Of the default model, if that is a pipeline.
     _readable: Sequence[str]
     _to_json = staticmethod(write_json)
 
@@ -40,6 +41,8 @@ class Defaults(ABC):
         self.folder = folder
         self.model_dir = fetched_folder() or str(folder)
         self.calls_model = not script.keys() & {"predict_fn", "batch_predict_fn", "transform_fn"}
+        if script.keys() & {"chat_fn", "embed_fn"}:
+            self.calls_model &= bool(script.keys() & {"input_fn", "output_fn"})
         self.default_accept = os.environ.get("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT") or JSON
 
     @abstractmethod

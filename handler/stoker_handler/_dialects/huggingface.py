@@ -44,18 +44,18 @@ class HuggingFaceDefaults(Defaults):
         self.default_accept = types.JSON
         self._pipeline: Any = None
         if "model_fn" not in script:
-            self._task = pipelines.task_of(Path(self.model_dir))
-            self.can_batch = self._task in pipelines.BATCHED_TASKS
+            self.task = pipelines.task_of(Path(self.model_dir))
+            self.can_batch = self.task in pipelines.BATCHED_TASKS
             # Quantised weights are unpacked on the device that will run them.
             config = read_transformers_config(Path(self.model_dir)) or {}
             self.can_preload = "quantization_config" not in config
 
     def preload(self) -> None:
-        self._pipeline = pipelines.load_pipeline(self._task, self.model_dir, "cpu")
+        self._pipeline = pipelines.load_pipeline(self.task, self.model_dir, "cpu")
 
     def load(self, context: Context) -> Any:
         if self._pipeline is None:
-            return pipelines.load_pipeline(self._task, self.model_dir, context.device)
+            return pipelines.load_pipeline(self.task, self.model_dir, context.device)
         self._pipeline.model.to(context.device)
         self._pipeline.device = context.device
         return self._pipeline

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker_handler._codecs.images import is_image, read_image
+from stoker_handler._dialects.sentences import EMBEDDINGS, SENTENCE_TASKS, SentencePipeline
 from stoker_handler._errors import (
     BadInput,
     HandlerNotFound,
@@ -16,7 +17,12 @@ from stoker_handler._errors import (
     RequestError,
     bad_input_quoting,
 )
-from stoker_handler._layout import list_files, read_transformers_config, trusts_remote_code
+from stoker_handler._layout import (
+    is_for_sentences,
+    list_files,
+    read_transformers_config,
+    trusts_remote_code,
+)
 from stoker_handler._remedies import OLDER_TRANSFORMERS
 
 # By the end of an architecture's name. The first match counts.
@@ -60,6 +66,8 @@ def task_of(folder: Path) -> str:
     task = os.environ.get("HF_TASK", "").strip()
     if task == "text-to-image" or (not task and (folder / "model_index.json").exists()):
         raise LoadError("A diffusers model has no default loader. Give it a model_fn.")
+    if is_for_sentences(folder) and task in ("", *SENTENCE_TASKS):
+        return task or EMBEDDINGS
     config = read_transformers_config(folder)
     if config is None and not (folder / "config.json").exists():
         raise HandlerNotFound(
@@ -77,6 +85,8 @@ def task_of(folder: Path) -> str:
 
 
 def load_pipeline(task: str, model_dir: str, device: Any) -> Any:
+    if task in SENTENCE_TASKS:
+        return SentencePipeline(task, model_dir, device)
     import transformers
     from transformers.pipelines import check_task
 
@@ -94,10 +104,10 @@ def load_pipeline(task: str, model_dir: str, device: Any) -> Any:
     return pipeline(task, model=model_dir, device=device, trust_remote_code=trusts_remote_code())
 
 
-def call_pipeline(model: Any, data: Any) -> Any:
+def call_pipeline(model: Any, data: Any, **ours: Any) -> Any:
     """Call a pipeline, or whatever else a model_fn returned, with `inputs` and `parameters`."""
     inputs, parameters = _take_apart(data, model)
-    return _call(model, inputs, parameters)
+    return _call(model, inputs, parameters | ours)
 
 
 def call_in_batches(pipeline: Any, items: list[Any]) -> list[Any]:

@@ -23,11 +23,11 @@ from stoker_handler._dialects.open_inference import (
 )
 from stoker_handler._dialects.pipelines import is_pipeline
 from stoker_handler._dialects.script import Script
-from stoker_handler._errors import BadInput, RequestError, UnsupportedMediaType
+from stoker_handler._errors import BadInput, NoSuchFunction, RequestError, UnsupportedMediaType
 from stoker_handler._layout import is_from_the_hub
 from stoker_handler._media_types import CSV, JSON, bare_type, preferred_type
 from stoker_handler._open_inference import SAGEMAKER_TYPE
-from stoker_handler._protocol import HandlerRequest, Result
+from stoker_handler._protocol import OPENAI_FUNCTIONS, HandlerRequest, Result
 from stoker_handler._remedies import naming_remedies
 
 _DEFAULT_BATCH_SIZE = 32
@@ -115,6 +115,8 @@ class ScriptHandler:
         return self._defaults.signature() if self._defaults.calls_model else {}
 
     def decode(self, request: HandlerRequest, context: Context) -> Any:
+        if request.operation in OPENAI_FUNCTIONS:
+            raise NoSuchFunction(OPENAI_FUNCTIONS[request.operation])
         script = self._script
         is_left_to_us = has_sagemakers_type(request) and not script.reads_bodies
         if request.operation == "infer" or is_left_to_us:

@@ -21,6 +21,7 @@ from stoker_handler._layout import (
     sharing_store,
 )
 from stoker_handler._outline import outline_of
+from stoker_handler._protocol import OPENAI_FUNCTIONS
 
 # The arguments of each function, not counting the optional context.
 _ARGUMENTS = {
@@ -33,6 +34,8 @@ _ARGUMENTS = {
     "batch_predict_fn": ("items", "model"),
     "output_fn": ("prediction", "accept"),
     "transform_fn": ("model", "body", "content_type", "accept"),
+    "chat_fn": ("request", "model"),
+    "embed_fn": ("texts", "model"),
     "health_fn": ("model",),
 }
 _NOT_FOR_REQUESTS = {"preload_fn", "pre_model_fn", "model_fn", "model_warmup_fn", "health_fn"}
@@ -52,6 +55,11 @@ class Script(dict[str, Callable[..., Any]]):
         )
         self.path = module.__file__ if module else None
         self.outline = outline_of(Path(self.path) if self.path else None)
+        for name in self.keys() & OPENAI_FUNCTIONS.values() & self.outline.used:
+            try:
+                _takes_context(name, self[name])
+            except LoadError:  # The script's own helper, which only shares the name.
+                del self[name]
         self._earlier_modules = set(earlier_modules or sys.modules)
         self.reads_bodies = "input_fn" in self or "transform_fn" in self
         self.is_async = any(is_async(self[name]) for name in self.keys() - _NOT_FOR_REQUESTS)
@@ -73,7 +81,8 @@ class Script(dict[str, Callable[..., Any]]):
             if callable(value) and getattr(value, "__module__", None) == module.__name__
         ]
         missing = _ARGUMENTS.keys() - self.keys() - (_CHAIN if "transform_fn" in self else set())
-        optional = {"model_warmup_fn", "health_fn"}  # The answers are the same without these.
+        # No default answers in place of these.
+        optional = {"model_warmup_fn", "health_fn", "chat_fn", "embed_fn"}
         if self.keys() & {"predict_fn", "batch_predict_fn"}:
             optional |= {"predict_fn", "batch_predict_fn"}
         for name in sorted(set(own) - _ARGUMENTS.keys() - self.outline.used):

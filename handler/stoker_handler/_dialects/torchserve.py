@@ -22,10 +22,10 @@ from stoker_handler._context import Context
 from stoker_handler._dialects.foreign import as_refusal
 from stoker_handler._dialects.open_inference import cannot_take_tensors, read_as_json
 from stoker_handler._dialects.user_modules import add_to_path, import_entry
-from stoker_handler._errors import HandlerNotFound, LoadError, RequestError
+from stoker_handler._errors import HandlerNotFound, LoadError, NoSuchFunction, RequestError
 from stoker_handler._layout import list_files, read_model_config
 from stoker_handler._media_types import BINARY, JSON, bare_type
-from stoker_handler._protocol import FIELD_HEADER, HandlerRequest, Result
+from stoker_handler._protocol import FIELD_HEADER, OPENAI_FUNCTIONS, HandlerRequest, Result
 from stoker_handler._remedies import naming_remedies
 
 _BUILT_IN = (
@@ -109,6 +109,8 @@ class TorchServeHandler:
         return {}
 
     def decode(self, request: HandlerRequest, context: Context) -> dict[str, Any]:
+        if request.operation in OPENAI_FUNCTIONS:
+            raise NoSuchFunction(OPENAI_FUNCTIONS[request.operation])
         if request.operation == "infer":
             if os.environ.get("TS_SERVICE_ENVELOPE") != "kservev2":
                 raise cannot_take_tensors("A TorchServe handler without the kservev2 envelope")

@@ -40,7 +40,7 @@ class Uploads:
         try:
             with gevent.Timeout(max(0.0, invocation.deadline_at - time.monotonic())):
                 while piece := request.read():
-                    self._hold(invocation, piece)
+                    self.hold(invocation, piece)
                     if request.left_bytes != 0 and (declared_bytes or inf) > wire.PIECE_BYTES:
                         give_way()
         except gevent.Timeout:
@@ -65,7 +65,7 @@ class Uploads:
         try:
             for piece in pieces:
                 while data := inflater.decompress(piece, wire.PIECE_BYTES):
-                    self._hold(invocation, data)
+                    self.hold(invocation, data)
                     piece = inflater.unconsumed_tail
                     give_way()
                     if time.monotonic() > invocation.deadline_at:
@@ -82,7 +82,7 @@ class Uploads:
             self._budget.add(owner, -charged_bytes)
         invocation.body = []
 
-    def _hold(self, invocation: Invocation, piece: bytes) -> None:
+    def hold(self, invocation: Invocation, piece: bytes) -> None:
         owner, budget, earlier_bytes = self._owners[invocation], self._budget, invocation.body_bytes
         charged_bytes = _charged_bytes(invocation)
         invocation.body.append(piece)

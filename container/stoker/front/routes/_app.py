@@ -31,6 +31,7 @@ from stoker.front.routes._kserve import kserve_routes
 from stoker.front.routes._monitoring import Metrics, monitoring_routes
 from stoker.front.routes._multi_model import multi_model_routes
 from stoker.front.routes._open_inference import explain_in_v2, open_inference_routes
+from stoker.front.routes._openai import OPENAI_PATHS, explain_to_openai, openai_routes
 from stoker.front.routes._responses import to_response
 from stoker.front.routes._runtime_api import runtime_api_routes
 from stoker.front.routes._sagemaker import sagemaker_routes
@@ -70,6 +71,7 @@ def inference_routes(
         torchserve_routes(invoker),
         kserve_routes(models, invoker),
         endpoints_routes(invoker),
+        openai_routes(models, invoker, settings),
         open_inference_routes(models, invoker),
     ]
 
@@ -105,7 +107,8 @@ def assemble(
         request_id = traced_request_id(connection.request.headers, log)
         log.emit_failure(failure, request_id=request_id)
         is_kserves = f"{path}/".startswith("/v2/") or path.startswith("/v1/models/")
-        answer = (explain_in_v2 if is_kserves else error_answer)(failure, request_id)
+        shape = explain_in_v2 if is_kserves else error_answer
+        answer = (explain_to_openai if path in OPENAI_PATHS else shape)(failure, request_id)
         if isinstance(error, MethodNotAllowed):
             answer.headers.append(("Allow", ", ".join(error.valid_methods or ())))
         if failure.status == 401:

@@ -41,6 +41,26 @@ class Invoker:
         name = name or headers.get(_TARGET_MODEL)
         return self._models.find_or_load(name, version, connection.arrived_at + limit_s)
 
+    def find_by_body(
+        self, connection: Connection, name_in: Callable[[bytes], str | None]
+    ) -> tuple[Pool, Callable[[Invocation, Uploads], None]]:
+        """The pool that the body names, and a `prepare` that gives the invocation that body."""
+        arrived_at, limit_s = connection.arrived_at, self._deadline_s
+        early = Invocation("", arrived_at, arrived_at + limit_s, limit_s, headers={})
+        try:
+            self._uploads.read(connection.request, early, self)
+            pieces = early.body
+            pool = self.find(connection, name_in(b"".join(pieces)))
+        finally:
+            self._uploads.release(early)
+
+        def prepare(invocation: Invocation, uploads: Uploads) -> None:
+            invocation.body = []
+            while pieces:
+                uploads.hold(invocation, pieces.pop(0))
+
+        return pool, prepare
+
     def invoke(
         self,
         connection: Connection,
