@@ -36,7 +36,7 @@ class Client:
             api_key = DECLARATIONS["api_key"].kind.parse(api_key)
         except StartError as error:
             raise click.ClickException(str(error)) from None
-        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.url = (
             (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/invocations")
         )
@@ -49,7 +49,7 @@ class Client:
         """POST, or GET if there is no body. The reply may have any status, and is not yet read."""
         # Sending the body counts as connecting.
         timeout = urllib3.Timeout(connect=timeout_s and max(timeout_s, 1), read=timeout_s)
-        headers = {**self._headers, **headers}
+        headers = {**self.headers, **headers}
         options: dict[str, Any] = {"body": body, "headers": headers, "timeout": timeout}
         method, reply = "GET" if body is None else "POST", None
         try:

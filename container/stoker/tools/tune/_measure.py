@@ -106,12 +106,15 @@ class Meter:
         calls: list[tuple[float, float]] = []
         timeout_s = self.deadline_s + _PATIENCE_S
         connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=timeout_s)
+        key = Client(url).headers
         with closing(connection):
             while not stop.is_set():
                 sample = self.samples[(number + len(calls)) % len(self.samples)]
                 started_at = time.monotonic()
                 try:
-                    connection.request("POST", "/invocations", sample.body, sample.headers)
+                    connection.request(
+                        "POST", "/invocations", sample.body, {**key, **sample.headers}
+                    )
                     body = (reply := connection.getresponse()).read()
                     error = describe_error(reply.status, body) if reply.status >= 400 else None
                 except (OSError, http.client.HTTPException) as broken:
