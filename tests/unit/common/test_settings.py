@@ -57,9 +57,9 @@ def test_a_mistake_is_refused_with_the_nearest_right_thing(environ, said):
 
 
 def test_what_is_doubtful_draws_a_warning():
-    environ = {"STOKER_SERVICE_HOST": "a", "SAGEMAKER_MODEL_SERVER_TIMEOUT": "60"}
+    environ = {"STOKER_BUILD_LABEL": "a", "SAGEMAKER_MODEL_SERVER_TIMEOUT": "60"}
     unknown, too_long = warnings_about(resolve({}, environ), environ)
-    assert "STOKER_SERVICE_HOST is not a setting" in unknown
+    assert "STOKER_BUILD_LABEL is not a setting" in unknown
     assert "gives up after 60 s" in too_long
 
 

@@ -17,6 +17,7 @@ from stoker.common import Failure, Settings, health_paths, vertex_predict_path
 from stoker.front.http import BACKLOG, Answer, App, Connection, Uploads, json_answer
 from stoker.front.models import Models
 from stoker.front.routes import (
+    OPENAI_PATHS,
     PROBES,
     Guard,
     Invoker,
@@ -108,9 +109,7 @@ def _port_app(port: Port, apps: dict[str, App], plan: Plan, counts: TorchServeMe
         path = path_of(target)
         roles = [role for role, paths in _PATHS_BY_ROLE.items() if re.fullmatch(paths, path)]
         role = next(role for role in (*roles, *apps) if role in port.roles)
-        return apps[role], port.is_kserves or path.startswith(
-            ("/v2/", "/v1/chat", "/v1/comp", "/v1/emb")
-        )
+        return apps[role], port.is_kserves or path.startswith("/v2/") or path in OPENAI_PATHS
 
     def answer(connection: Connection) -> Answer:
         sent = connection.request

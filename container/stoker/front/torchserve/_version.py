@@ -16,6 +16,7 @@ from stoker.torchserve import Order
 
 _LOADING = Health(HealthState.STARTING, "The model is loading.")
 _NO_WORKERS = Health(HealthState.DEAD, "It has been scaled to no workers.")
+_GAVE_UP = "Its workers kept failing to start."
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 5.0, 300.0
 _POLL_S = 0.02
 _serials = count(1)
@@ -49,13 +50,15 @@ class Version:
 
     @property
     def health(self) -> Health:
-        if pool := self.pool:
+        if (pool := self.pool) and pool.health.state is not HealthState.DRAINING:
             return pool.health
         if not self.order.workers:
             return _NO_WORKERS
         if self._registry.health is DRAINING:
             return DRAINING
-        return Health(HealthState.DEAD, self.failure.message) if self.failure else _LOADING
+        if self.failure or self._entry:  # A pool that has given up may still be closing.
+            return Health(HealthState.DEAD, self.failure.message if self.failure else _GAVE_UP)
+        return _LOADING
 
     def scale(self, workers: int) -> gevent.Greenlet:
         """The result's value is None, or a Failure. Changes take turns."""
@@ -115,7 +118,7 @@ class Version:
     def _watch(self, entry: Entry) -> None:
         entry.life.join()
         if self._entry is entry and self._registry.health is not DRAINING:
-            self._note_failure(Failure("unavailable", "Its workers kept failing to start."))
+            self._note_failure(Failure("unavailable", _GAVE_UP))
             self._on_change()
 
     def _note_failure(self, failure: Failure) -> None:
