@@ -13,7 +13,7 @@ SHORT_SOAK := --seconds 60 --least-requests 500 --least-faults 20
 CUDA_TESTS := $(sort $(wildcard tests/gpu/test_*.py) $(shell grep -rlE 'mark.cuda|either_device' --include='test_*.py' tests))
 FLOOR_TESTS := tests/unit tests/integration/front/test_open_inference.py tests/integration/handler/test_migration.py
 
-.PHONY: serve serve-sam2 test test-unit test-floors test-cuda test-gpu gpu-wheels test-image test-kubernetes soak soak-short fuzz lint docs protos bench bench-codecs bench-faults bench-grpc bench-many-models bench-openai bench-peer-faults bench-replacement bench-sam2 bench-starts bench-transform compat clean bytecode
+.PHONY: serve serve-sam2 test test-unit test-floors test-cuda test-gpu gpu-wheels test-image test-kubernetes soak soak-short fuzz lint docs protos bench bench-codecs bench-faults bench-grpc bench-many-models bench-openai bench-peer-faults bench-replacement bench-sam2 bench-sessions bench-starts bench-transform compat clean bytecode
 
 serve: $(VENV)/.serve  ## Serve the segment example, or MODEL=folder
 	$(BIN)/stoker serve $(MODEL)
@@ -48,15 +48,17 @@ test-image: $(VENV)/.dev  ## Build the image and run it; docs/container.md lists
 test-kubernetes: $(VENV)/.dev $(VENV)-kubernetes/.installed  ## The chart and KServe's runtime, on a real API server; needs micromamba
 	PATH="$(abspath $(VENV))-kubernetes/bin:$$PATH" $(BIN)/pytest tests/kubernetes $(ARGS)
 
-soak: $(VENV)/.dev  ## 20 minutes of overlapping faults, 10 of handlers with helpers or state, 1,000 loads and unloads, and new histories
+soak: $(VENV)/.dev  ## 20 minutes of overlapping faults, 10 of handlers with helpers or state, 5 of sessions, 1,000 loads and unloads, and new histories
 	$(BIN)/python -m tests.soak $(ARGS)
 	$(BIN)/python -m tests.soak.handlers
+	$(BIN)/python -m tests.soak.sessions
 	$(BIN)/python -m tests.soak.many_models
-	RANDOM_HISTORIES=5000 $(BIN)/pytest tests/unit/pool/test_scheduler_machine.py
+	RANDOM_HISTORIES=5000 $(BIN)/pytest tests/unit/pool/test_*_machine.py
 
-soak-short: $(VENV)/.dev  ## A minute and a half of the same
+soak-short: $(VENV)/.dev  ## Two minutes of the same
 	$(BIN)/python -m tests.soak $(SHORT_SOAK) $(ARGS)
 	$(BIN)/python -m tests.soak.handlers --seconds 30 --least-requests 500 --least-cancellations 25
+	$(BIN)/python -m tests.soak.sessions --seconds 20 --least-requests 200
 
 fuzz: $(VENV)/.fuzz  ## Each of our parsers under atheris for 30 s, or ARGS="--seconds N TARGET"
 	$(BIN)/python -m tests.fuzz $(ARGS)
@@ -107,6 +109,9 @@ bench-openai: bytecode $(VENV)-peers/.installed  ## Chats and embeddings through
 
 bench-sam2: $(VENV)/.dev  ## SAM 2's memory over 30 large images
 	$(BIN)/python -m benchmarks.sam2_memory $(ARGS)
+
+bench-sessions: bytecode  ## Handlers that wait, and 500 clicks on SAM 2 with recycles
+	$(BIN)/python -m benchmarks.sessions $(ARGS)
 
 bench-transform: $(VENV)/.dev  ## Batch transform's memory and time, and its output under kills
 	$(BIN)/python -m benchmarks.transform $(ARGS)

@@ -32,7 +32,14 @@ class Simulation:
     """Keeps its own record, from the scheduler's actions alone, and checks each against it."""
 
     def __init__(
-        self, gpus=(), batch_size=1, free_mb=100_000, has_sample=False, is_prompt=True, **settings
+        self,
+        gpus=(),
+        batch_size=1,
+        free_mb=100_000,
+        has_sample=False,
+        is_prompt=True,
+        concurrency=None,
+        **settings,
     ):
         """A worker that `is_prompt` begins what it has been sent without being told to."""
         self.has_sample, self.is_prompt = has_sample, is_prompt
@@ -40,7 +47,9 @@ class Simulation:
         self.settings = Settings(**{"standby": "off"} | settings)
         self.scheduler = Scheduler(self.settings, lambda: self.now, self)
         self.fleet = self.scheduler._fleet
-        self.batch_size, self.free_mb = batch_size, free_mb
+        self.batch_size, self.free_mb = 1 if concurrency else batch_size, free_mb
+        self.concurrency, self.width = concurrency, concurrency or batch_size
+        self.cancelled = []  # One by one, where requests run side by side.
         self._ids = count()
         self.open = {}  # Each request with a caller, and when its answer is due.
         self.ends = {}
@@ -100,7 +109,9 @@ class Simulation:
                     assert self.now < self.open[request]
                     assert request not in self.held()
                     self.inboxes[worker].append(request)
-                assert len(self.held(worker)) <= self.batch_size + max(self.batch_size, 15)
+                assert len(self.held(worker)) <= (
+                    self.concurrency or self.width + max(self.width, 15)
+                )
             case act.Check(worker):
                 assert worker in self.loaded and worker not in self.checking
                 assert not self.held(worker)
@@ -109,6 +120,9 @@ class Simulation:
                 assert not self.open.keys() & self.batches.get(worker, ())
                 assert insists or worker not in self.protected
                 self.interrupted += [worker] * (worker not in self.interrupted)
+            case act.Cancel(_, request):
+                assert self.concurrency and request not in self.open
+                self.cancelled.append(request)
             case act.Retire(worker) | act.Kill(worker):
                 assert not self.open.keys() & self.held(worker)
                 self._remove(worker)
@@ -175,10 +189,10 @@ class Simulation:
             self.step()
         self.now = until
 
-    def submit(self, deadline_s=None):
+    def submit(self, deadline_s=None, session_call=None):
         wait_s = 3600 * (self.settings.deadline_from == "start")
         limits = self.now + wait_s + self.settings.deadline_s, self.settings.deadline_s
-        request = Request(str(next(self._ids)), self.now, *limits)
+        request = Request(str(next(self._ids)), self.now, *limits, session_call=session_call)
         if deadline_s:
             request.shorten(deadline_s)
         self.open[request] = request.deadline_at
@@ -209,7 +223,9 @@ class Simulation:
         self.loading.remove(worker)
         self.loaded.append(worker)
         self.tell(events.WorkerSaid(worker, wire.Forked(worker.id)))
-        ready = Ready(report or memory(), 0, self.has_sample, self.batch_size)
+        ready = Ready(
+            report or memory(), 0, self.has_sample, self.batch_size, concurrency=self.concurrency
+        )
         self.tell(events.WorkerSaid(worker, ready, self.free_mb * MB))
 
     def stand_by(self, standby):
@@ -220,11 +236,12 @@ class Simulation:
         self.tell(events.WorkerSaid(worker, wire.LoadFailed("no weights", details)))
 
     def may_begin(self, worker):
-        return self.inboxes[worker] and worker not in self.batches and worker not in self.checking
+        has_room = worker not in self.batches or self.concurrency
+        return self.inboxes[worker] and has_room and worker not in self.checking
 
     def begin(self, worker):
         """Fill its batch, or add latecomers to it."""
-        while self.inboxes[worker] and len(self.batches.get(worker, ())) < self.batch_size:
+        while self.inboxes[worker] and len(self.batches.get(worker, ())) < self.width:
             request = self.inboxes[worker].pop(0)
             if request not in self.open:
                 self.scheduler.handle(events.Skipped(worker, request))
@@ -254,6 +271,10 @@ class Simulation:
             self.open[request] = min(self.now + request.deadline_s, self.began[request] + 480)
         self.step()
 
+    def report(self, worker, report=None, fault=None):
+        """From among its running requests."""
+        self.tell(events.WorkerSaid(worker, wire.Report(report or memory(), fault)))
+
     def done(self, worker, report=None, fault=None):
         self.checking.remove(worker)
         self.tell(events.WorkerSaid(worker, wire.Done(report or memory(), fault)))
@@ -272,7 +293,7 @@ class Simulation:
         self.finish(worker, status=499, fault=None if is_kept else wire.Fault(wire.INTERRUPTED, ""))
 
     def die(self, worker):
-        if len(batch := self.batches.get(worker, ())) > 1:
+        if len(batch := self.batches.get(worker, ())) > 1 and not self.concurrency:
             self._shared_a_crash.update(batch)
         self.scheduler.handle(events.WorkerDied(worker, Failure("worker_died", "killed")))
         self._remove(worker)

@@ -26,6 +26,8 @@ class ModelError(Exception):
 class Reply(NamedTuple):
     body: bytes
     content_type: str | None
+    new_session: str | None = None
+    closed_session: str | None = None
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Endpoint:
         return Endpoint(account, name, SCALE_TO_ZERO, components[0])
 
     def invoke(self, body: bytes, fields: dict[str, str], wait_s: float) -> Reply:
-        """`fields` are those of the API: ContentType, Accept and CustomAttributes."""
+        """`fields` are those of the API: ContentType, Accept, CustomAttributes and so on."""
         limit_mb = LIMITS[self.mode].payload_mb
         if len(body) > limit_mb * MB:
             other = (
@@ -77,6 +79,8 @@ class Endpoint:
                 f"{limit_mb} MB. {other}."
             )
         request = given(EndpointName=self.name, InferenceComponentName=self.component, **fields)
+        if self.async_output and "SessionId" in fields:
+            raise AwsError("An asynchronous endpoint has no sessions.")
         if self.async_output:
             return self._invoke_async(body, request, self.async_output, wait_s)
         waking = f"{self.name} has no instance ready. Waiting for one, which takes minutes..."
@@ -97,7 +101,8 @@ class Endpoint:
                 ignoring_errors("ModelNotReadyException"),
             ):
                 reply = runtime.invoke_endpoint(Body=body, **request)
-                return Reply(reply["Body"].read(), reply.get("ContentType"))
+                about = map(reply.get, ("ContentType", "NewSessionId", "ClosedSessionId"))
+                return Reply(reply["Body"].read(), *about)
         except runtime.exceptions.ModelError as error:
             if not (status := error.response.get("OriginalStatusCode")):
                 raise AwsError(

@@ -48,7 +48,7 @@ def predict_fn(order, model, context):
         raise BadInput("on purpose")
     if do == "crash":
         ctypes.string_at(0)
-    reply = {"pid": os.getpid(), "id": context.session_id}
+    reply = {} if order.get("is_quiet") else {"pid": os.getpid(), "id": context.session_id}
     if (session := context.session) is not None:
         session["total"] += order.get("add", 0)
         reply |= {"total": int(session["total"]), "ballast": int(session["ballast"].numel())}

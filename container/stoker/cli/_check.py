@@ -39,7 +39,7 @@ from stoker.tools.check import (
 )
 from stoker_aws import LIMITS, REALTIME
 
-_DRILL_FLAGS = ("--workers=1", "--cleanup-peak-mb=0")
+_DRILL_FLAGS = ("--workers=1", "--cleanup-peak-mb=0", "--max-sessions=1000000")
 _STYLES = {
     Verdict.OK: "green",
     Verdict.SKIPPED: "dim",
@@ -52,6 +52,11 @@ _STYLES = {
 @click.argument("model", required=False)
 @click.option("--example", type=EXAMPLE_NAMES, help="Check a bundled example.")
 @sample_options
+@click.option(
+    "--session-sample",
+    type=click.Path(exists=True, dir_okay=False),
+    help="A call to make in a session that a sample opens.",
+)
 @click.option("--against", metavar="URL", help="Compare the answers with this server's.")
 @click.option(
     "--tolerance",
@@ -79,6 +84,7 @@ _STYLES = {
 def check(
     model: str | None,
     example: str | None,
+    session_sample: str | None,
     against: str | None,
     tolerance: float,
     mode: str,
@@ -98,7 +104,13 @@ def check(
         raise click.UsageError(str(error)) from None
     samples = read_samples(**sample_flags)
     other = OtherServer(against, terms.settings.deadline_s, tolerance) if against else None
-    findings = judge(_measure(source, samples, terms, Budget(budget_s), other), terms)
+    in_session = None
+    if session_sample:
+        (in_session,) = read_samples((session_sample,), None, sample_flags["accept"], None)
+    record = _measure(source, samples, in_session, terms, Budget(budget_s), other)
+    if in_session and record.calls and not (record.opens_sessions or record.calls[-1].error):
+        raise click.UsageError("--session-sample was given, but no sample opened a session.")
+    findings = judge(record, terms)
 
     counts = Counter(finding.verdict for _, finding in findings)
     has_passed = not (counts[Verdict.PROBLEM] or (strict and counts[Verdict.WARNING]))
@@ -114,10 +126,15 @@ def check(
 
 
 def _measure(
-    source: str, samples: list[Sample], terms: Terms, budget: Budget, other: OtherServer | None
+    source: str,
+    samples: list[Sample],
+    in_session: Sample | None,
+    terms: Terms,
+    budget: Budget,
+    other: OtherServer | None,
 ) -> Record:
     def drill(*flags: str) -> Record:
-        return _drill([*flags, "--", source], samples, terms, budget, other)
+        return _drill([*flags, "--", source], samples, in_session, terms, budget, other)
 
     _announce("Starting the server")
     record = drill()
@@ -138,6 +155,7 @@ def _measure(
 def _drill(
     arguments: list[str],
     samples: list[Sample],
+    in_session: Sample | None,
     terms: Terms,
     budget: Budget,
     other: OtherServer | None,
@@ -153,7 +171,8 @@ def _drill(
         with local_server([*_DRILL_FLAGS, *arguments], terms.environ, keep) as server:
             record.load_s = time.monotonic() - started_at
             budget.restart()
-            Drill(server.url, samples, terms.settings, budget, record).run(_announce, other)
+            drill = Drill(server.url, samples, terms.settings, budget, record)
+            drill.run(_announce, other, in_session)
     except click.ClickException as error:
         record.start_failure = error.message
     return record

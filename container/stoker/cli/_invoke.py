@@ -10,6 +10,7 @@ from typing import BinaryIO
 import click
 from click.core import ParameterSource
 
+from stoker._logs import printable
 from stoker.cli._aws import account_options, connect
 from stoker.cli._options import api_key_option, url_option
 from stoker.common import MB, STATUS_BY_CODE
@@ -17,7 +18,10 @@ from stoker.tools import CallFailed, Client, describe_error, raise_for_status
 from stoker_aws import Endpoint, ModelError
 from stoker_handler._for_server import (
     BINARY,
+    CLOSED_SESSION_ID,
     CUSTOM_ATTRIBUTES,
+    NEW_SESSION_ID,
+    SESSION_ID,
     TARGET_MODEL,
     bare_type,
     type_of_file,
@@ -28,6 +32,7 @@ _API_FIELDS = {
     "Accept": "Accept",
     CUSTOM_ATTRIBUTES: "CustomAttributes",
     TARGET_MODEL: "TargetModel",
+    SESSION_ID: "SessionId",
 }
 
 
@@ -43,6 +48,7 @@ _API_FIELDS = {
 @click.option("--accept", help="By default, from the suffix of --output.")
 @click.option("--custom-attributes", help="Passed to the handler.")
 @click.option("--target-model", metavar="NAME", help="Which model of a multi-model server.")
+@click.option("--session-id", metavar="ID", help="A session's id, or NEW_SESSION.")
 @click.option("--deadline-ms", type=click.IntRange(1), help="Shorten this call's deadline.")
 @url_option
 @api_key_option
@@ -63,6 +69,7 @@ def invoke(
     accept: str | None,
     custom_attributes: str | None,
     target_model: str | None,
+    session_id: str | None,
     deadline_ms: int | None,
     url: str,
     api_key: str | None,
@@ -88,6 +95,7 @@ def invoke(
         "Accept": accept or "*/*",
         CUSTOM_ATTRIBUTES: ";".join(str(each) for each in attributes if each),
         TARGET_MODEL: target_model,
+        SESSION_ID: session_id,
     }
     headers = {name: value for name, value in named.items() if value}
     if endpoint:
@@ -100,14 +108,25 @@ def invoke(
             except ModelError as error:
                 status = error.status or STATUS_BY_CODE.get(error.code, 500)
                 raise click.ClickException(describe_error(status, error.body)) from None
+        _tell_of_sessions(result.new_session, result.closed_session)
         deliver([result.body], bare_type(result.content_type), output)
         return
     client = Client(url, api_key)
     _wait_while_starting(client)
     with client.call("/invocations", file.read(), headers, timeout_s=None) as reply:
         raise_for_status(reply)
+        _tell_of_sessions(*map(reply.headers.get, (NEW_SESSION_ID, CLOSED_SESSION_ID)))
         chunks = reply.stream(MB, decode_content=False)
         deliver(chunks, bare_type(reply.headers.get("Content-Type")), output)
+
+
+def _tell_of_sessions(opened: str | None, closed: str | None) -> None:
+    if opened:
+        click.echo(
+            printable(f"Opened a session: --session-id {opened.partition(';')[0]}"), err=True
+        )
+    if closed:
+        click.echo("Closed the session.", err=True)
 
 
 def deliver(chunks: Iterable[bytes], media_type: str, output: Path | None) -> None:

@@ -86,6 +86,9 @@ def _show(report: dict[str, Any], console: Console) -> None:
     why = f" ({template['reason']})" if template["reason"] else ""
     console.print(Text(printable(f"Pre-fork stage: {template['stage'] or 'loading'}{why}")))
     console.print(f"Queue: {queue['length']} of {queue['max_length']}, {queue['size_mb']} MB")
+    if any((sessions := report.get("sessions", {})).values()):
+        text = "Sessions: {open} open, {in_memory} in memory, {on_disk} on disk, {lost} lost"
+        console.print(Text(printable(text.format_map(sessions))))
 
     workers = [worker | (worker["memory"] or {}) for worker in report["workers"]]
     columns = ["id", "pid", "state", "device", "requests", "host_mb", "host_growth_mb"]

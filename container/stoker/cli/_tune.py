@@ -34,6 +34,10 @@ from stoker_handler._for_server import shortened
 
 _USUAL_TRIALS = 8
 _LEAST_TRIAL_S = 1.0
+_THREAD_SAFETY = (
+    "That runs the handler on several threads at once, and no trial can prove this safe. If its "
+    "requests share a variable, a tokenizer or a file, tune again with STOKER_MAX_CONCURRENCY=1."
+)
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -77,7 +81,7 @@ def tune(
     as_json: bool,
     **sample_flags: Any,
 ) -> None:
-    """Find the workers, batch size and threads with which MODEL is fastest on this machine.
+    """Find the workers, batch size, threads and concurrency with which MODEL is fastest here.
 
     Each choice is tried on a real server, under load. STOKER_* variables reach the server.
     Exits with 1 if nothing can be recommended.
@@ -107,7 +111,8 @@ class _Tuning:
         self._ends_at = time.monotonic() + budget_s
         self._share_s = budget_s / _USUAL_TRIALS
         cgroup = Cgroup()
-        self.search = Search(Machine(cgroup.cores(), cgroup.free_bytes() / MB, 0), most_ms, [])
+        machine = Machine(cgroup.cores(), cgroup.free_bytes() / MB, 0)
+        self.search = Search(machine, most_ms, [], settings.max_concurrency is None)
 
     def run(self) -> bool:
         """False if the budget ran out first."""
@@ -135,7 +140,7 @@ class _Tuning:
             time_s = max(
                 _LEAST_TRIAL_S, self._share_s / 2, self._share_s + started_at - time.monotonic()
             )
-            for concurrency in choice.concurrencies:
+            for concurrency in choice.callers:
                 pid = server.process.pid
                 trial = self._meter.measure(server.url, pid, tally, choice, concurrency, time_s)
                 self._note(trial)
@@ -162,7 +167,7 @@ class _Tuning:
         chosen = os.environ.get("OMP_NUM_THREADS", "")
         threads = self._settings.threads or (int(chosen) if chosen.isdecimal() else 0)
         threads = threads or max(1, machine.cores // len(workers))
-        return Choice(len(workers), workers[0]["batch_size"], threads)
+        return Choice(len(workers), workers[0]["batch_size"], threads, workers[0]["concurrency"])
 
     def _note(self, trial: Trial) -> None:
         if not self.search.trials and str(trial.problem).startswith(ANSWER_CHANGED):
@@ -186,6 +191,7 @@ def _as_json(search: Search, is_finished: bool) -> dict[str, Any]:
     return {
         "recommended": best.choice._asdict() if best else {},
         "concurrency": best and best.concurrency,
+        "needs_thread_safety": search.needs_thread_safety,
         "time_ms": best.time_ms if best else {},
         "is_finished": is_finished,
         "trials": [
@@ -199,7 +205,16 @@ def _as_json(search: Search, is_finished: bool) -> dict[str, Any]:
 
 def _show(search: Search, is_finished: bool) -> None:
     best, has_gpu = search.best, bool(search.machine.gpus)
-    headings = ["Workers", "Batch size", "Threads", "Callers", "A second", "p50 ms", "p99 ms"]
+    headings = [
+        "Workers",
+        "Batch size",
+        "Threads",
+        "At once",
+        "Callers",
+        "A second",
+        "p50 ms",
+        "p99 ms",
+    ]
     table = Table(*headings, "Host MB", *["GPU MB"] * has_gpu, "", box=None, pad_edge=False)
     for each in search.trials:
         figures = [f"{figure:,.1f}" for figure in (each.per_s, each.p50_ms, each.p99_ms)]
@@ -225,6 +240,8 @@ def _show(search: Search, is_finished: bool) -> None:
             f"  stoker deploy MODEL --name NAME {_flags(best.choice)} "
             f"--concurrency {best.concurrency}",
         ]
+        if search.needs_thread_safety:
+            lines.append(_THREAD_SAFETY)
     else:
         lines.append(f"Nothing that was tried has a p99 within {search.most_p99_ms:g} ms.")
     click.echo("\n".join(map(printable, lines)))

@@ -294,9 +294,9 @@ class Pool:
             case act.Tell(worker, message):
                 if link := self._workers.get(worker):
                     link.tell(message)
-            case act.Cancel(invocation, insists):
-                assert isinstance(invocation, Invocation) and invocation.worker
-                self._workers[invocation.worker].cancel(invocation, insists=insists)
+            case act.Cancel(worker, invocation, insists):
+                assert isinstance(invocation, Invocation)
+                self._workers[worker].cancel(invocation, insists=insists)
             case act.RemoveSessionFile(key):
                 self._session_files.remove(key)
             case act.Hurry(worker):

@@ -4,11 +4,12 @@ import json
 import os
 import re
 import stat
+import subprocess
 
 import boto3
 import pytest
 
-from tests.harness import wait_for
+from tests.harness import STOKER, wait_for
 from tests.local_handler import torchserve_files, write_files
 
 SESSION, NEW = "X-Amzn-SageMaker-Session-Id", "X-Amzn-SageMaker-New-Session-Id"
@@ -184,6 +185,16 @@ def test_boto3(server):
     session_id = invoke("NEW_SESSION", do="open", add=2)["NewSessionId"].partition(";")[0]
     assert json.load(invoke(session_id, do="add", add=3)["Body"])["total"] == 5
     assert invoke(session_id, do="close")["ClosedSessionId"] == session_id
+
+
+def test_stoker_invoke(server):
+    def invoke(session_id, **order):
+        command = [*STOKER, "invoke", "-", f"--url={server.url}", f"--session-id={session_id}"]
+        return subprocess.run(command, input=json.dumps(order), capture_output=True, text=True)
+
+    session_id = invoke("NEW_SESSION", do="open", add=2).stderr.split()[-1]
+    closing = invoke(session_id, do="close")
+    assert (json.loads(closing.stdout)["total"], closing.stderr) == (2, "Closed the session.\n")
 
 
 def test_sessions_that_exceed_the_containers_memory_are_all_answered(memory_limit, serve):

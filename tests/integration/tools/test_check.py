@@ -189,3 +189,18 @@ def test_a_mistake_in_the_command_is_refused_before_any_server_starts(arguments,
     assert result.returncode == 2
     assert message in result.stderr
     assert "Starting" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("order", "verdict", "summary"),
+    [
+        ({}, "ok", "gives the same answer in a new worker"),
+        ({"lock": True}, "problem", "context.session['lock'] cannot be written"),
+    ],
+)
+def test_a_session_is_moved_to_a_new_worker(check, tmp_path, order, verdict, summary):
+    (click := tmp_path / "click.json").write_text('{"do": "add", "add": 1, "is_quiet": true}')
+    sample = {"do": "open", "is_quiet": True, **order}
+    report = check(HANDLERS / "totals.py", f"--session-sample={click}", sample=sample)
+    assert report["sessions"]["verdict"] == verdict and summary in report["sessions"]["summary"]
+    assert report["growth"]["verdict"] == "skipped"

@@ -34,7 +34,12 @@ def tune(model, body, *options):
 def test_it_reports_settings_that_serve_takes(serve, tmp_path):
     model = model_with(tmp_path, "__import__('torch').get_num_threads()")
     report = json.loads(tune(model, "1", "--json", f"--chart={tmp_path}/chart.svg").stdout)
-    assert report["recommended"] == {"workers": 1, "max_batch_size": 2, "threads": 3}
+    assert report["recommended"] == {
+        "workers": 1,
+        "max_batch_size": 2,
+        "threads": 3,
+        "max_concurrency": 1,
+    }
     (trial,) = report["trials"]
     assert 0 < trial["per_s"] <= 105 and trial["p99_ms"] >= trial["p50_ms"] >= 20
     assert trial["host_mb"] > 50 and not report["is_finished"]

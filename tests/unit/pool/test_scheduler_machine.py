@@ -30,6 +30,7 @@ class Machine(RuleBasedStateMachine):
         spare_workers=st.integers(0, 1),
         standby=st.sampled_from(["off", "on"]),
         batch_size=st.sampled_from([1, 3]),
+        concurrency=st.sampled_from([None, None, 1, 3]),
         max_batch_delay_ms=st.sampled_from([0, 200]),
         max_queue=st.sampled_from([0, 2, 256]),
         max_requests=st.sampled_from([None, 5]),
@@ -122,6 +123,15 @@ class Machine(RuleBasedStateMachine):
     def report(self, index, host_mb, is_clean, fault):
         self.world.done(pick(self.world.checking, index), memory(host_mb, is_clean=is_clean), fault)
 
+    @when(lambda world: world.concurrency and world.batches)
+    @rule(
+        index=INDEX,
+        host_mb=st.sampled_from([100, 300]),
+        fault=st.sampled_from([None, None, None, Fault("gpu_error", "broken")]),
+    )
+    def report_while_busy(self, index, host_mb, fault):
+        self.world.report(pick(self.world.batches, index), memory(host_mb, is_clean=False), fault)
+
     @when(lambda world: set(world.interrupted) & set(world.batches))
     @rule()
     def unwind(self):
@@ -167,7 +177,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def health_is_true(self):
         world = self.world
-        able = [worker for worker in world.loaded if worker.state != "interrupted"]
+        able = [w for w in world.loaded if w.state != "interrupted" and not w.fault]
         if world.state == "serving":
             assert able
         if world.state == "recovering":
@@ -192,7 +202,7 @@ class Machine(RuleBasedStateMachine):
         about_to_begin = [
             request
             for worker in world.loaded
-            for request in world.batches.get(worker) or world.inboxes[worker][: world.batch_size]
+            for request in world.batches.get(worker) or world.inboxes[worker][: world.width]
         ]
         waiting = [
             r for r in world.open if r not in about_to_begin and world.now > r.arrived_at + 0.21

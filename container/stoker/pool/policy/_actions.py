@@ -78,6 +78,7 @@ class Tell(Struct):
 class Cancel(Struct):
     """Stop one of several requests that a worker is running."""
 
+    worker: Worker
     request: Request
     insists: bool
 

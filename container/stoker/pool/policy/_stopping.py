@@ -91,12 +91,12 @@ class Stopper:
             stop = Stop(self._insist_at(request, now), now + self.grace.seconds(worker, now))
             request.stop = stop
             if on_cancel != "finish":
-                self._actions.append(act.Cancel(request, on_cancel != "interrupt"))
+                self._actions.append(act.Cancel(worker, request, on_cancel != "interrupt"))
             if on_cancel == "replace":
                 self._fleet.retire_when_empty(worker, wire.Fault(wire.INTERRUPTED, _REPLACED))
         if now >= stop.insist_at:
             stop.insist_at, stop.give_up_at = inf, max(stop.give_up_at, now + _UNWINDING_S)
-            self._actions.append(act.Cancel(request, True))
+            self._actions.append(act.Cancel(worker, request, True))
         elif stop.insist_at < inf and stop.give_up_at <= now:
             is_protected = on_cancel == "interrupt" and self._inboxes.must_finish(worker)
             if is_protected or on_cancel == "finish":

@@ -10,7 +10,7 @@ from stoker.common import MB
 from stoker.tools._client import CallFailed, Client
 from stoker.tools.check._answers import Answer, AnswerReader
 from stoker.tools.check._record import Call, Sample
-from stoker_handler._for_server import shortened
+from stoker_handler._for_server import NEW_SESSION_ID, shortened
 
 _PATIENCE_S = 30  # On top of the deadline, by which the server always answers.
 
@@ -47,7 +47,9 @@ class Caller:
             return Call(duration_s, duration_s, error=code, message=str(message)), {}
         is_stream = bool(reply.chunked)
         wait_s = longest_wait_s if is_stream else duration_s
-        return Call(duration_s, wait_s, reader.size_bytes, is_stream), answer
+        session_id = reply.headers.get(NEW_SESSION_ID, "").partition(";")[0] or None
+        call = Call(duration_s, wait_s, reader.size_bytes, is_stream, opened_session=session_id)
+        return call, answer
 
     def call_and_leave(self, sample: Sample, after_s: float) -> None:
         """Disconnect in mid-call. Unlike a short deadline, that cancels a stream too."""

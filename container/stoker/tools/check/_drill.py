@@ -31,6 +31,7 @@ from stoker.tools.check._contrast import OtherServer
 from stoker.tools.check._growth import LEAST_READINGS
 from stoker.tools.check._order import Sequence, find_dependence
 from stoker.tools.check._record import Call, Cancellation, Dependence, Kill, Reading, Record, Sample
+from stoker.tools.check._session_drill import drill_session
 from stoker.tools.check._stray_files import StrayFiles
 from stoker_handler._for_server import MANIFEST, find_endpoint_handler, find_script, read_manifest
 
@@ -76,7 +77,9 @@ class Drill:
         self._opening = Sequence()  # The first worker's first two rounds.
         record.samples = len(samples)
 
-    def run(self, announce: Callable[[str], None], other: OtherServer | None) -> None:
+    def run(
+        self, announce: Callable[[str], None], other: OtherServer | None, in_session: Sample | None
+    ) -> None:
         record = self._record
         try:
             self._look_around()
@@ -90,18 +93,28 @@ class Drill:
             start_s = record.logged("worker_ready")[-1]["start_ms"] / 1000
             has_repeated = len(record.calls) >= 2 * len(self._samples)
             if not (has_repeated and self._budget.allows(start_s + self._cost_s([0]))):
+                record.unfinished += ["sessions"] * record.opens_sessions
                 record.unfinished += ["recovery", "order", "cancellation"]
                 return
             # First, since two workers show which parts of an answer belong to the process.
             announce("Killing its worker")
             record.kill = self._kill()
             if not record.kill.failure:
+                if opening := self._sample_that_opens_a_session():
+                    announce("Moving a session to a new worker")
+                    record.survival = drill_session(
+                        self._caller, opening, in_session, self._replace_worker, record
+                    )
                 announce("Changing the order of calls")
                 self._reorder(record.kill.recovery_s or 0.0)
                 announce("Cancelling calls")
                 self._cancel_repeatedly()
         except (_Breakdown, OSError, CallFailed) as error:
             record.breakdown = str(error)
+
+    def _sample_that_opens_a_session(self) -> Sample | None:
+        names = {call.sample for call in self._record.calls if call.opened_session}
+        return next((each for each in self._samples if each.name in names), None)
 
     def _look_around(self) -> None:
         record, status = self._record, self._caller.client.status()
@@ -170,6 +183,8 @@ class Drill:
             self._samples = self._samples[:count]
         if count < 2 * len(self._samples):
             return budget.allows(next_s)
+        if record.opens_sessions:  # Which would look like a leak, and fill the disk.
+            return False
         if count < LEAST_READINGS:
             if not (is_allowed := budget.allows(next_s, _SHARE_FOR_CALLS)):
                 record.unfinished.append("growth")

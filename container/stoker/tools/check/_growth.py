@@ -48,6 +48,8 @@ def find_count_growth(record: Record) -> dict[str, float] | None:
 
 
 def _longest_run(record: Record) -> list[Reading]:
+    if record.opens_sessions:
+        return []
     runs = [list(run) for _, run in groupby(record.readings, lambda reading: reading.worker)]
     return max(runs, key=len, default=[])
 

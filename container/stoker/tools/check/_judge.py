@@ -33,6 +33,7 @@ def judge(record: Record, terms: Terms) -> list[tuple[str, Finding]]:
         for topic, judge_topic in _JUDGES.items()
         for finding in list(judge_topic(record, terms)) or [_NOT_REACHED]
     ]
+    findings += [("sessions", finding) for finding in faults.sessions(record)]
     findings += [("against", finding) for finding in answers.against(record)]
     if record.unfinished:
         summary = f"There was no time for: {', '.join(record.unfinished)}."

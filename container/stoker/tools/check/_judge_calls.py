@@ -112,6 +112,9 @@ def growth(record: Record, terms: Terms) -> Iterator[Finding]:
         )
         figures = {"growth_per_request_mb": round(found.per_request_mb, 4)}
         yield Finding(Verdict.OK, summary, figures=figures)
+    elif record.opens_sessions:
+        summary = "Each call keeps a session, which would hide a leak."
+        yield Finding(Verdict.SKIPPED, summary, "Check again with a sample that opens none.")
     elif record.calls and not record.calls[-1].error:
         remedy = None if record.logged("worker_recycled") else "Raise --budget-s."
         yield Finding(Verdict.SKIPPED, "No worker served enough calls to tell.", remedy)

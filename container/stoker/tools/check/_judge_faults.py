@@ -111,3 +111,19 @@ def _runs_on(cancellations: list[Cancellation], call_s: float) -> bool:
     took_the_rest = all(each.freed_s > 0.7 * (call_s - each.after_s) for each in cancellations)
     gained_nothing = early.freed_s - late.freed_s > 0.7 * gap_s
     return gap_s > _WORTH_STOPPING_S and took_the_rest and gained_nothing
+
+
+def sessions(record: Record) -> Iterator[Finding]:
+    if not (survival := record.survival):
+        return
+    if survival.failure:
+        remedy = "Keep in context.session only what torch.save can write, and nothing elsewhere."
+        yield Finding(Verdict.PROBLEM, survival.failure, remedy)
+    elif survival.change:
+        summary = f"A session answers differently in a new worker: {survival.change}."
+        yield Finding(Verdict.PROBLEM, summary, "Keep all of its state in context.session.")
+    elif survival.was_used:
+        yield Finding(Verdict.OK, "A session gives the same answer in a new worker.")
+    else:
+        summary = "A session is saved. --session-sample would show whether it answers the same."
+        yield Finding(Verdict.OK, summary)

@@ -22,6 +22,16 @@ class Call:
     error: str | None = None  # The code, or the status where the handler set its own.
     message: str = ""
     sample: str = Sample.name
+    opened_session: str | None = None
+
+
+@dataclass(frozen=True)
+class Survival:
+    """What became of a session when its worker went."""
+
+    failure: str | None = None
+    change: str | None = None  # How its next answer differs from that of one which never moved.
+    was_used: bool = False  # By a sample of its own.
 
 
 @dataclass(frozen=True)
@@ -116,6 +126,7 @@ class Record:
     calls: list[Call] = field(default_factory=list)  # If one failed, it is the last.
     readings: list[Reading] = field(default_factory=list)
     kill: Kill | None = None
+    survival: Survival | None = None
     killed_workers: set[int] = field(default_factory=set)  # By the drill itself.
     cancellations: list[Cancellation] | None = None
     can_compare: bool = False  # Whether any part of the answer repeats.
@@ -136,6 +147,10 @@ class Record:
             for event in self.events[:]
             if event["event"] in names and fields.items() <= event.items()
         ]
+
+    @property
+    def opens_sessions(self) -> bool:
+        return any(call.opened_session for call in self.calls)
 
     @property
     def was_deferred(self) -> bool:

@@ -16,7 +16,8 @@ def draw_chart(trials: Sequence[Trial], best: Trial | None, path: Path) -> None:
         axes.scatter(*point, color="#d9480f" if trial is best else "#868e96")
         label = ", ".join(map(str, trial.choice))
         axes.annotate(label, point, xytext=(5, 3), textcoords="offset points", fontsize=8)
-    axes.set(title="Workers, batch size, threads", xlabel="p99 (ms)", ylabel="Requests a second")
+    title = "Workers, batch size, threads, concurrency"
+    axes.set(title=title, xlabel="p99 (ms)", ylabel="Requests a second")
     axes.margins(0.15)
     axes.set_xlim(left=0)
     axes.set_ylim(bottom=0)

@@ -9,7 +9,7 @@ from stoker.common import MAX_BATCH_SIZE
 # A smaller gain may be noise, and is not worth the memory or the latency.
 _LEAST_GAIN = 1.07
 _MOST_SHARE_OF_FREE = 0.8
-_MOST_CONCURRENCY = 256
+_MOST_CALLERS = 256
 _FULL = 0.75  # Of a batch.
 
 
@@ -19,15 +19,16 @@ class Choice(NamedTuple):
     workers: int
     max_batch_size: int
     threads: int
+    max_concurrency: int = 1
 
     @property
     def places(self) -> int:
-        return self.workers * self.max_batch_size
+        return self.workers * self.max_batch_size * self.max_concurrency
 
     @property
-    def concurrencies(self) -> tuple[int, int]:
+    def callers(self) -> tuple[int, int]:
         """One that always has the next batch waiting, and one under which nothing waits."""
-        return min(2 * self.places, _MOST_CONCURRENCY), min(self.places, _MOST_CONCURRENCY)
+        return min(2 * self.places, _MOST_CALLERS), min(self.places, _MOST_CALLERS)
 
 
 @dataclass
@@ -60,6 +61,7 @@ class Search:
     machine: Machine
     most_p99_ms: float | None
     trials: list[Trial]  # The first is of the defaults. The caller adds to it.
+    may_change_concurrency: bool = True
     skipped: list[tuple[Choice, str]] = field(default_factory=list)
 
     def fits(self, trial: Trial) -> bool:
@@ -73,8 +75,15 @@ class Search:
         level = (each for each in fit if each.per_s * _LEAST_GAIN >= fastest_per_s)
         return min(level, key=lambda each: each.choice.workers, default=None)
 
+    @property
+    def needs_thread_safety(self) -> bool:
+        """Whether the best choice puts on threads a handler that ran one request at a time."""
+        best, first = self.best, self.trials[0].choice
+        return bool(best and best.choice.max_concurrency > 1 and first.max_concurrency == 1)
+
     def choices(self) -> Iterator[Choice]:
-        for step in (self._more_workers, self._other_batches, self._other_threads):
+        steps = self._other_concurrencies, self._more_workers, self._other_batches
+        for step in (*steps, self._other_threads):
             yield from step()
         yield from self._more_workers()  # What limits it may have changed.
 
@@ -87,12 +96,22 @@ class Search:
         while True:
             before = self._leader().choice
             workers = before.workers + max(step, before.workers // 2 // step * step)
-            if workers > max(2 * cores, 4 * step):
+            if before.places >= _MOST_CALLERS:  # More would have nothing to do.
                 return
             choice = before._replace(workers=workers, threads=max(1, cores // workers))
             yield from self._if_new_and_affordable(choice)
             if self._leader().choice != choice:
                 return
+
+    def _other_concurrencies(self) -> Iterator[Choice]:
+        """First, since for a handler that waits it gains the most, at the least cost in memory."""
+        for factor in (4, 1 / 4) if self.may_change_concurrency else ():
+            while (before := self._leader().choice).max_batch_size == 1:
+                most = min(int(before.max_concurrency * factor), _MOST_CALLERS // before.workers)
+                choice = before._replace(max_concurrency=max(1, most))
+                yield from self._if_new_and_affordable(choice)
+                if choice == before or self._leader().choice != choice:
+                    break
 
     def _other_batches(self) -> Iterator[Choice]:
         for factor in (4, 1 / 4):
@@ -101,7 +120,10 @@ class Search:
                 size = min(max(1, int(leader.choice.max_batch_size * factor)), MAX_BATCH_SIZE)
                 choice = leader.choice._replace(max_batch_size=size)
                 is_full = leader.mean_batch_size >= leader.choice.max_batch_size * _FULL
-                if choice == leader.choice or (factor > 1 and not is_full):
+                is_moot = (
+                    choice == leader.choice or choice.max_concurrency > 1
+                )  # Batches never overlap.
+                if is_moot or (factor > 1 and not is_full):
                     break
                 yield from self._if_new_and_affordable(choice)
                 if self._leader().choice != choice:

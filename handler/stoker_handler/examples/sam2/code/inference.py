@@ -5,6 +5,12 @@ In: a JPEG or PNG, prompted with a grid of points; or JSON with the image in bas
     {"image": "...", "grid": 8}                  whatever an 8 by 8 grid of points finds
 Out, by Accept: the regions as JSON, or a PNG that shows them.
 
+To click on one image many times, keep it in a session, so that it is encoded only once:
+    {"image": "...", "session": "open"}          gives no regions, unless it has prompts too
+    {"points": [[x, y], ...]}                    with the session's id
+    {"session": "close"}                         likewise
+A plain JPEG or PNG opens one with the custom attribute `session=open`.
+
 The weights come from the model folder if it has a config.json, and otherwise from the hub.
 """
 
@@ -30,11 +36,23 @@ GRID, MAX_GRID = 4, 32
 POINTS_AT_ONCE = 16  # Bounds the decoder's memory.
 LEAST_SCORE, MOST_OVERLAP = 0.7, 0.7
 MAX_PIXELS = 50_000_000
+USAGE = 'Send {"image": <base64>}, with "points" or "grid" if you wish, or "points" in a session.'
+
+
+@dataclass
+class Photo:
+    """What a session keeps."""
+
+    file: bytes  # Far smaller than its pixels, which only a PNG reply needs.
+    width: int
+    height: int
+    embeddings: Any = None
 
 
 @dataclass
 class Prompt:
-    image: Image.Image
+    photo: Photo
+    image: Image.Image | None  # If it has still to be encoded.
     points: torch.Tensor  # Each x and y, from 0 to 1.
     is_grid: bool
 
@@ -45,8 +63,8 @@ class Region:
     score: float
     logits: torch.Tensor  # At the model's own resolution: full-size masks are made one at a time.
 
-    def mask(self, image: Image.Image) -> np.ndarray:
-        size = (image.height, image.width)
+    def mask(self, photo: Photo) -> np.ndarray:
+        size = (photo.height, photo.width)
         logits = functional.interpolate(self.logits[None, None], size, mode="bilinear")
         return (logits[0, 0] > 0).numpy()
 
@@ -61,21 +79,34 @@ def model_fn(model_dir: str, context: Context) -> Any:
     return context.preloaded.to(context.device).eval()
 
 
-def input_fn(body: bytes | str, content_type: str | None) -> Prompt:
-    fields: Any = {}
-    if isinstance(body, str) or "json" in (content_type or "").lower():
-        fields = json.loads(body)
-        if not isinstance(fields, dict) or not isinstance(fields.get("image"), str):
-            raise BadInput('Send {"image": <base64>}, with "points" or "grid" if you wish.')
-        body = base64.b64decode(fields["image"])
-    image = read_image(body)
+def input_fn(body: bytes | str, content_type: str | None, context: Context) -> Prompt:
+    is_json = isinstance(body, str) or "json" in (content_type or "").lower()
+    fields = json.loads(body) if is_json else {}
+    if not isinstance(fields, dict) or fields.get("session") not in (None, "open", "close"):
+        raise BadInput(USAGE)
+    opens = fields.get("session") == "open" or "session=open" in (context.custom_attributes or "")
+    if isinstance(fields.get("image"), str) or not is_json:
+        file = base64.b64decode(fields["image"]) if is_json else bytes(body)  # type: ignore[arg-type]
+        image = read_image(file)
+        photo = Photo(file, image.width, image.height)
+        if opens:
+            context.open_session()["photo"] = photo
+    elif context.session:
+        photo, image = context.session["photo"], None
+    else:
+        raise BadInput(USAGE)
+    if fields.get("session") == "close":
+        context.close_session()
+
     if "points" in fields:
-        return Prompt(image, read_points(fields["points"], image), is_grid=False)
+        return Prompt(photo, image, read_points(fields["points"], photo), is_grid=False)
+    if "grid" not in fields and (opens or "session" in fields):
+        return Prompt(photo, image, torch.empty(0, 2), is_grid=False)
     grid = fields.get("grid", GRID)
     if not isinstance(grid, int) or not 1 <= grid <= MAX_GRID:
         raise BadInput(f'"grid" must be 1 to {MAX_GRID}.')
     steps = (torch.arange(grid) + 0.5) / grid
-    return Prompt(image, torch.cartesian_prod(steps, steps), is_grid=True)
+    return Prompt(photo, image, torch.cartesian_prod(steps, steps), is_grid=True)
 
 
 def read_image(body: bytes) -> Image.Image:
@@ -91,7 +122,7 @@ def read_image(body: bytes) -> Image.Image:
     return upright.convert("RGB")
 
 
-def read_points(points: Any, image: Image.Image) -> torch.Tensor:
+def read_points(points: Any, photo: Photo) -> torch.Tensor:
     advice = f'"points" must be 1 to {MAX_GRID**2} pairs [x, y] inside the image.'
     try:
         pixels = torch.tensor(points, dtype=torch.float32)
@@ -99,23 +130,22 @@ def read_points(points: Any, image: Image.Image) -> torch.Tensor:
         raise BadInput(advice) from None
     if pixels.ndim != 2 or pixels.shape[1] != 2 or len(pixels) > MAX_GRID**2:
         raise BadInput(advice)
-    scaled = pixels / torch.tensor(image.size)
+    scaled = pixels / torch.tensor((photo.width, photo.height))
     if not ((scaled >= 0) & (scaled <= 1)).all():
         raise BadInput(advice)
     return scaled
 
 
 @torch.inference_mode()
-def predict_fn(prompt: Prompt, model: Any) -> tuple[Image.Image, list[Region]]:
-    # This is all that Sam2Processor would do, and it needs torchvision.
-    square = prompt.image.resize((SIDE, SIDE), Image.Resampling.BILINEAR)
-    pixels = (torch.from_numpy(np.array(square)) / 255 - torch.tensor(MEAN)) / torch.tensor(STD)
-    embeddings = model.get_image_embeddings(pixels.permute(2, 0, 1)[None].to(model.device))
-
+def predict_fn(prompt: Prompt, model: Any) -> tuple[Photo, list[Region]]:
+    photo = prompt.photo
+    if prompt.image:
+        photo.embeddings = embed(prompt.image, model)
     regions = []
-    for points in torch.split(prompt.points, POINTS_AT_ONCE):
+    for start in range(0, len(prompt.points), POINTS_AT_ONCE):
+        points = prompt.points[start : start + POINTS_AT_ONCE]
         output = model(
-            image_embeddings=embeddings,
+            image_embeddings=photo.embeddings,
             input_points=(points * SIDE)[None, :, None].to(model.device),
             input_labels=torch.ones(1, len(points), 1, dtype=torch.long, device=model.device),
             multimask_output=True,
@@ -125,7 +155,14 @@ def predict_fn(prompt: Prompt, model: Any) -> tuple[Image.Image, list[Region]]:
         ):
             logits = masks[scores.argmax()].to("cpu", torch.float32, copy=True)
             regions.append(Region(point.tolist(), float(scores.max()), logits))
-    return prompt.image, distinct(regions) if prompt.is_grid else regions
+    return photo, distinct(regions) if prompt.is_grid else regions
+
+
+def embed(image: Image.Image, model: Any) -> Any:
+    # This is all that Sam2Processor would do, and it needs torchvision.
+    square = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+    pixels = (torch.from_numpy(np.array(square)) / 255 - torch.tensor(MEAN)) / torch.tensor(STD)
+    return model.get_image_embeddings(pixels.permute(2, 0, 1)[None].to(model.device))
 
 
 def distinct(regions: list[Region]) -> list[Region]:
@@ -139,31 +176,32 @@ def distinct(regions: list[Region]) -> list[Region]:
     return [region for region, _ in kept]
 
 
-def output_fn(result: tuple[Image.Image, list[Region]], accept: str) -> tuple[Any, str]:
-    image, regions = result
+def output_fn(result: tuple[Photo, list[Region]], accept: str) -> tuple[Any, str]:
+    photo, regions = result
     media_type = choose_type(accept, ["application/json", "image/png"])
     if media_type == "image/png":
-        return draw(image, regions), media_type
-    described = [describe(image, region) for region in regions]
-    return {"width": image.width, "height": image.height, "regions": described}, media_type
+        return draw(photo, regions), media_type
+    described = [describe(photo, region) for region in regions]
+    return {"width": photo.width, "height": photo.height, "regions": described}, media_type
 
 
-def describe(image: Image.Image, region: Region) -> dict[str, Any]:
-    mask = region.mask(image)
+def describe(photo: Photo, region: Region) -> dict[str, Any]:
+    mask = region.mask(photo)
     return {
-        "point": [round(region.point[0] * image.width), round(region.point[1] * image.height)],
+        "point": [round(region.point[0] * photo.width), round(region.point[1] * photo.height)],
         "score": round(region.score, 3),
         "area": int(mask.sum()),
         "box": Image.fromarray(mask).getbbox(),
     }
 
 
-def draw(image: Image.Image, regions: list[Region]) -> bytes:
+def draw(photo: Photo, regions: list[Region]) -> bytes:
+    image = read_image(photo.file)
     tinted = image.copy()
     largest_first = sorted(regions, key=lambda region: -int((region.logits > 0).sum()))
     for index, region in enumerate(largest_first):
         tinted.paste(
-            f"hsv({index * 137 % 360},100%,100%)", mask=Image.fromarray(region.mask(image))
+            f"hsv({index * 137 % 360},100%,100%)", mask=Image.fromarray(region.mask(photo))
         )
     png = io.BytesIO()
     Image.blend(image, tinted, 0.5).save(png, "PNG", compress_level=1)
