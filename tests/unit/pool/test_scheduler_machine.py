@@ -193,7 +193,7 @@ class Machine(RuleBasedStateMachine):
             assert on_its_way or world.template == "loading" or any(backing_off)
         if world.state in ("dead", "starting"):
             assert not [worker for worker in able if not worker.is_spare]
-            assert not world.open
+            assert all(each.worker and each.worker.fault for each in world.open)
 
     @invariant()
     def nobody_waits_beside_an_idle_worker(self):

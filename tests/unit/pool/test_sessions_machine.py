@@ -91,14 +91,12 @@ class Machine(RuleBasedStateMachine):
         self.world = World(max_growth_mb=100, max_sessions=3, session_idle_s=20, **options).start()
         self.ids = []
 
-    @when(lambda world: True)
     @rule(index=INDEX, calls=st.integers(1, 3), deadline_s=st.sampled_from([0.2, 58, 58]))
     def call(self, index, calls, deadline_s):
         call = pick([None, *map(SessionCall, self.ids[-3:])], index)
         for _ in range(calls):
             self.world.submit(deadline_s, call)
 
-    @when(lambda world: True)
     @rule(name=st.sampled_from("ab"), flag=st.sampled_from(["opens", "opens_if_unknown", "closes"]))
     def call_in_a_sequence(self, name, flag):
         self.world.submit(None, SessionCall(name, True, **{flag: True}))
@@ -154,7 +152,6 @@ class Machine(RuleBasedStateMachine):
             self.world.reap(worker)
         self.world.start()
 
-    @when(lambda world: True)
     @rule(seconds=st.sampled_from([0.01, 0.3, 0.3, 0.6, 12]))
     def advance(self, seconds):
         self.world.advance(seconds)

@@ -162,10 +162,10 @@ class Scheduler:
                     due_at = self._stopper.stop_unwanted(worker, now, is_due)
                     self.wake_at = min(self.wake_at, due_at)
             if fleet.has_changed:
-                fleet.reconcile(is_queue_empty=not self._queue)
-                fleet.has_changed = False
-                self._watch_health(now)
+                self._reconcile(now)
             due_at = self._dispatcher.dispatch(self._free_workers(now), now)
+            if fleet.has_changed:  # A worker has been sent the last of its max_requests.
+                self._reconcile(now)
             self.wake_at = min(self.wake_at, due_at)
             if is_due or self._is_resting:
                 self._rest_if_idle(now)
@@ -223,10 +223,12 @@ class Scheduler:
             return None
         if len(queue) + held >= limit and len(self.waiting()) - free >= limit:
             return Failure("overloaded", f"The queue is full: max_queue is {limit}.")
-        # A call that waits for its own session says nothing of the wait for a worker.
-        for oldest in queue if self._settings.overload == "refuse" else ():
-            if not (oldest.session and oldest.session.is_in_use):
-                return _admission.refusal_on_arrival(request, oldest, now)
+        # A call that must wait for its own session or worker says nothing of the wait for others.
+        oldest = next(
+            (each for each in queue if not (each.session and each.session.is_bound)), None
+        )
+        if oldest and self._settings.overload == "refuse":
+            return _admission.refusal_on_arrival(request, oldest, now)
         return None
 
     def _time_stream(self, request: Request) -> None:
@@ -429,7 +431,9 @@ class Scheduler:
 
     # Health, and the end.
 
-    def _watch_health(self, now: float) -> None:
+    def _reconcile(self, now: float) -> None:
+        self._fleet.reconcile(is_queue_empty=not self._queue)
+        self._fleet.has_changed = False
         self._set_health(_health.assess(self._fleet, self.health))
         if self.health.state is HealthState.DEAD:
             self._dead_since = min(self._dead_since, now)

@@ -71,6 +71,11 @@ class Session:
         return bool(self.call and self.call.worker and self.call in self.call.worker.requests)
 
     @property
+    def is_bound(self) -> bool:
+        """Whether its next call cannot go to just any worker."""
+        return self.is_in_use or not self.is_saved
+
+    @property
     def can_be_saved(self) -> bool:
         return self.has_data and not (self.save_error or self.is_in_use)
 
