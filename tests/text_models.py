@@ -51,7 +51,7 @@ class Direct:
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self.model = AutoModelForCausalLM.from_pretrained(folder).float()
 
     def __call__(self, prompt, max_tokens):
         """The text, the reason that it ended, and the counts of tokens in and out."""
