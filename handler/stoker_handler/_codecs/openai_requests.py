@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -80,6 +80,7 @@ class Chat:
     options: ChatOptions
     is_completion: bool
     others: list[str]  # Options outside `options` that ask for something.
+    is_among_others: bool = False  # In a batch.
 
     def refuse(self, names: Container[str]) -> None:
         _refuse([name for name in self.others if name in names])
@@ -89,7 +90,7 @@ class Chat:
 class Embeddings:
     options: _EmbeddingOptions
     token_count: int | None = None
-    rows: Any = field(default=None, repr=False)
+    rows: Any = None
 
 
 def read_chat(value: Any, *, is_completion: bool) -> Chat:

@@ -1,11 +1,13 @@
 """OpenAI's requests, on their way to `chat_fn`, `embed_fn` or a model with no script, and back."""
 
-from collections.abc import Iterator, Sequence
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from stoker_handler._awaiting import is_async
+from stoker_handler._awaiting import is_async, pause, resolved
 from stoker_handler._calls import Call
 from stoker_handler._codecs.json_ import read_json
 from stoker_handler._codecs.openai_replies import ChatReply, as_rows, write_embeddings
@@ -28,6 +30,7 @@ from stoker_handler._media_types import JSON, bare_type, is_json
 from stoker_handler._protocol import OPENAI_FUNCTIONS, HandlerRequest, Result
 
 _DEFAULT_BATCH_SIZE = 32
+_GATHER_S = 0.001  # For the loop to take in the requests that have arrived.
 _PREDICTS = {"predict_fn", "batch_predict_fn", "transform_fn", "input_fn", "output_fn"}
 _GENERATION = "text-generation"
 _KEYS = {"messages": "chat", "prompt": "complete", "input": "embed"}
@@ -47,13 +50,16 @@ class OpenAIHandler(ScriptHandler):
         self._functions = functions_for_openai(script, defaults)
         self._has_no_other_way = bool(script) and not script.keys() & _PREDICTS
         self._chat_model: ChatModel | None = None
+        self._gatherer: _Gatherer | None = None
 
     def batch_size(self, requested: int | None) -> int:
-        if "embed_fn" in self._functions:
-            # Batches run one at a time, and async chats should not.
-            chats_overlap = "chat_fn" in self._script and is_async(self._script["chat_fn"])
-            return requested or (1 if chats_overlap else _DEFAULT_BATCH_SIZE)
-        return super().batch_size(requested)
+        if "embed_fn" not in self._functions:
+            return super().batch_size(requested)
+        size = requested or _DEFAULT_BATCH_SIZE
+        if "chat_fn" in self._script and is_async(self._script["chat_fn"]):
+            # The worker's batches run one at a time, and async chats should not.
+            self._gatherer, size = _Gatherer(size), 1
+        return size
 
     def load(self, context: Context) -> None:
         super().load(context)
@@ -108,7 +114,10 @@ class OpenAIHandler(ScriptHandler):
         if type(data) is Chat:
             return data  # It is generated as its reply is written.
         if type(data) is Embeddings:
-            self._embed([data], context)
+            if self._gatherer:
+                self._gatherer.join(data, partial(self._embed, context=context))
+            else:
+                self._embed([data], context)
             return data
         if self._chat_model:
             context._runtime.enter_step("predict_fn")
@@ -117,6 +126,8 @@ class OpenAIHandler(ScriptHandler):
 
     def predict_batch(self, items: list[Any], context: Context) -> Sequence[Any]:
         results, requests = list(items), context._requests
+        for chat in (item for item in items if type(item) is Chat):
+            chat.is_among_others = len(items) > 1
         embeddings = [index for index, item in enumerate(items) if type(item) is Embeddings]
         others = [i for i, item in enumerate(items) if type(item) not in (Embeddings, Chat)]
         if embeddings:
@@ -164,12 +175,44 @@ class OpenAIHandler(ScriptHandler):
             request.set_reply_header("X-Accel-Buffering", "no")  # Or nginx holds the events back.
             return reply.events()
         request.set_reply_header("Content-Type", JSON)
-        with closing(reply.texts()) as texts:
-            return reply.whole("".join(takewhile(lambda _: not context.cancelled, texts)))
+
+        def whole() -> Iterator[bytes]:
+            with closing(reply.texts()) as texts:
+                yield reply.whole("".join(takewhile(lambda _: not context.cancelled, texts)))
+
+        # As a stream of one chunk, it keeps none of its batch's other replies waiting.
+        return whole() if prediction.is_among_others else b"".join(whole())
 
     def _chat(self, chat: Chat, context: Context) -> Iterator[Any]:
         context._runtime.enter_step("chat_fn")
         if self._chat_model:
-            return self._chat_model(chat)
+            yield from self._chat_model(chat)
+            return
         answer = self._call("chat_fn", context, chat.body, self._model)
-        return iter(answer if isinstance(answer, Iterator | list | tuple) else [answer])
+        yield from answer if isinstance(answer, Iterator | list | tuple) else [answer]
+
+
+class _Gatherer:
+    """Batches embeddings among async tasks: whichever has the turn embeds for those that wait."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._waiting: list[Embeddings] = []
+        self._turn = asyncio.Lock()
+
+    def join(self, own: Embeddings, embed: Callable[[list[Embeddings]], None]) -> None:
+        self._waiting.append(own)
+        try:
+            pause(_GATHER_S)
+            resolved(self._turn.acquire())
+        finally:
+            self._waiting = [each for each in self._waiting if each is not own]
+        try:
+            if own.rows is None and (others := self._waiting[: self._size - 1]):
+                del self._waiting[: len(others)]
+                with suppress(Exception):  # Each then tries alone, in its own turn.
+                    embed([own, *others])
+            if own.rows is None:
+                embed([own])
+        finally:
+            self._turn.release()

@@ -119,8 +119,11 @@ def test_embeddings_share_a_call_and_each_caller_gets_its_own_rows(scripted, cli
             pool.submit(ask, client, user("hi"), None),
         ]
         scripted.wait_queue(3)
+        endless = scripted.send(json.dumps({"messages": user("forever")}), JSON)
+        scripted.wait_queue(4)
         gate.unlink()
         assert [call.result() for call in calls] == [[[1, 3], [2, 3]], [[3, 3]], ("hi ", "stop")]
+        endless.leave()
 
 
 def test_in_a_store_the_request_names_its_model(serve, tmp_path):

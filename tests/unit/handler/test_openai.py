@@ -1,5 +1,7 @@
+import asyncio
 import base64
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stoker_handler._awaiting import Bridge, event_loop
 from stoker_handler._codecs.openai_replies import ChatReply, as_rows
 from stoker_handler._codecs.openai_requests import read_chat
 from tests.local_handler import request, torchserve_files
@@ -84,6 +87,22 @@ def test_async_functions_may_give_the_usage_and_the_reason(load):
     assert base64.b64decode(row["embedding"]) == np.float32(1.5).tobytes()
     assert "`messages` or `prompt` or `input`" in model.post({"inputs": "a"}).message
     assert model.handler.is_async and model.batch_size == 1
+
+
+def test_embeddings_are_batched_beside_async_chats_and_fail_alone(load):
+    model = load("""
+    def model_fn(model_dir): pass
+    async def chat_fn(request, model): return ""
+    def embed_fn(texts, model): return [[int(text), len(texts)] for text in texts]
+    """)
+
+    async def embed(*texts):
+        calls = (Bridge().call(partial(model.post, {"input": text})) for text in texts)
+        answers = await asyncio.gather(*calls, return_exceptions=True)
+        return [type(a) is ValueError or a.json["data"][0]["embedding"] for a in answers]
+
+    assert event_loop().run_until_complete(embed("1", "2", "3")) == [[1, 3], [2, 3], [3, 3]]
+    assert event_loop().run_until_complete(embed("1", "x", "3")) == [[1, 1], True, [3, 1]]
 
 
 @given(
