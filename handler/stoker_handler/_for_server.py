@@ -52,6 +52,7 @@ from stoker_handler._protocol import (
     Operation,
     Runtime,
     Session,
+    WholeBody,
     sequence_header,
 )
 from stoker_handler._tables import (

@@ -43,6 +43,10 @@ class Session:
     data: dict[Any, Any] | None = None  # Once the handler has asked for it.
 
 
+class WholeBody(bytes):
+    """As a stream's first chunk, it is the whole reply, and no stream."""
+
+
 @dataclass(slots=True, eq=False)
 class HandlerRequest:
     """One request, and the status and headers that its reply will have."""

@@ -30,6 +30,7 @@ from stoker_handler._for_server import (
     Cancelled,
     HandlerRequest,
     RequestError,
+    WholeBody,
     WorkerBroken,
 )
 from stoker_handler._for_workers import Batcher, pause, remedy_for
@@ -180,6 +181,8 @@ class BatchRunner:
             # Only a chunk that nobody wants ends it, since a caller may leave at the last one.
             if (chunk := stream.next_chunk()) is None:
                 self._finish(request, b"")
+            elif type(chunk) is WholeBody:
+                self._finish(request, bytes(chunk))
             elif self.replies.is_cancelled(request) and not (stream.shields or self.is_writing()):
                 stream.close()
                 self.replies.drop(request)

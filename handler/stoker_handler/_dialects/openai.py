@@ -27,7 +27,7 @@ from stoker_handler._dialects.sentences import EMBEDDINGS, SIMILARITY
 from stoker_handler._dialects.snapshots import snapshot
 from stoker_handler._errors import BadInput
 from stoker_handler._media_types import JSON, bare_type, is_json
-from stoker_handler._protocol import OPENAI_FUNCTIONS, HandlerRequest, Result
+from stoker_handler._protocol import OPENAI_FUNCTIONS, HandlerRequest, Result, WholeBody
 
 _DEFAULT_BATCH_SIZE = 32
 _GATHER_S = 0.001  # For the loop to take in the requests that have arrived.
@@ -178,10 +178,11 @@ class OpenAIHandler(ScriptHandler):
 
         def whole() -> Iterator[bytes]:
             with closing(reply.texts()) as texts:
-                yield reply.whole("".join(takewhile(lambda _: not context.cancelled, texts)))
+                text = "".join(takewhile(lambda _: not context.cancelled, texts))
+            yield WholeBody(reply.whole(text))
 
-        # As a stream of one chunk, it keeps none of its batch's other replies waiting.
-        return whole() if prediction.is_among_others else b"".join(whole())
+        # Made in its turn among the streams, it keeps no earlier reply of its batch waiting.
+        return whole() if prediction.is_among_others else bytes(next(whole()))
 
     def _chat(self, chat: Chat, context: Context) -> Iterator[Any]:
         context._runtime.enter_step("chat_fn")

@@ -1,6 +1,7 @@
 """OpenAI's own client, against a script and against a chat model with no script."""
 
 import json
+import select
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -123,6 +124,7 @@ def test_embeddings_share_a_call_and_each_caller_gets_its_own_rows(scripted, cli
         scripted.wait_queue(4)
         gate.unlink()
         assert [call.result() for call in calls] == [[[1, 3], [2, 3]], [[3, 3]], ("hi ", "stop")]
+        assert not select.select([endless.connection.sock], [], [], 0)[0]  # None waited for it.
         endless.leave()
 
 
