@@ -98,6 +98,6 @@ def test_every_link_in_the_docs_leads_somewhere():
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), f"{page.name} links to {target}"
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", path.read_text() if anchor else "", re.MULTILINE)
             anchors = {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
             assert not anchor or anchor in anchors, f"{page.name} links to {target}#{anchor}"
