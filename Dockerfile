@@ -73,7 +73,7 @@ ENV LANG=C.UTF-8
 # Ubuntu has a user 1000 already, and Multi Model Server's archiver has the modules' names.
 FROM common AS torchserve
 COPY image/torchserve image/torchserve
-RUN pip uninstall --yes model-archiver \
+RUN pip uninstall --yes model-archiver multi-model-server \
     && pip install --no-cache-dir --no-deps torch-model-archiver==0.12.0 \
     && if id 1000; then userdel --remove "$(id -un 1000)"; fi \
     && useradd --create-home --uid 1000 model-server \
