@@ -11,7 +11,7 @@ from stoker.worker._batch import BatchRunner, Outcome
 from stoker.worker._inbox import Inbox
 from stoker.worker._jobs import Job, OwnSteps, RequestThread, TaskJob, ThreadJob
 from stoker.worker._replies import Replies
-from stoker_handler._for_server import Cancelled, HandlerRequest, current_call
+from stoker_handler._for_server import Cancelled, HandlerRequest, Runtime, Session, current_call
 
 _ABANDONED = "A request that nobody was waiting for would not stop."
 
@@ -34,11 +34,10 @@ class ConcurrentRunner:
         self._channel, self._shared = channel, shared
         self._has_threads = bool(threads)
         self._idle_threads = [RequestThread(whole.device) for _ in range(threads)]
-        self._jobs: dict[int, Job] = {}  # By slot.
+        self.runtime = Jobs(whole.replies, shared)
+        self._jobs = self.runtime.by_slot
         self._unsent: list[BatchRunner] = []
         self._error: BaseException | None = None
-        self._serve_contexts(whole.replies)
-        self._watch_for_awaited_threads()
 
     def run(self, first: HandlerRequest) -> Outcome:
         """Return once no request is running. The last reply waits for `send_replies`."""
@@ -130,45 +129,56 @@ class ConcurrentRunner:
         with self._channel.lock:
             self._channel.send(message)
 
-    def _current_job(self) -> Job | None:
-        request = call.requests[0] if (call := current_call()) else None
-        job = self._jobs.get(request.slot) if request else None
-        return job if job and job.request is request else None
 
-    def _serve_contexts(self, runtime: Replies) -> None:
-        """Have what a context asks of the server go to its own request."""
-        shield_outside_a_request = runtime.shield
+class Jobs(Runtime):
+    """The running requests. What a context asks of the server goes to its own."""
 
-        def enter_step(name: str) -> None:
-            if job := self._current_job():
-                job.runner.steps.enter_step(name)
-
-        def note_deadline_check() -> None:
-            if job := self._current_job():
-                job.runner.replies.may_stop_early = True
-
-        def shield() -> AbstractContextManager[None]:
-            if not (job := self._current_job()):
-                return shield_outside_a_request()
-            self._shared.note_state()
-            return job.runner.replies.shield()
-
-        def send_chunk(request_id: str, chunk: bytes) -> None:
-            for job in list(self._jobs.values()):
-                if job.request.id == request_id:
-                    job.runner.replies.send_chunk(request_id, chunk)
-
-        own = enter_step, note_deadline_check, shield, send_chunk
-        vars(runtime).update({function.__name__: function for function in own})
-
-    def _watch_for_awaited_threads(self) -> None:
-        """`to_thread` and `run_in_executor` both end in `wrap_future`."""
+    def __init__(self, whole: Replies, shared: SharedState) -> None:
+        self._whole, self._shared = whole, shared
+        self.by_slot: dict[int, Job] = {}
         wrap_future = asyncio.wrap_future
 
-        def wrapping(future: Any, **options: Any) -> Any:
+        def noting_the_thread(future: Any, **options: Any) -> Any:
             wrapped = wrap_future(future, **options)
-            if job := self._current_job():
+            if job := self._current():
                 job.note_thread(wrapped)
             return wrapped
 
-        asyncio.wrap_future = asyncio.futures.wrap_future = wrapping
+        # `to_thread` and `run_in_executor` both end there.
+        asyncio.wrap_future = asyncio.futures.wrap_future = noting_the_thread
+
+    def enter_step(self, name: str) -> None:
+        if job := self._current():
+            job.runner.steps.enter_step(name)
+
+    def note_deadline_check(self) -> None:
+        if job := self._current():
+            job.runner.replies.may_stop_early = True
+
+    def shield(self) -> AbstractContextManager[None]:
+        if not (job := self._current()):
+            return self._whole.shield()
+        self._shared.note_state()
+        return job.runner.replies.shield()
+
+    def send_chunk(self, request_id: str, chunk: bytes) -> None:
+        for job in list(self.by_slot.values()):
+            if job.request.id == request_id:
+                job.runner.replies.send_chunk(request_id, chunk)
+
+    def is_cancelled(self, request: HandlerRequest) -> bool:
+        return self._whole.is_cancelled(request)
+
+    def record_metric(self, name: str, value: float, unit: str, is_counter: bool) -> None:
+        self._whole.record_metric(name, value, unit, is_counter)
+
+    def open_session(self) -> Session:
+        return self._whole.open_session()
+
+    def read_session(self, session: Session) -> dict[Any, Any]:
+        return self._whole.read_session(session)
+
+    def _current(self) -> Job | None:
+        request = call.requests[0] if (call := current_call()) else None
+        job = self.by_slot.get(request.slot) if request else None
+        return job if job and job.request is request else None

@@ -200,7 +200,9 @@ class _Worker:
         if not (self._loop and self._concurrency):
             return runner
         threads = 0 if self._handler.is_async else self._concurrency
-        return ConcurrentRunner(runner, inbox, channel, shared, self._loop, threads, self._report)
+        many = ConcurrentRunner(runner, inbox, channel, shared, self._loop, threads, self._report)
+        self._context._runtime = many.runtime
+        return many
 
     def serve(self) -> None:
         about = self._has_baseline, self._batch_size, self._steps_s, self._handler.signature()

@@ -86,3 +86,12 @@ def test_metrics_take_either_servers_arguments():
         ("ts", 3, "ms", False),
     ]
     assert "gauge:ts" in metrics.cache_keys()
+
+
+def test_a_session_works_with_no_server():
+    context = Context()
+    assert (context.session, context.session_id) == (None, None)
+    context.open_session()["seen"] = 1
+    assert context.session == {"seen": 1} and context.session_id
+    context.close_session()
+    assert context.session is None

@@ -1,6 +1,6 @@
 """Keeping the wanted workers alive: starts, back-off, spares and replacement. No I/O.
 
-The fleet runs no requests. The scheduler tells it what became of each worker's batch.
+The fleet runs no requests, and is told when a worker must go.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ from stoker.common import LogEvent, ModelSettings, to_ms
 from stoker.ipc import PreforkStage, wire
 from stoker.pool.policy import _actions as act
 from stoker.pool.policy import _memory_budget, _recycling
-from stoker.pool.policy._failing import FAILURES_THAT_RAISE_DOUBT, FailureWatch
+from stoker.pool.policy._failing import FailureWatch
 from stoker.pool.policy._placement import Placement
 from stoker.pool.policy._sessions import Sessions
 from stoker.pool.policy._standby import Standbys
@@ -32,13 +32,10 @@ _LEAST_OVERDUE_S = 60.0
 _STUCK_AFTER_S = 60.0
 # A worker that dies this soon, with no request to blame, did not really start.
 _EARLY_DEATH_S = 1.0
-_NEAR_LIMIT_FRACTION = 0.8
-# Below this a pause is cheaper than holding two copies.
-_WORTH_OVERLAPPING_S = 0.25
 _LEAST_IDLE_MOMENT_S = 2.0
 _MOST_LINGERING = 16
-_KEEPS_FAILING = "Call after call has failed, with no success between."
-_OUTDATED = "Another worker of the same deferred load found tensors on different devices."
+KEEPS_FAILING = "Call after call has failed, with no success between."
+OUTDATED = "Another worker of the same deferred load found tensors on different devices."
 
 
 class Fleet:
@@ -57,7 +54,7 @@ class Fleet:
         self._ids = count(1)
         self._slowest_start_s = 0.0
         self._has_lost_a_worker = False
-        self._may_overlap = True
+        self.may_overlap = True
         self._overlapped: Worker | None = None  # Its replacement was started early.
         self.template = TemplatePolicy(settings.preload, clock, actions)
         self.standbys = Standbys(settings.standby, clock, actions, self.template)
@@ -97,7 +94,7 @@ class Fleet:
                 if any(worker.is_loaded for worker in self.workers):
                     self.template.failed_starts.clear()
             case wire.Tainted(safe_stage, reason, cause, is_exclusive):
-                self._may_overlap &= not is_exclusive
+                self.may_overlap &= not is_exclusive
                 self.template.fits_twice &= not is_exclusive
                 self.template.fall_back(safe_stage, Limit(cause, reason))
             case wire.LoadFailed(text, details):
@@ -118,7 +115,7 @@ class Fleet:
 
     def _go_back_to_the_reserve(self, details: dict[str, Any]) -> bool:
         """After a failed start. If memory may be to blame, the reserve makes room instead."""
-        self._hurry(self.lingering)
+        self.hurry(self.lingering)
         if _was_crowded(details) and self.template.discard_reserve():
             self.template.fits_twice = False
         return self.template.restore_reserve()
@@ -161,7 +158,7 @@ class Fleet:
         if worker.state is WorkerState.LOADING:
             self.note(LogEvent.START_FAILED, worker, message=message, **details)
             if details.get("cause") == wire.MIXED_DEVICES:
-                self._distrust_deferred_loads(message)
+                self.distrust_deferred_loads(message)
             else:
                 self._start_failed(worker, message, details)
             self._dismiss(worker, act.Retire(worker))
@@ -174,12 +171,12 @@ class Fleet:
 
     def worker_lingers(self, worker: Worker) -> None:
         """Its replacement need not wait for it, if there is room for both."""
-        if not (self._may_overlap and worker.usage.fits_a_copy(self._settings)):
-            self._hurry([worker])
+        if not (self.may_overlap and worker.usage.fits_a_copy(self._settings)):
+            self.hurry([worker])
         elif worker in self.workers:
             self._forget(worker)
             self.lingering.append(worker)
-            self._hurry(self.lingering[:-_MOST_LINGERING])
+            self.hurry(self.lingering[:-_MOST_LINGERING])
 
     def worker_gone(self, worker: Worker, host_free_bytes: int) -> None:
         self._sessions.worker_leaves(worker, has_gone=True)
@@ -195,7 +192,7 @@ class Fleet:
         worker.group.workers.remove(worker)
         self.has_changed = True
 
-    def _hurry(self, workers: list[Worker]) -> None:
+    def hurry(self, workers: list[Worker]) -> None:
         self._actions += map(act.Hurry, workers)
 
     # What the scheduler reports.
@@ -225,103 +222,23 @@ class Fleet:
         is_early_death = (
             self._clock() - worker.ready_at < _EARLY_DEATH_S and not worker.usage.requests
         )
-        self._count_batch(worker)
+        self.count_batch(worker)
         self._lose(worker, message, is_own_fault=is_early_death and not had_work)
         self.template.fork_lost(worker.stage, had_work=had_work)
         self._dismiss(worker, act.Retire(worker))
 
     def kill(self, worker: Worker, message: str, guilty: Request | None = None) -> None:
         if worker.state is not WorkerState.LOADING:
-            self._blame(worker, message, had_work=guilty is not None)
-            self._count_batch(worker)
+            self.blame(worker, message, had_work=guilty is not None)
+            self.count_batch(worker)
         fields = {"message": message, "request_id": guilty and guilty.id}
         self._dismiss(
             worker, act.Kill(worker, LogEvent.WORKER_KILLED, worker.log_fields() | fields)
         )
 
-    def worker_reported(
-        self, worker: Worker, memory: wire.Memory, fault: wire.Fault | None
-    ) -> None:
-        """After a batch or a check."""
-        if memory.cuda_reserved_bytes and not fault:  # A report with a fault may be an old one.
-            _memory_budget.account_for_gpu(worker, memory, self._clock())
-        worker.usage.record(memory, worker.has_succeeded, is_stale=fault is not None)
-        if memory.ran_out:
-            self._hurry(self.lingering)
-        if fault and fault.reason == wire.MIXED_DEVICES:
-            self._distrust_deferred_loads(fault.message)
-        elif fault and worker.check != "sample":
-            self._blame(worker, fault.message, had_work=not worker.check)
-        elif worker.check == "sample":
-            worker.failures = 0
-        self._count_batch(worker)
-        if fault:
-            self.recycle(worker, fault.reason, fault.message, fault.traceback)
-        else:
-            self.worker_rested(worker)
-
-    def busy_worker_reported(
-        self, worker: Worker, memory: wire.Memory, fault: wire.Fault | None
-    ) -> None:
-        """One that runs requests side by side may never be idle, so it is told when to rest."""
-        self._count_batch(worker)
-        usage = worker.usage
-        if fault:
-            self.retire_when_empty(worker, fault)
-        is_full = usage.may_be_at_a_limit(memory, self._settings)
-        worker.needs_rest = (
-            (is_full and not self._sessions.free_memory(worker))
-            or worker.is_outdated
-            or worker.is_condemned
-            or (worker.failures >= FAILURES_THAT_RAISE_DOUBT and not worker.is_doubted)
-            or (self._clock() >= worker.check_at and not worker.has_succeeded_since_check)
-        )
-
     def retire_when_empty(self, worker: Worker, fault: wire.Fault) -> None:
         """It takes no more requests. Where both fit, its replacement starts at once."""
         worker.fault, self.has_changed = worker.fault or fault, True
-
-    def worker_rested(self, worker: Worker) -> None:
-        """The worker has nothing to do. Let it take more, unless it is failing or at a limit."""
-        if fault := worker.fault:
-            self.recycle(worker, fault.reason, fault.message, fault.traceback)
-            return
-        if worker.is_outdated:
-            self.recycle(worker, wire.MIXED_DEVICES, _OUTDATED)
-            return
-        if worker.needs_rest:
-            worker.needs_rest = False
-            self.order_check(worker, "clean_up")
-            return
-        if worker.usage.memory.crowded_out_by_bytes:
-            self.standbys.make_room(worker.group)
-        is_in_doubt = worker.is_condemned or worker.failures >= FAILURES_THAT_RAISE_DOUBT
-        if is_in_doubt and self._doubt(worker):
-            return
-        usage = worker.usage
-        fraction, reason = usage.reading(self._settings)
-        if worker.sessions and self._makes_room(worker):
-            return
-        is_certain = usage.memory.is_clean or not reason.endswith("growth")
-        is_near = fraction >= _NEAR_LIMIT_FRACTION and worker.start_s >= _WORTH_OVERLAPPING_S
-        usage.is_near_limit = is_near and (is_certain or usage.is_near_limit)
-        if fraction >= 1 and is_certain:
-            self.recycle(worker, reason, _recycling.MESSAGES[reason])
-        elif fraction >= 1 or is_near != usage.is_near_limit:  # It may be only garbage and cache.
-            self.order_check(worker, "clean_up")
-        else:
-            self.enter(worker, WorkerState.IDLE)
-            self.has_changed |= usage.is_near_limit or worker.is_doubted
-
-    def _makes_room(self, worker: Worker) -> bool:
-        """What sessions hold is no leak. They leave memory before the worker is blamed for it."""
-        if worker.usage.memory_fraction(self._settings) < _NEAR_LIMIT_FRACTION:
-            return False
-        if worker.usage.memory.is_clean and not self._sessions.free_memory(worker):
-            return False
-        self.order_check(worker, "clean_up")
-        worker.limit_at += self._settings.deadline_s  # For the saving.
-        return True
 
     def recycle(
         self, worker: Worker, reason: str, message: str, traceback: str | None = None
@@ -350,7 +267,7 @@ class Fleet:
             return
         for worker in self.workers:
             if worker.is_outdated and worker.state is WorkerState.IDLE:
-                self.recycle(worker, wire.MIXED_DEVICES, _OUTDATED)
+                self.recycle(worker, wire.MIXED_DEVICES, OUTDATED)
         self._replace_ahead_of_need(is_queue_empty)
         if all(w.is_loaded and w.usage.fits_a_copy(self._settings) for w in self.workers):
             self.template.retry_given_up_stage()
@@ -385,21 +302,21 @@ class Fleet:
                 )
             )
 
-    def _distrust_deferred_loads(self, error: str) -> None:
+    def distrust_deferred_loads(self, error: str) -> None:
         """The last net: a tensor may have been left on the host, unnoticed."""
         cause = shortened(" ".join(error.split()), 200)
         self.template.stop_deferring(f"a worker whose uploads were deferred raised {cause!r}")
         for worker in self.workers:
             worker.is_outdated = worker.stage is PreforkStage.MODEL
 
-    def _blame(self, worker: Worker, message: str, *, had_work: bool) -> None:
+    def blame(self, worker: Worker, message: str, *, had_work: bool) -> None:
         """For a worker that must go. Callers that would not wait say nothing against its fork."""
         is_in_a_sample = worker.check == "sample" and worker.state is WorkerState.CHECKING
         self._lose(worker, message, is_own_fault=not (had_work or is_in_a_sample))
         if not had_work or worker.worst_status == 504:
             self.template.fork_lost(worker.stage, had_work=had_work)
 
-    def _count_batch(self, worker: Worker) -> None:
+    def count_batch(self, worker: Worker) -> None:
         if not self.failures.count(worker):
             return
         if not self.failures.has_warned:
@@ -410,24 +327,6 @@ class Fleet:
         message = "Requests keep failing on fresh workers."
         worker.is_condemned = self.template.renew(message, is_certain=False)
         self.has_changed = True
-
-    def _doubt(self, worker: Worker) -> bool:
-        """Test or replace a worker that keeps failing. False if it is to serve on for now."""
-        if worker.is_warm:
-            self.order_check(worker, "sample")
-            return True
-        if worker.is_doubted or not (
-            worker.is_condemned or self.failures.may_replace(worker, self.capacity, self._clock())
-        ):
-            return False
-        is_model_safe = self.template.is_ready and self.template.stage is PreforkStage.MODEL
-        is_model_safe |= any(each.is_loaded for each in self.workers if each is not worker)
-        fits_twice = self._may_overlap and worker.usage.fits_a_copy(self._settings)
-        # It may have the only copy of a model that can no longer be loaded.
-        worker.is_doubted = fits_twice and not is_model_safe
-        if not worker.is_doubted:
-            self.recycle(worker, "keeps_failing", _KEEPS_FAILING)
-        return not worker.is_doubted
 
     def _end_overdue_starts(self) -> None:
         now = self._clock()
@@ -460,14 +359,14 @@ class Fleet:
             is_quiet = is_queue_empty and idle_s >= max(_LEAST_IDLE_MOMENT_S, worker.start_s)
             fault = wire.Fault(reason, _recycling.MESSAGES[reason])
             if worker.is_doubted:
-                fault, is_quiet = wire.Fault("keeps_failing", _KEEPS_FAILING), False
+                fault, is_quiet = wire.Fault("keeps_failing", KEEPS_FAILING), False
             if worker.state is WorkerState.IDLE and (has_relief or is_quiet):
                 self.recycle(worker, fault.reason, fault.message)
             elif has_relief and worker.concurrency:
                 self.retire_when_empty(worker, fault)
             elif worker.is_doubted:
                 self._overlapped = self._overlapped or worker
-            elif self._may_overlap and not self._overlapped and not group.placement.spares:
+            elif self.may_overlap and not self._overlapped and not group.placement.spares:
                 worker.usage.is_overlapped = worker.usage.fits_a_copy(self._settings)
                 self._overlapped = worker if worker.usage.is_overlapped else None
 
@@ -507,7 +406,7 @@ class Fleet:
         if (old := self._overlapped) and old.group is worker.group:
             # The replacement failed beside the old worker. Count no failed start, since it may fit
             # alone. If room was not the cause, the old worker has a model that is worth keeping.
-            self._may_overlap &= old.is_doubted and not _was_crowded(details)
+            self.may_overlap &= old.is_doubted and not _was_crowded(details)
             self._overlapped, old.is_doubted, old.is_condemned, old.failures = None, False, False, 0
         elif is_restored:
             return

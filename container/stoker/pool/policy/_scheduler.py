@@ -26,6 +26,7 @@ from stoker.pool.policy import _actions as act
 from stoker.pool.policy import _admission, _health, _memory_budget
 from stoker.pool.policy import _events as events
 from stoker.pool.policy._dispatch import Dispatcher
+from stoker.pool.policy._fitness import Fitness
 from stoker.pool.policy._fleet import Fleet
 from stoker.pool.policy._health import HealthState
 from stoker.pool.policy._sessions import Sessions, SessionTerms
@@ -58,6 +59,7 @@ class Scheduler:
         self._has_stopped = self._is_resting = False
         self.sessions = Sessions(settings, session_terms or SessionTerms(), clock, self._actions)
         self._fleet = Fleet(settings, clock, self._actions, self.sessions, was_ready)
+        self._fitness = Fitness(settings, clock, self._fleet, self.sessions)
         self._dispatcher = Dispatcher(settings, self._fleet, self.sessions, inboxes, self._actions)
         self._queue, self.waiting = self._dispatcher.queue, self._dispatcher.waiting
         self._stopper = Stopper(
@@ -250,7 +252,7 @@ class Scheduler:
             self._fleet.begin_check(worker)
             self._dispatcher.take_back(worker)
         elif not worker.requests:
-            self._fleet.worker_rested(worker)
+            self._fitness.worker_rested(worker)
         elif worker.state is _INTERRUPTED:  # What it does next gets a grace period of its own.
             self._fleet.enter(worker, _BUSY)
 
@@ -280,9 +282,9 @@ class Scheduler:
                 self._evacuate(worker, Failure("handler_error", "The handler gave no reply."))
                 if fault and fault.reason == wire.INTERRUPTED and not worker.concurrency:
                     self._stopper.grace.note_interruption(worker, self._clock())
-                self._fleet.worker_reported(worker, memory, fault)
+                self._fitness.worker_reported(worker, memory, fault)
             case wire.Report(memory, fault) if worker.state is _BUSY:
-                self._fleet.busy_worker_reported(worker, memory, fault)
+                self._fitness.busy_worker_reported(worker, memory, fault)
             case wire.SessionSaved():
                 self.sessions.saved(worker, message)
             case wire.Split(size, text):
@@ -425,7 +427,8 @@ class Scheduler:
             and all(worker.is_at_rest for worker in workers)
         )
         if self._is_resting:
-            self.wake_at = min(now + _LONGEST_REST_S, *(worker.check_at for worker in workers))
+            due_at = min(self.sessions.next_expiry_at, *(worker.check_at for worker in workers))
+            self.wake_at = min(now + _LONGEST_REST_S, due_at)
         else:
             self.wake_at = min(self.wake_at, now + TICK_S)
 

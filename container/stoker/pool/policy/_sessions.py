@@ -173,13 +173,19 @@ class Sessions:
 
     # Saving.
 
+    @property
+    def next_expiry_at(self) -> float:
+        return (
+            next((each.used_at for each in self.open.values()), inf) + self._settings.session_idle_s
+        )
+
     def keep_time(self, now: float) -> None:
         for session in list(self.unsaved):
             if now - session.used_at >= max(_MOMENT_S, _IDLE_PER_SAVE * session.save_s):
                 self._save(session)
         expired = []
         for session in self.open.values():
-            if now - session.used_at < self._settings.session_idle_s:
+            if now < session.used_at + self._settings.session_idle_s:
                 break
             expired.append(session)
         awaited = {each.session for each in self.queue} if expired else set()
