@@ -26,6 +26,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("logprobs", "top_logprobs", "echo"), (0,)),
     **dict.fromkeys(("frequency_penalty", "presence_penalty"), (0,)),
 }
+_COUNTS = {"max_tokens", "max_completion_tokens", "top_k", "seed", "dimensions"}
 _BOOKKEEPING = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"),
     *("prompt_cache_key", "prompt_cache_retention"),
@@ -94,7 +95,7 @@ class Embeddings:
 
 
 def read_chat(value: Any, *, is_completion: bool) -> Chat:
-    body = _without_nulls(value)
+    body = _tidied(value)
     if is_completion:
         texts = _texts(body, "prompt")
         if len(texts) != 1:
@@ -106,7 +107,8 @@ def read_chat(value: Any, *, is_completion: bool) -> Chat:
     if options.max_completion_tokens:
         options.max_tokens = body["max_tokens"] = options.max_completion_tokens
     for message, sent in zip(options.messages, body["messages"], strict=True):
-        parts = message.content
+        if (parts := message.content) is None and message.role != "assistant":
+            raise BadInput("`messages` has one with no `content`.")
         if isinstance(parts, list) and all(part.type == "text" for part in parts):
             sent["content"] = "\n".join(part.text for part in parts)
     known = (*options.__struct_fields__, *(["prompt"] if is_completion else []))
@@ -114,19 +116,22 @@ def read_chat(value: Any, *, is_completion: bool) -> Chat:
 
 
 def read_embeddings(value: Any) -> Embeddings:
-    body = _without_nulls(value)
+    body = _tidied(value)
     options = _convert(body | {"input": _texts(body, "input")}, _EmbeddingOptions)
     _refuse(_others(body, options.__struct_fields__))
     return Embeddings(options)
 
 
-def _without_nulls(value: Any) -> dict[str, Any]:
+def _tidied(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise BadInput("The body must be a JSON object.")
     try:
         msgspec.json.encode(value)
     except UnicodeEncodeError:
         raise BadInput("The body has half of a surrogate pair, which is no character.") from None
+    for name in value.keys() & _COUNTS:
+        if type(value[name]) is float and value[name].is_integer():
+            value[name] = int(value[name])  # JSON does not tell 5.0 from 5.
     return {name: option for name, option in value.items() if option is not None}
 
 

@@ -39,6 +39,7 @@ def call(model, operation, **body):
         ("chat", {"temperature": float("nan")}),
         ("chat", {"max_tokens": 0}),
         ("chat", {"messages": None}),
+        ("chat", {"messages": [{"role": "user"}]}),
         ("complete", {"logprobs": 0}),
         ("complete", {"echo": True}),
         ("complete", {"prompt": ["a", "b"]}),
@@ -60,7 +61,7 @@ def test_an_option_that_is_not_honoured_is_named(load, operation, option):
 def test_chat_fn_gets_one_spelling_of_the_request(load):
     harmless = {"n": 1, "tools": [], "user": "u", "response_format": {"type": "text"}, "own": 1}
     parts = [{"type": "text", "text": each} for each in "ab"]
-    body = {"messages": user(parts), "max_completion_tokens": 5, **harmless}
+    body = {"messages": user(parts), "max_completion_tokens": 5.0, **harmless}
     reply = call(load(ECHO), "chat", **body, top_p=None).json
     seen = json.loads(reply["choices"][0]["message"]["content"])
     assert seen == body | {"messages": user("a\nb"), "max_tokens": 5}
