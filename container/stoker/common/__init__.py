@@ -3,8 +3,8 @@
 from stoker.common._compile_cache import COMPILE_CACHE_FOLDER, COMPILE_CACHE_STAMP_VARIABLE
 from stoker.common._doubts import warnings_about
 from stoker.common._errors import STATUS_BY_CODE, Failure, NoRoom, StartError, encodable
-from stoker.common._frames import is_our_file
-from stoker.common._log_events import Level, LogEvent
+from stoker.common._frames import STACK_HEAD, explain_stack, is_our_file
+from stoker.common._log_events import FAR_SLOWER, Level, LogEvent
 from stoker.common._platforms import (
     BUILT_DIR_VARIABLE,
     EMPTY_PLACEHOLDER,

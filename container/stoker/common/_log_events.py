@@ -5,6 +5,9 @@ from typing import Literal, Self
 
 Level = Literal["debug", "info", "warning", "error"]
 
+# A request that takes this many times the usual is slow. What makes it so is then most of its time.
+FAR_SLOWER = 3
+
 _WORKER = "worker pid memory"
 _STACK = "where stack"
 _EXIT = "exit_status signal oom_killed wanted_mb"
@@ -30,9 +33,12 @@ class LogEvent(StrEnum):
         return event
 
     # fmt: off
-    REQUEST = ("request", "info", f"{_REQUEST} peak_mb gpu_peak_mb growth_mb",
+    REQUEST = ("request", "info",
+        f"{_REQUEST} peak_mb gpu_peak_mb growth_mb longest_wait_ms {_STACK} where_ms",
         "The handler answered. The peaks are what its batch took, on the host and the GPU. "
-        "`growth_mb` is what earlier requests had left in its worker, if that is 1 or more.")
+        "`growth_mb` is what earlier requests had left in its worker, if that is 1 or more. "
+        "A stream has `longest_wait_ms`: the most that the handler took over one chunk. A request "
+        "that was far slower than usual has `where`: the line that took longest, about `where_ms`.")
     REQUEST_FAILED = ("request_failed", "warning error", f"{_FAILURE} {_DETAILS}",
         "The caller got an error. The level is `error` for a 5xx.")
     REQUEST_CANCELLED = ("request_cancelled", "warning", _FAILURE, "The caller left.")

@@ -109,6 +109,14 @@ class Fault(msgspec.Struct, array_like=True, frozen=True):
     traceback: str | None = None
 
 
+class Slow(msgspec.Struct, array_like=True, gc=False):
+    """The line at which a batch that was far slower than usual spent the most time."""
+
+    where: str
+    stack: str
+    time_s: float
+
+
 class End(msgspec.Struct, array_like=True, gc=False):
     """What a worker says of a batch, with the last part of each of its replies."""
 
@@ -119,6 +127,8 @@ class End(msgspec.Struct, array_like=True, gc=False):
     peak_mb: float | None = None
     gpu_peak_mb: float | None = None
     growth_mb: float | None = None
+    longest_wait_s: float = 0.0  # For its first answer, or between two chunks.
+    slow: Slow | None = None
 
 
 class NamedSession(msgspec.Struct, array_like=True, frozen=True):

@@ -76,6 +76,7 @@ class BatchRunner:
         self._outcome = outcome = Outcome()
         self.steps.begin_batch()
         replies.begin(batch)
+        replies.stopwatch.start()
         replies.interrupter.begin_batch()
         self._batch = batch
         try:
@@ -91,6 +92,7 @@ class BatchRunner:
             while self._streams:
                 self._streams.popleft().close()
         self.steps.enter_step(None)
+        replies.stopwatch.stop()
         for request in batch:
             if not request.is_over and not self._drop_if_cancelled(request):
                 replies.fail(request, 500, "handler_error", "The handler raised Cancelled.", {})
@@ -107,6 +109,10 @@ class BatchRunner:
     def send_replies(self, *, is_running: bool = False, pauses: bool = False) -> None:
         def describe_batch() -> wire.End:
             end = wire.End(self.replies.work_s, self.steps.stages_ms(), len(self._batch), pauses)
+            stopwatch = self.replies.stopwatch
+            if is_running:
+                stopwatch.lap()
+            end.longest_wait_s, end.slow = stopwatch.longest_s, stopwatch.slow
             if not self.count_others:  # Or nobody can say whose the memory was.
                 self.meter.describe(end, is_running=is_running)
             return end

@@ -23,6 +23,7 @@ class Helpers:
 
     def __init__(self, front_pid: int) -> None:
         self._front_pid = front_pid
+        self.own_threads = {threading.main_thread().ident}
         self._own_inodes = {each.st_ino for each in open_descriptors().values()}
 
     @contextmanager
@@ -41,7 +42,7 @@ class Helpers:
     def find(self) -> str | None:
         """One helper, in words."""
         threads = {thread.ident: thread for thread in threading.enumerate()}
-        for ident in sys._current_frames().keys() - {threading.main_thread().ident}:
+        for ident in sys._current_frames().keys() - self.own_threads:
             if not (thread := threads.get(ident)):
                 return "a thread"
             if not (is_progress_monitor(thread) or type(thread).__module__.startswith("stoker.")):

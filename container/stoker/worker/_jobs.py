@@ -5,7 +5,7 @@ import contextvars
 import gc
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from stoker.common import to_ms
+from stoker.common import STACK_HEAD, to_ms
 from stoker.ipc import printing_whole_lines
 from stoker.worker._batch import BatchRunner, Outcome
 from stoker.worker._device import Device
@@ -26,6 +26,25 @@ from stoker_handler._for_workers import Bridge
 
 # How soon to look again whether a task may be cancelled. Looking for open files takes longer.
 _RETRY_S, _RETRY_WHILE_WRITING_S = 0.005, 0.1
+
+
+def dump_of(frames: Iterable[FrameType]) -> str:
+    """As faulthandler would write these, which come outermost first."""
+    lines = [
+        f'File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}'
+        for frame in frames
+    ]
+    return "\n".join([STACK_HEAD, *reversed(lines)])
+
+
+def awaited_frames(awaited: Any) -> Iterator[FrameType]:
+    while awaited is not None:
+        if type(awaited).__name__ == "async_generator_asend":  # It does not name its generator.
+            awaited = gc.get_referents(awaited)[0]
+        kind = "ag" if hasattr(awaited, "ag_frame") else "cr"
+        if frame := getattr(awaited, f"{kind}_frame", None):
+            yield frame
+        awaited = getattr(awaited, f"{kind}_await", None)
 
 
 class OwnSteps:
@@ -67,11 +86,7 @@ class Job:
         """The request has begun to await a thread."""
 
     def stack_dump(self) -> str:
-        lines = [
-            f'File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}'
-            for frame in self._frames()
-        ]
-        return "\n".join(["Stack (most recent call first):", *reversed(lines)])
+        return dump_of(self._frames())
 
     def _frames(self) -> Iterator[FrameType]:
         """Outermost first."""
@@ -84,6 +99,7 @@ class TaskJob(Job):
     ) -> None:
         super().__init__(request, runner)
         self._bridge = Bridge()
+        runner.replies.stopwatch.task_dump = self.stack_dump
         self._threads = 0
         self._is_to_stop = self._insists = self._was_cancelled = False
         work = self._bridge.call(partial(runner.run, request))
@@ -116,14 +132,7 @@ class TaskJob(Job):
             self.future.cancel()
 
     def _frames(self) -> Iterator[FrameType]:
-        awaited = self._bridge.awaited
-        while awaited is not None:
-            if type(awaited).__name__ == "async_generator_asend":  # It does not name its generator.
-                awaited = gc.get_referents(awaited)[0]
-            kind = "ag" if hasattr(awaited, "ag_frame") else "cr"
-            if frame := getattr(awaited, f"{kind}_frame", None):
-                yield frame
-            awaited = getattr(awaited, f"{kind}_await", None)
+        return awaited_frames(self._bridge.awaited)
 
 
 class RequestThread(Thread):
@@ -172,6 +181,4 @@ class ThreadJob(Job):
 
     def _frames(self) -> Iterator[FrameType]:
         frames = traceback.walk_stack(sys._current_frames()[self._thread.ident or 0])
-        return reversed(
-            [each for each, _ in frames if each.f_globals.get("__name__") != "threading"]
-        )
+        return reversed([each for each, _ in frames])

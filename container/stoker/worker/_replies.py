@@ -12,6 +12,7 @@ from stoker.common import STATUS_BY_CODE
 from stoker.ipc import Channel, SharedState, wire, write_record
 from stoker.worker._interruption import Interrupter
 from stoker.worker._sessions import Sessions
+from stoker.worker._stopwatch import Stopwatch, Timings
 from stoker_handler._for_server import HandlerRequest, Runtime, Session
 from stoker_handler._for_workers import pause
 
@@ -34,7 +35,9 @@ class Replies(Runtime):
         shared: SharedState,
         sessions: Sessions,
         is_writing: Callable[[], bool],
+        timings: Timings,
     ) -> None:
+        self.stopwatch = Stopwatch(timings)
         self._sessions, self._is_writing = sessions, is_writing
         self._channel = channel
         self._shared = shared
@@ -47,7 +50,8 @@ class Replies(Runtime):
         self._lock = channel.lock
 
     def for_one_of_many(self) -> "Replies":
-        return Replies(self._channel, self._shared, self._sessions, self._is_writing)
+        timings = self.stopwatch.timings
+        return Replies(self._channel, self._shared, self._sessions, self._is_writing, timings)
 
     def begin(self, batch: list[HandlerRequest]) -> None:
         """Latecomers are added to this very list."""
@@ -105,7 +109,7 @@ class Replies(Runtime):
 
     def await_reader(self, requests: Sequence[HandlerRequest]) -> None:
         while all(map(self.is_ahead, requests)) and pause(_READER_POLL_S):
-            pass
+            self.stopwatch.restart()
 
     def send_chunk(self, request_id: str, chunk: bytes) -> None:
         for request in self.batch:
@@ -120,6 +124,7 @@ class Replies(Runtime):
                 if request.opened_session and not request.is_streaming:
                     self._channel.queue(self._sessions.note_use(request))
                 self._channel.send(head, chunk)
+                self.stopwatch.lap()
                 now, request.is_streaming = time.monotonic(), True
                 request.deadline_at = now + request.deadline_s
                 self.work_s = self.work_s or now - self._began_at

@@ -36,7 +36,9 @@ from stoker.worker._memory import HostGauge, Meter
 from stoker.worker._modes import Modes
 from stoker.worker._replies import Replies
 from stoker.worker._resources import ResourceGauge
+from stoker.worker._sampler import Sampler
 from stoker.worker._sessions import Sessions
+from stoker.worker._stopwatch import Timings
 from stoker.worker._warmup import Warmup
 from stoker_handler._for_server import HandlerRequest, current_call, hand_calls_to_threads
 from stoker_handler._for_workers import Batcher, Handler
@@ -147,7 +149,8 @@ class _Worker:
         self._helpers = Helpers(start.front_pid)
         others = self._others = ResourceGauge(self._helpers.processes, inheritance.files.journal)
         sessions = self._sessions = Sessions(start)
-        replies = self._context._runtime = Replies(channel, shared, sessions, others.is_writing)
+        replies = Replies(channel, shared, sessions, others.is_writing, timings := Timings())
+        self._context._runtime = replies
         self._replies, self._journal = replies, inheritance.files.journal
         self._interrupter, inheritance.files.on_creation = replies.interrupter, self._note_creation
         on_interrupt_signal(fds, self._interrupter.on_signal)
@@ -171,6 +174,8 @@ class _Worker:
         self._handler.check_health(self._context)
         self._device.remember_streams()
         close_hub_connection()  # Or it would count as a helper.
+        tasks_loop = self._loop if self._handler.is_async else None
+        self._helpers.own_threads.add(Sampler(timings, loader.order.model_dir, tasks_loop).thread)
 
         limits = loader.order.cleanup_peak_bytes, start.shares_gpus, shared.has_standby
         self._meter = Meter(host, others, self._device, *limits, sessions)

@@ -95,6 +95,7 @@ def test_a_log_that_a_release_wrote_opens_whole(cloud, release):
     assert "Requests: 16 (10 succeeded, 4 failed, 2 cancelled)" in told
     assert "Recycles by reason: killed 1, died 1, host_growth 1" in told
     assert "leaks host memory, about 90 MB a request" in told
+    assert re.search(r"spent their time:\n  1 in .*, up to .* ms: \w+-\w+\n", told)
 
 
 def test_one_request_is_shown_with_its_traceback(cloud, moto, troubled):

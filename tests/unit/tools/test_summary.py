@@ -78,3 +78,40 @@ def test_recycling_is_blamed_only_for_calls_that_waited_for_it(summarise):
 def test_a_line_may_span_many_reads():
     lines = ["x" * 1_000_000, "", "y"]
     assert list(read_lines(io.BytesIO("\n".join(lines).encode()), follow=False)) == lines
+
+
+def usual(count=198):
+    return [answer(100 + index) for index in range(count)]
+
+
+def test_the_slowest_are_placed_in_the_queue_or_at_a_replacement(summarise):
+    recycle = [
+        at(10, "worker_recycled", reason="max_requests"),
+        at(15, "worker_ready", start_ms=4900),
+    ]
+    text = summarise(*recycle, answer(15.1, 5000, 4900), answer(30, 900, 890), *usual())
+    assert (
+        "1 waiting for a worker to be replaced (max_requests), up to 5,000.0 ms: 1e5-15.1" in text
+    )
+    assert "1 in the queue, up to 900.0 ms: 1e5-30" in text
+
+
+def test_those_that_queued_behind_a_stall_are_put_down_to_its_line(summarise):
+    stalls = [answer(end, 1000, where="a.py:3 in f") for end in (10, 20)]
+    behind = [answer(end + 0.03, 1020, 1010) for end in (10, 20)]
+    text = summarise(*stalls, *behind, *usual(196))
+    assert "2 in the queue, behind a slow request at a.py:3 in f, up to 1,020.0 ms" in text
+    assert "- 2 requests were slow at a.py:3 in f. They took about 1,000 ms" in text
+    assert "Add workers" not in text
+
+
+def test_a_long_stream_is_not_among_the_slowest(summarise):
+    streams = [answer(end, 60_000, longest_wait_ms=9) for end in (70, 71)]
+    text = summarise(*streams, answer(1, 30), answer(2, 20), *usual(196))
+    assert "2 in the handler, up to 30.0 ms: 1e5-1, 1e5-2" in text and "Nothing is wrong" in text
+
+
+def test_a_log_with_no_lines_in_it_names_the_function(summarise):
+    stalls = [answer(end, 1000, stages_ms={"input_fn": 990, "predict_fn": 9}) for end in (10, 20)]
+    assert "- 2 requests were slow in input_fn." in summarise(*stalls, *usual())
+    assert "Nothing is wrong" in summarise(stalls[0], *usual())

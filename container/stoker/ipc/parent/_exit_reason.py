@@ -1,12 +1,8 @@
-"""Saying how a process ended, and where it was. No I/O."""
+"""Saying how a process ended. No I/O."""
 
-import re
 import signal
 from typing import Any
 
-from stoker.common import is_our_file
-
-_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _HINTS = {
     "SIGBUS": "A full /dev/shm is the usual cause; it may be only 64 MB. DataLoader workers and "
     "shared tensors need it, so try num_workers=0.",
@@ -32,20 +28,3 @@ def explain_exit(
         message = f"The {what} was killed by the kernel's OOM killer ({name}): memory ran out."
         return message, {"signal": name, "oom_killed": True, "hint": _OOM_HINT}
     return f"The {what} was killed by {name}.", {"signal": name, "hint": _HINTS.get(name)}
-
-
-def explain_stack(dump: str, model_dir: str) -> dict[str, str]:
-    """The fields `stack` and `where`, from the last dump that faulthandler wrote."""
-    _, found, last = dump.rpartition("Stack (most recent call first):")
-    frames = _FRAME.findall(last) if found else []
-    # What lies outside the first call into user code is the same in every stack.
-    while len(frames) > 1 and (is_our_file(path := frames[-1][0]) or path.startswith("<frozen ")):
-        frames.pop()
-    if not frames:
-        return {}
-    own = [frame for frame in frames if frame[0].startswith(f"{model_dir}/")]
-    path, line, function = (own or frames)[0]
-    return {
-        "where": f"{path.removeprefix(f'{model_dir}/')}:{line} in {function}",
-        "stack": "\n".join(f'File "{f[0]}", line {f[1]}, in {f[2]}' for f in reversed(frames)),
-    }

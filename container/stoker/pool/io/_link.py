@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import gevent
 import psutil
 
-from stoker.common import Failure, ModelSettings, to_mb
-from stoker.ipc.parent import Output, Process, explain_exit, explain_stack
+from stoker.common import Failure, ModelSettings, explain_stack, to_mb
+from stoker.ipc.parent import Output, Process, explain_exit
 from stoker.machine import Machine, in_a_thread
 from stoker.model import Model
 from stoker.pool.io._held_replies import HeldReplies

@@ -59,6 +59,10 @@ class Reporter:
             event["gpu_peak_mb"] = end.gpu_peak_mb
         if end.growth_mb:
             event["growth_mb"] = end.growth_mb
+        if invocation.is_streaming:
+            event["longest_wait_ms"] = to_ms(end.longest_wait_s)
+        if slow := end.slow:
+            event |= {"where": slow.where, "where_ms": to_ms(slow.time_s), "stack": slow.stack}
         self._log.write(event)
 
     def failed(

@@ -1,6 +1,6 @@
 """Which calls were late because they waited for a worker to be replaced. No I/O."""
 
-from bisect import bisect_right
+from bisect import bisect_right, insort
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class Lateness:
         self._lost = [each for each in self._lost if each[0] >= at_s - start_s - _LONGEST_EXIT_S]
         if self._lost:
             lost_at_s, reason = self._lost.pop(0)
-            self._replacements.append((at_s, lost_at_s, reason))
+            insort(self._replacements, (at_s, lost_at_s, reason))
 
     def note_call(
         self, end_s: float, total_s: float, queue_s: float, code: str | None, where: str | None
@@ -39,15 +39,18 @@ class Lateness:
             self._waits.append(Wait(end_s - total_s, end_s - total_s + queue_s, code, where))
 
     def blamed(self) -> Iterator[tuple[Wait, str]]:
-        """Each wait that was mostly for replacements, and the reason for most of those."""
-        replacements = sorted(self._replacements)
-        for wait in self._waits:
-            overlaps_ms: Counter[str] = Counter()
-            index = bisect_right(replacements, wait.start_s, key=lambda each: each[0])
-            while index < len(replacements) and replacements[index][1] < wait.end_s:
-                ready_s, lost_s, reason = replacements[index]
-                overlap_s = min(ready_s, wait.end_s) - max(lost_s, wait.start_s)
-                overlaps_ms[reason] += round(overlap_s * 1000)
-                index += 1
-            if overlaps_ms.total() >= (wait.end_s - wait.start_s) * 1000 / 2:
-                yield wait, overlaps_ms.most_common(1)[0][0]
+        """Each wait that was mostly for replacements, and their reason."""
+        return ((wait, reason) for wait in self._waits if (reason := self.reason_for(wait)))
+
+    def reason_for(self, wait: Wait) -> str | None:
+        """That of most of the replacements during the wait, if they took half of it."""
+        replacements = self._replacements
+        overlaps_ms: Counter[str] = Counter()
+        index = bisect_right(replacements, wait.start_s, key=lambda each: each[0])
+        while index < len(replacements) and replacements[index][1] < wait.end_s:
+            ready_s, lost_s, reason = replacements[index]
+            overlap_s = min(ready_s, wait.end_s) - max(lost_s, wait.start_s)
+            overlaps_ms[reason] += round(overlap_s * 1000)
+            index += 1
+        is_blamed = overlaps_ms and overlaps_ms.total() >= (wait.end_s - wait.start_s) * 1000 / 2
+        return overlaps_ms.most_common(1)[0][0] if is_blamed else None

@@ -13,6 +13,7 @@ from stoker.metrics import GROWTH, error_code, recycle_reason
 from stoker.tools.log_analysis._events import CONTINUATION, EPOCH
 from stoker.tools.log_analysis._lateness import Lateness
 from stoker.tools.log_analysis._leaks import GrowthTrail
+from stoker.tools.log_analysis._slowest import Answer, Explanation, Slowest
 from stoker_handler._for_server import shortened
 
 _PERCENTILES = (50, 90, 99, 100)
@@ -50,6 +51,7 @@ class Summary:
         self._troubles: dict[str, tuple[int, Event]] = {}
         self._trails: defaultdict[str, GrowthTrail] = defaultdict(GrowthTrail)
         self._lateness = Lateness()
+        self._slowest = Slowest()
         self._leak_failures = 0
         self._costliest: tuple[float, Event] | None = None
         latest: Event = {}
@@ -86,8 +88,10 @@ class Summary:
             peak_mb, event = self._costliest
             size = f"request_bytes={event.get('request_bytes')}"
             yield f"Highest peak: {peak_mb:,.0f} MB  request_id={event.get('request_id')}  {size}"
+        slowest = self._slowest.explain(self._lateness.reason_for)
+        yield from slowest.lines()
         yield ""
-        findings = list(self._findings())
+        findings = list(self._findings(slowest))
         yield "What is wrong:" if findings else "Nothing is wrong in these events."
         yield from (f"- {finding}" for finding in findings)
 
@@ -127,6 +131,7 @@ class Summary:
             for kind, times_ms in self._times_ms.items():
                 if (time_ms := _number(event, f"{kind}_ms")) is not None:
                     times_ms.append(time_ms)
+            self._slowest.add(_answer(event))
         else:
             code = error_code(event)
             self._errors[code] += 1
@@ -138,7 +143,9 @@ class Summary:
     def _add_costs(self, event: Event) -> None:
         is_answer = event["event"] == "request"
         if queue_ms := _number(event, "queue_ms"):
-            code, where = None if is_answer else str(event.get("code")), event.get("where")
+            code, where = (
+                (None, None) if is_answer else (str(event.get("code")), event.get("where"))
+            )
             times_s = (_number(event, "total_ms") or 0) / 1000, queue_ms / 1000
             self._lateness.note_call(_seconds(event), *times_s, code, where and str(where))
         self._leak_failures += event.get("diagnosis") == "leak"
@@ -159,7 +166,7 @@ class Summary:
         count, _ = self._troubles.get(trouble, (0, None))
         self._troubles[trouble] = count + 1, event
 
-    def _findings(self) -> Iterator[str]:
+    def _findings(self, slowest: Explanation) -> Iterator[str]:
         late = list(self._lateness.blamed())
         timed_out_at = self._timed_out_at - Counter(wait.where for wait, _ in late if wait.where)
         if late:
@@ -176,7 +183,10 @@ class Summary:
                 f"The handler hangs or is too slow at {where}: {count:,} of "
                 f"{_times(timed_out_at.total(), 'timeout')} in the handler came there."
             )
-        yield from (f"{leak} {_LEAK_ADVICE}" for leak in self._leaks())
+        yield from (stalls := list(slowest.findings()))
+        is_innocent = stalls and not any(place.is_replacement for place in slowest.places)
+        aside = " None of the slowest 1% waited for a new worker because of it." * bool(is_innocent)
+        yield from (f"{leak}{aside} {_LEAK_ADVICE}" for leak in self._leaks())
         yield from self._other_findings()
 
     def _leaks(self) -> Iterator[str]:
@@ -207,6 +217,25 @@ class Summary:
     def _other_findings(self) -> Iterator[str]:
         for trouble, (count, event) in sorted(self._troubles.items(), key=lambda t: -t[1][0]):
             yield f"{trouble} ({_times(count, 'time')}). The latest: {_example(event)}"
+
+
+def _answer(event: Event) -> Answer:
+    total_ms, queue_ms = (_number(event, name) or 0 for name in ("total_ms", "queue_ms"))
+    wait_ms, end_s, stages = (
+        _number(event, "longest_wait_ms"),
+        _seconds(event),
+        event.get("stages_ms"),
+    )
+    stages = stages if isinstance(stages, dict) else {}
+    return Answer(
+        total_ms if wait_ms is None else queue_ms + wait_ms,
+        queue_ms,
+        end_s - total_ms / 1000,
+        end_s,
+        str(event.get("request_id")),
+        str(event.get("where", "")),
+        max(stages, key=lambda name: _number(stages, name) or 0, default=""),
+    )
 
 
 def _example(event: Event) -> str:
