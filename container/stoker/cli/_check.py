@@ -109,7 +109,10 @@ def check(
         (in_session,) = read_samples((session_sample,), None, sample_flags["accept"], None)
     record = _measure(source, samples, in_session, terms, Budget(budget_s), other)
     if in_session and record.calls and not (record.opens_sessions or record.calls[-1].error):
-        raise click.UsageError("--session-sample was given, but no sample opened a session.")
+        raise click.UsageError(
+            "--session-sample was given, but no sample opened a session. Add a --sample that "
+            "opens one."
+        )
     findings = judge(record, terms)
 
     counts = Counter(finding.verdict for _, finding in findings)

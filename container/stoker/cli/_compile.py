@@ -22,7 +22,10 @@ def compile(model: Path) -> None:
     with the STOKER_* variables that you will serve with.
     """
     if not os.access(model, os.W_OK):
-        raise click.ClickException(f"{model} is read-only, so nothing can be stored in it.")
+        raise click.ClickException(
+            f"{model} is read-only, so nothing can be stored in it. Compile a copy that can "
+            "be written."
+        )
     with tempfile.TemporaryDirectory(prefix="stoker-", ignore_cleanup_errors=True) as scratch:
         stamp, cache = Path(scratch, "machine"), Path(scratch, "cache")
         environ = {

@@ -173,7 +173,10 @@ def _review(deployment: Deployment, changes: list[Change], *, is_agreed: bool) -
     if lost and not is_agreed and sys.stdin.isatty():
         click.confirm(printable(f"It removes {', '.join(lost)}. Go on?"), abort=True, err=True)
     elif not is_agreed and (protections := [name for name in lost if name in _PROTECTIONS]):
-        raise AwsError(f"It would remove {', '.join(protections)}. Give that again, or add --yes.")
+        raise AwsError(
+            f"It would remove {', '.join(protections)}. To keep that, repeat the options of "
+            "the last deployment. To remove it, add --yes."
+        )
     elif lost:
         say(f"Warning: it removes {', '.join(lost)}.")
 

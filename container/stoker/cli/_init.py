@@ -21,7 +21,10 @@ def init(folder: Path, example: str) -> None:
         if path.is_file() and "__pycache__" not in path.parts
     ]
     if taken := [str(folder / name) for name in files if (folder / name).exists()]:
-        raise click.ClickException(f"Nothing was copied, to keep {', '.join(taken)}.")
+        raise click.ClickException(
+            f"Nothing was copied, since that would overwrite {', '.join(taken)}. Give another "
+            "folder."
+        )
     try:
         for name in files:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -56,7 +56,9 @@ def logs(
     if sum(map(bool, (file, endpoint, component, transform_job))) != 1:
         raise click.UsageError("Give one of FILE, --endpoint, --component and --transform-job.")
     if summary and (follow or errors):
-        raise click.UsageError("--summary takes in every event, so not with --follow or --errors.")
+        raise click.UsageError(
+            "--summary needs every event, so it cannot be used with --follow or --errors."
+        )
     if not since and (endpoint or component):
         since = "7d" if request_id else "1h"
     try:

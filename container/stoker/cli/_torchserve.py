@@ -89,7 +89,12 @@ def _stop(pid_file: TextIO) -> NoReturn:
     """It waits even without --foreground, since scripts start the next server at once."""
     with suppress(psutil.NoSuchProcess):
         psutil.Process(int(pid_file.read())).terminate()
-    signal.signal(signal.SIGALRM, lambda *_: sys.exit("Stopping TorchServe took too long."))
+    signal.signal(
+        signal.SIGALRM,
+        lambda *_: sys.exit(
+            "Stopping TorchServe took too long. It may still be running: see its log."
+        ),
+    )
     signal.alarm(_STOP_LIMIT_S)
     fcntl.flock(pid_file, fcntl.LOCK_EX)
     print("TorchServe has stopped.")
@@ -127,7 +132,7 @@ def _serve(
     settings_for = partial(resolve, flags, os.environ)
     settings_for(plan.settings)  # A bad one must fail the command, which ends when ports open.
     if "grpc_port" not in plan.settings:
-        message = "gRPC is off, for want of its extra: pip install 'stoker[grpc]'."
+        message = "gRPC is off, since its packages are missing. Run: pip install 'stoker[grpc]'."
         log.emit(LogEvent.CONFIG_IGNORED, message=message)
     if "number_of_gpu" in properties and (count := int(properties.number("number_of_gpu"))):
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))

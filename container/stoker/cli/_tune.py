@@ -243,5 +243,8 @@ def _show(search: Search, is_finished: bool) -> None:
         if search.needs_thread_safety:
             lines.append(_THREAD_SAFETY)
     else:
-        lines.append(f"Nothing that was tried has a p99 within {search.most_p99_ms:g} ms.")
+        lines.append(
+            f"Nothing that was tried has a p99 within {search.most_p99_ms:g} ms. Allow more, "
+            "or speed the handler up."
+        )
     click.echo("\n".join(map(printable, lines)))

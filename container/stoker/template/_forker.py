@@ -49,7 +49,9 @@ class Forker:
             is_parent = bool(fork())
         except OSError as error:  # There may be room again soon, and the model must not be lost.
             failure = wire.LoadFailed(
-                f"No process can be started: {error}", {"cause": wire.CROWDED}
+                f"No process can be started for a worker ({error}). Check the container's limits "
+                "on memory and on the number of processes.",
+                {"cause": wire.CROWDED},
             )
             with suppress(OSError):
                 os.write(fds.channel, wire.frame(failure))

@@ -58,7 +58,10 @@ class Client:
             ) as reply:
                 yield reply
         except NewConnectionError:
-            reason = f"No server is listening at {self.url}."
+            reason = (
+                f"No server is listening at {self.url}. Start one with `stoker serve`, or "
+                "check the address."
+            )
             raise CallFailed(NO_REPLY, reason, is_unreachable=True) from None
         except ReadTimeoutError:
             raise CallFailed(NO_REPLY, f"No reply came in {timeout_s} s.") from None
@@ -76,7 +79,9 @@ class Client:
             raise_for_status(reply)
             if isinstance(report := json.loads(reply.data), dict) and "workers" in report:
                 return report
-        raise CallFailed(NO_REPLY, f"The server at {self.url} is not Stoker.")
+        raise CallFailed(
+            NO_REPLY, f"The server at {self.url} is not Stoker. Check the address and the port."
+        )
 
 
 def raise_for_status(reply: Any, least_bad_status: int = 400) -> None:

@@ -95,7 +95,14 @@ class BatchRunner:
         replies.stopwatch.stop()
         for request in batch:
             if not request.is_over and not self._drop_if_cancelled(request):
-                replies.fail(request, 500, "handler_error", "The handler raised Cancelled.", {})
+                replies.fail(
+                    request,
+                    500,
+                    "handler_error",
+                    "The handler raised Cancelled, though this request was not cancelled. To "
+                    "refuse a request, raise BadInput.",
+                    {},
+                )
             if request.was_cancelled or (
                 replies.may_stop_early and monotonic() >= request.deadline_at
             ):
@@ -234,7 +241,10 @@ class BatchRunner:
             if status == 400 and not request.body:
                 about_the_body = "The request's body was empty. "
             elif status == 400 and request.body.startswith(GZIP_MAGIC):
-                about_the_body = "The request's body was gzipped, and Stoker leaves it so. "
+                about_the_body = (
+                    "The request's body was gzipped, and Stoker does not decompress it. Send "
+                    "it plain, or decompress it in the handler. "
+                )
             message = about_the_body + describe(error, named=False)
             if status < 500 and not error.is_inferred:
                 del details["traceback"]
@@ -270,5 +280,5 @@ def device_fault(device: Device) -> Fault | None:
         device.probe()
     except Exception as error:
         reason = "gpu_error" if device.name == "cuda" else "health_check_failed"
-        return Fault(reason, f"The device failed its probe: {describe(error)}")
+        return Fault(reason, f"The device failed a small test computation: {describe(error)}")
     return None

@@ -13,7 +13,11 @@ from stoker.worker._jobs import Job, OwnSteps, RequestThread, TaskJob, ThreadJob
 from stoker.worker._replies import Replies
 from stoker_handler._for_server import Cancelled, HandlerRequest, Runtime, Session, current_call
 
-_ABANDONED = "A request that nobody was waiting for would not stop."
+_ABANDONED = (
+    "A request would not stop after its caller had left or its deadline had passed. Have the "
+    "handler return once `context.cancelled` is true, and in an `async def` let "
+    "CancelledError pass."
+)
 
 
 class ConcurrentRunner:

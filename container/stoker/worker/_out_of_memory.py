@@ -63,7 +63,9 @@ FRAGMENTATION = Diagnosis(
     "fragmentation", "Enough memory was reserved, but not in one piece. A retry may work."
 )
 GPU_BUSY = Diagnosis(
-    "gpu_busy", "Other workers or a standby held some of the GPU's memory. A retry may work."
+    "gpu_busy",
+    "Other workers or a standby held some of the GPU's memory. A retry may work. If this "
+    "recurs, use fewer workers or set standby=off.",
 )
 WORKER_BUSY = Diagnosis(
     "worker_busy",

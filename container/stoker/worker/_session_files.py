@@ -63,7 +63,7 @@ class SessionFiles:
         with path.open("rb") as file:
             # Unpickling runs code, and after a cleaner of /tmp anybody could make the folder anew.
             if os.fstat(file.fileno()).st_uid != os.geteuid():
-                raise PermissionError("it is another user's")
+                raise PermissionError("the file belongs to another user")
             data: dict[Any, Any] = torch.load(file, pickle_module=module, weights_only=False)
         return data
 
@@ -139,7 +139,9 @@ def _members(value: Any, model_dir: str) -> Iterator[tuple[str | int, Any]]:
 
 
 def _part_of_the_model(name: str) -> Any:
-    raise pickle.UnpicklingError("Only the model's own worker can read this.")
+    raise pickle.UnpicklingError(
+        "A session's file refers to parts of the model, so only a worker of that model can read it."
+    )
 
 
 def _read_script_module(data: bytes) -> Any:

@@ -86,7 +86,9 @@ class Sessions:
             numbers = {getattr(each, "errno", None) for each in causes_of(error)}
             is_disk_full = bool(numbers & {errno.ENOSPC, errno.EDQUOT})
             message = (
-                "The disk has no room for it." if is_disk_full else describe(error, named=False)
+                "The disk has no room for the session. Free some, or set TMPDIR to a larger disk."
+                if is_disk_full
+                else describe(error, named=False)
             )
             return wire.SessionSaved(order.key, 0, monotonic() - started_at, message, is_disk_full)
         if order.drops:

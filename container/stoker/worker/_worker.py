@@ -46,7 +46,10 @@ from stoker_handler._for_workers import Batcher, Handler
 # Until then a replacement waits, so that it finds whatever the exit hooks save.
 _LINGERS_AFTER_S = 1.0
 _USUAL_CONCURRENCY = 32
-_INTERRUPTED = "The handler was interrupted, and may have left its state half updated."
+_INTERRUPTED = (
+    "The handler was interrupted, and may have left its state half updated. To keep the "
+    "worker, have the handler return once `context.cancelled` is true."
+)
 
 
 class Inheritance(Protocol):
@@ -112,7 +115,8 @@ def _concurrency(setting: int | None, handler: Handler, batch_size: int) -> int 
     if batch_size > 1:
         if setting and setting > 1:
             logging.getLogger("stoker").warning(
-                "Batches run one at a time, despite max_concurrency."
+                "Batches run one at a time, so max_concurrency has no effect. Remove it, or set "
+                "max_batch_size=1."
             )
         return None
     if handler.is_async:
@@ -348,13 +352,22 @@ class _Worker:
         """After work that was cut short. With on_cancel=keep, `modes` are those from before it."""
         if not modes:
             helper = self._helpers.find()
-            message = f"The handler has {helper}, which may hold the cancelled request's answer."
+            message = (
+                f"The handler has {helper}, which may hold the cancelled request's answer and "
+                "give it to the next caller. To keep the worker, end that before the handler "
+                "returns."
+            )
             return wire.Fault("unsafe_to_keep", message) if helper else None
         if self._interrupter.has_raised:
             modes.restore_after_interruption()
             self._device.reset_streams()
         if Modes().is_inference != modes.is_inference:
-            return wire.Fault("work_left_behind", "The interruption left inference mode switched.")
+            return wire.Fault(
+                "work_left_behind",
+                "The handler was interrupted just as it entered or left "
+                "torch.inference_mode, and that cannot be undone. If this is frequent, use "
+                "torch.no_grad.",
+            )
         return None
 
     def _judge_shortage(
@@ -373,7 +386,10 @@ class _Worker:
         ):
             message = diagnosis.advice
         elif kept_bytes >= notable_bytes:
-            message = f"{to_mb(kept_bytes)} MB did not come back after the cleanup."
+            message = (
+                f"{to_mb(kept_bytes)} MB did not come back after a request ran out of memory. "
+                "Look for a list or cache that keeps request data."
+            )
         elif diagnosis is oom.GPU_BUSY:  # Only the front can tell a neighbour's batch from a leak.
             after = replace(after, crowded_out_by_bytes=notable_bytes)
         return wire.Done(after, wire.Fault("out_of_memory", message) if message else None)

@@ -660,25 +660,25 @@ def forward_pass_that_compiles():
     return model
 
 
-@way(falls_back="went otherwise.*torch.cuda.FloatTensor")
+@way(falls_back="did not run as expected.*torch.cuda.FloatTensor")
 def type_that_only_the_gpu_knows():
     with torch.autocast("cuda"):
         return loaded().cuda(), torch.ones(2).cuda().half().exp()
 
 
-@way(falls_back="went otherwise.*strides")
+@way(falls_back="did not run as expected.*strides")
 def asks_for_strides_that_a_kernel_chooses():
     return loaded().cuda(), attended().is_contiguous()
 
 
-@way(falls_back="went otherwise.*not implemented")
+@way(falls_back="did not run as expected.*not implemented")
 def tries_whether_a_kernel_exists():
     with contextlib.suppress(RuntimeError):
         torch.ones(2).cuda().to(torch.float8_e4m3fn).cumsum(0)
     return loaded().cuda()
 
 
-@way(falls_back="more than the GPU has")
+@way(falls_back="more memory than the GPU has")
 def tries_whether_it_fits():
     with contextlib.suppress(torch.OutOfMemoryError):
         size_bytes = torch.cuda.get_device_properties(0).total_memory // 8

@@ -208,8 +208,8 @@ class TestLosingAProcess:
         assert server.invoke("exit_now").error["code"] == "worker_died"
         assert server.invoke().json["loaded_in"] != template
         assert not is_running(template)
-        said = "The template process made no fork in 10 s, so it was killed."
-        assert server.event("start_failed", message=said)
+        said = "did not respond for 10 s, so it was killed"
+        wait_for(lambda: any(said in each["message"] for each in server.events("start_failed")))
 
     @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP])
     def test_losing_the_front_leaves_no_orphan_and_service_resumes(self, server, signum):

@@ -28,7 +28,7 @@ def test_queued_requests_wait_for_room_and_an_overdue_reader_is_dropped_for_them
     responses = hold_replies(server, 2)
     waiting = server.begin(deadline_ms=100)
     assert "before a worker was free" in waiting.reply().error["message"]
-    assert "budget for replies" in server.event("connection_dropped")["message"]
+    assert "had not read its reply" in server.event("connection_dropped")["message"]
     assert server.invoke().status == 200
     assert len(responses[1].read()) == 20 * MB
 

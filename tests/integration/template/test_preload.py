@@ -175,7 +175,7 @@ def test_the_preload_setting_caps_the_stage(serve, preload, stage):
 def test_two_forks_lost_before_any_answer_drop_a_stage(serve):
     server = serve("tied_to_its_pid")
     assert [server.invoke().status for _ in range(3)] == [500, 500, 200]
-    assert "two forks" in server.event("preloaded", stage="imports")["reason"]
+    assert "two workers" in server.event("preloaded", stage="imports")["reason"]
 
 
 def test_a_fork_that_fails_its_warm_up_is_tried_without_the_fork(serve, tmp_path):

@@ -17,7 +17,10 @@ def explain_exit(
 ) -> tuple[str, dict[str, Any]]:
     """A message for the caller, and fields for the log. A negative code is a signal."""
     if exit_code is None:
-        return f"The {what} ended, for a reason that could not be read.", {}
+        return (
+            f"The {what} ended, for a reason that could not be read. See the handler_output "
+            "events before this one."
+        ), {}
     if exit_code >= 0:
         return f"The {what} exited with status {exit_code}.", {"exit_status": exit_code}
     try:

@@ -63,7 +63,10 @@ class HeldReplies:
         return Failure(
             "overloaded",
             f"{held_mb:g} MB of replies are waiting for callers to read them.",
-            {"hint": "Their budget is max_queue_mb, or a quarter of the free memory."},
+            {
+                "hint": "Have callers read their replies sooner, or raise max_queue_mb. Unread "
+                "replies may take that much, or a quarter of the free memory if that is less."
+            },
         )
 
     def _update(self) -> None:
@@ -81,7 +84,9 @@ class HeldReplies:
             invocation, (_, since) = next(iter(self._held.items()))
             if time.monotonic() - since >= self._deadline_s and invocation.drop_caller:
                 message = (
-                    f"The budget for replies was full, and this one was {self._deadline_s:g} s old."
+                    f"A caller had not read its reply after {self._deadline_s:g} s, and the "
+                    "memory was needed for others. Have callers read sooner, or raise "
+                    "max_queue_mb."
                 )
                 self._log.emit(LogEvent.CONNECTION_DROPPED, message=message)
                 invocation.drop_caller()

@@ -91,7 +91,11 @@ class TemplateLink(Link):
                 self._context.handle(events.TemplateSaid(message))
         text, details = self._explain_end("template process")
         if self._is_frozen:
-            text = f"The template process made no fork in {FORK_WAIT_S:g} s, so it was killed."
+            text = (
+                f"The process that starts workers did not respond for {FORK_WAIT_S:g} s, so "
+                "it was killed and the model will be loaded again. If this recurs, see "
+                "whether the machine is short of memory or CPU."
+            )
         self._end = wire.LoadFailed(text, details)
         if not self.is_dismissed:
             self._context.handle(events.TemplateSaid(self._end))

@@ -300,7 +300,10 @@ class WorkerLink(Link):
         if isinstance(part, wire.Failed):
             failure = Failure(part.code, part.message, part.details, part.status)
         elif size_bytes and not pieces:
-            message = f"The reply of {to_mb(size_bytes):g} MB is more than the free memory."
+            message = (
+                f"The reply of {to_mb(size_bytes):g} MB is more than the free memory. Return "
+                "less, or give the server more memory."
+            )
             failure = Failure("out_of_memory", message, {"wanted_mb": to_mb(size_bytes)})
         elif isinstance(part, wire.Reply):
             invocation.status, invocation.reply_headers = part.status, part.headers

@@ -46,7 +46,10 @@ def refusal_on_arrival(request: Request, oldest: Request, now: float) -> Failure
     waited_s = now - oldest.queued_at
     if waited_s <= (request.deadline_at - request.arrived_at) / 2:
         return None
-    message = f"Others have waited {waited_s:.1f} s for a worker: over half of this deadline."
+    message = (
+        f"The server is too busy: earlier requests have waited {waited_s:.1f} s for a worker, "
+        "which is over half of this one's deadline. Try again later."
+    )
     return Failure("overloaded", message, {"hint": _MORE_WORKERS})
 
 
@@ -55,6 +58,7 @@ def refusal_at_its_turn(request: Request, needed_s: float, now: float) -> Failur
     if (left_s := request.deadline_at - now) >= needed_s * _MARGIN:
         return None
     message = (
-        f"Its turn came {left_s:.2f} s before its deadline, and a call takes {needed_s:.2f} s."
+        f"The server is too busy: a worker came free {left_s:.2f} s before this request's "
+        f"deadline, and a call takes {needed_s:.2f} s. Try again later."
     )
     return Failure("overloaded", message, {"hint": _MORE_WORKERS})

@@ -34,8 +34,15 @@ _STUCK_AFTER_S = 60.0
 _EARLY_DEATH_S = 1.0
 _LEAST_IDLE_MOMENT_S = 2.0
 _MOST_LINGERING = 16
-KEEPS_FAILING = "Call after call has failed, with no success between."
-OUTDATED = "Another worker of the same deferred load found tensors on different devices."
+KEEPS_FAILING = (
+    "Several calls in a row have failed on this worker. The request_failed events before "
+    "this one say why."
+)
+OUTDATED = (
+    "Another worker found tensors on different devices after Stoker had put off the model's "
+    "move to the GPU, so this one is replaced too. Set preload=weights to load in the "
+    "ordinary way from the start."
+)
 
 
 class Fleet:
@@ -80,7 +87,8 @@ class Fleet:
         """Give up on the GPU's group, and return the workers that must go."""
         for group in self.groups:
             if uuid in group.placement.gpus and not group.lost:
-                group.lost, self.has_changed = f"GPU {uuid} is lost ({reason}).", True
+                group.lost = f"GPU {uuid} is lost ({reason}). Reset it, or replace the machine."
+                self.has_changed = True
                 self.capacity -= group.placement.workers
                 self.note(LogEvent.GPU_LOST, gpu=uuid, message=group.lost)
                 return [each for each in group.workers if each.state is not WorkerState.EXITING]
@@ -105,7 +113,10 @@ class Fleet:
         if self.template.is_ready and not owed_forks:
             self.note(LogEvent.TEMPLATE_DIED, message=message, **details)
         elif self._may_have_died_of_deferring(details):
-            self.template.stop_deferring(f"the load ended in {details['signal']} when deferred")
+            self.template.stop_deferring(
+                f"the load ended in {details['signal']} while its move to the GPU was being "
+                "deferred"
+            )
         else:
             self.note(LogEvent.START_FAILED, message=message, **details)
             if self._go_back_to_the_reserve(details):
@@ -298,7 +309,11 @@ class Fleet:
                 or group.failed_starts.trouble
                 or self.template.failed_starts.trouble
                 or (
-                    f"A killed worker has not exited in {_STUCK_AFTER_S:g} s." if is_stuck else None
+                    f"A killed worker has not exited in {_STUCK_AFTER_S:g} s. It may be stuck in "
+                    "the GPU's driver or on a disk. Restart the container, or replace the "
+                    "machine."
+                    if is_stuck
+                    else None
                 )
             )
 
@@ -324,13 +339,19 @@ class Fleet:
             message = "Every request is failing, on fresh workers too."
             hint = "Put a sample in warmup/. Without one, /ping cannot tell this from bad requests."
             self.note(LogEvent.REQUESTS_FAILING, message=message, hint=hint)
-        message = "Requests keep failing on fresh workers."
+        message = (
+            "Requests keep failing on fresh workers, so the model is being loaded again. The "
+            "request_failed events say why they fail."
+        )
         worker.is_condemned = self.template.renew(message, is_certain=False)
         self.has_changed = True
 
     def _end_overdue_starts(self) -> None:
         now = self._clock()
-        message = f"The start is overdue after {self._start_limit_s():g} s; see load_timeout_s."
+        message = (
+            f"The start is overdue: the model had not loaded after {self._start_limit_s():g} s. "
+            "Find what the load waits for or, if it needs longer, see load_timeout_s."
+        )
         if now >= self.template.overdue_at:
             self.template.discard(overdue=message)
             if not self.template.restore_reserve():
@@ -414,12 +435,18 @@ class Fleet:
             self._count_failure(worker.group.failed_starts, message, is_overdue=is_overdue)
             self.template.fork_lost(worker.stage, had_work=False)
             if worker.group.failed_starts.trouble and worker.stage == self.template.stage:
-                self.template.renew("Fresh workers keep failing to start.", is_certain=True)
+                self.template.renew(
+                    "Fresh workers keep failing to start, so the model is being loaded "
+                    "again. The start_failed events say why.",
+                    is_certain=True,
+                )
         elif worker.stage is PreforkStage.TORCH or is_overdue:
             self._count_failure(worker.group.failed_starts, message)
         elif worker.stage == self.template.stage:
             # Before giving up, find out whether the fork is to blame.
-            reason = f"a fork of the {worker.stage} stage did not start"
+            reason = (
+                f"a worker that was forked at the `{worker.stage}` stage of loading did not start"
+            )
             self.template.fall_back(PreforkStage.TORCH, Limit("forks_failed", reason))
 
     def _lose(self, worker: Worker, message: str, *, is_own_fault: bool) -> None:

@@ -26,7 +26,10 @@ def place_workers(settings: ModelSettings, gpus: Sequence[str]) -> list[Placemen
         return [Placement((), settings.workers or 1, settings.spare_workers)]
     size = settings.gpus_per_worker or len(gpus)
     if size > len(gpus):
-        raise StartError(f"gpus_per_worker is {size}, but only {len(gpus)} GPUs are visible.")
+        raise StartError(
+            f"gpus_per_worker is {size}, but only {len(gpus)} GPUs are visible. Lower it, or "
+            "give the container more GPUs."
+        )
     groups = [tuple(gpus[start : start + size]) for start in range(0, len(gpus) - size + 1, size)]
     workers = settings.workers or len(groups)
     groups = groups[:workers]

@@ -221,13 +221,17 @@ class MemoryUsage:
 
 
 MESSAGES = {
-    "host_growth": "The worker's host memory keeps growing: something holds on to request data.",
-    "gpu_growth": "The worker's GPU memory keeps growing: something holds on to request data.",
+    "host_growth": "The worker's host memory keeps growing: something holds on to request "
+    "data. `stoker check MODEL --sample FILE` finds what.",
+    "gpu_growth": "The worker's GPU memory keeps growing: something holds on to request "
+    "data. `stoker check MODEL --sample FILE` finds what.",
     **{
-        reason: f"The worker's {what} keep growing: something never gets rid of them."
+        reason: f"The worker's {what} keep growing. Have the handler close, end or "
+        "remove those that a request makes."
         for reason, what in _RESOURCES.values()
     },
-    "out_of_memory": "Memory kept outside torch left too little for a request.",
-    "max_requests": "The worker has served its share of requests.",
+    "out_of_memory": "Memory kept outside torch left too little for a request. Look for "
+    "another library that keeps GPU memory, such as ONNX Runtime or CuPy.",
+    "max_requests": "The worker has served max_requests requests.",
     "recycle_peak_mb": "The last request peaked above recycle_peak_mb.",
 }

@@ -224,7 +224,9 @@ class Scheduler:
         if len(queue) < free:
             return None
         if len(queue) + held >= limit and len(self.waiting()) - free >= limit:
-            return Failure("overloaded", f"The queue is full: max_queue is {limit}.")
+            return Failure(
+                "overloaded", f"The queue is full: max_queue is {limit}. Try again later."
+            )
         # A call that must wait for its own session or worker says nothing of the wait for others.
         oldest = next(
             (each for each in queue if not (each.session and each.session.is_bound)), None
@@ -279,7 +281,8 @@ class Scheduler:
     def _worker_said(self, worker: Worker, message: wire.Message, host_free_bytes: int) -> None:
         match message:
             case wire.Done(memory, fault) if worker.state is WorkerState.CHECKING:
-                self._evacuate(worker, Failure("handler_error", "The handler gave no reply."))
+                unanswered = "The handler stopped without answering this request. Try again."
+                self._evacuate(worker, Failure("handler_error", unanswered))
                 if fault and fault.reason == wire.INTERRUPTED and not worker.concurrency:
                     self._stopper.grace.note_interruption(worker, self._clock())
                 self._fitness.worker_reported(worker, memory, fault)
@@ -382,14 +385,20 @@ class Scheduler:
             if now >= due_at:
                 self._time_out(request, now)
             elif now >= max(request.paused_at, wanted_since) + _SLOW_READER_S:
-                message = "The stream was read too slowly, while others waited for its worker."
+                message = (
+                    "The stream was read too slowly, while others waited for its worker. "
+                    "Read it as it arrives."
+                )
                 self._cancel(request, Failure("overloaded", message))
             else:
                 wake_at = min(wake_at, due_at)
         for worker in self._fleet.workers:
             if worker.state is WorkerState.CHECKING and now >= worker.limit_at:
                 limit_s = worker.limit_at - worker.since
-                message = f"A check or cleanup took over {limit_s:.1f} s; see health_timeout_s."
+                message = (
+                    f"The worker took over {limit_s:.1f} s to check its health or free "
+                    "memory. Speed up the line in `where`, or raise health_timeout_s."
+                )
                 self._kill(worker, Failure("worker_died", message))
             elif worker.state is _BUSY and now - worker.progressed_at > _FROZEN_S:
                 self._relieve_if_frozen(worker)
@@ -460,7 +469,9 @@ class Scheduler:
             self._stop(exit_status=1)
 
     def _stop(self, exit_status: int) -> None:
-        failure = Failure("unavailable", "The server shut down before the request had finished.")
+        failure = Failure(
+            "unavailable", "The server shut down before the request had finished. Send it again."
+        )
         awaited = self._awaited()
         self._queue.clear()
         for request in awaited:

@@ -46,9 +46,18 @@ class Standbys:
                 self._actions.append(act.Fork(standby, group.placement, is_standby=True))
                 self._flag(group)
         elif not is_usable or standby.template_number != self._template.number:
-            self._drop(standby, "Its template or its GPU has gone.")
+            self._drop(
+                standby,
+                "The standby process is no longer of use: the model was loaded again, or its "
+                "GPU is out of service.",
+            )
         elif self._clock() >= standby.limit_at:
-            self._drop(standby, "Its start is overdue.", has_failed=True)
+            self._drop(
+                standby,
+                "The standby process took too long to open its GPU. Requests are still "
+                "served, but replacing a worker takes longer.",
+                has_failed=True,
+            )
         elif not _has_room(group, _SHORT_BYTES, _SHORT_HOST_BYTES):
             self.make_room(group)
 

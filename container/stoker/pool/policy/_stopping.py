@@ -13,7 +13,10 @@ from stoker.pool.policy._state import Inboxes, Request, Stop, Worker, WorkerStat
 
 _UNWINDING_S = 0.5  # From an interruption to a kill.
 _BUSY, _INTERRUPTED = WorkerState.BUSY, WorkerState.INTERRUPTED
-_RAN_ON = "A request that nobody was waiting for ran on past its grace period."
+_RAN_ON = (
+    "A request ran on after its caller had left or its deadline had passed, so its worker is "
+    "replaced. To keep the worker, have the handler return once `context.cancelled` is true."
+)
 _REPLACED = "A request was cancelled, and on_cancel is replace."
 
 
@@ -115,7 +118,8 @@ class Stopper:
             return
         message = (
             f"The handler had not stopped {now - worker.since:.1f} s after its request was "
-            "cancelled. It was in native code or in shield(), or it catches BaseException."
+            "cancelled. It was in native code or in shield(), or it catches BaseException. Work "
+            "in smaller steps, and let Cancelled pass."
         )
         self.grace.note_interruption(worker, now)
         self._kill(worker, Failure("worker_died", message))

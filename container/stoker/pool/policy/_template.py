@@ -116,7 +116,11 @@ class TemplatePolicy:
         if self.has_answered:
             self._let_go(is_certain=is_certain)
         else:
-            self._drop_a_stage(f"no fork of the {self.stage} stage answered", is_certain=False)
+            self._drop_a_stage(
+                f"no worker that was forked at the `{self.stage}` stage of loading answered a "
+                "request",
+                is_certain=False,
+            )
         return True
 
     def fork_lost(self, stage: PreforkStage, *, had_work: bool) -> None:
@@ -125,7 +129,10 @@ class TemplatePolicy:
             return
         self._lost_forks += 1
         if self._lost_forks >= _LOST_FORKS_THAT_CONDEMN:
-            reason = f"two forks of the {stage} stage were lost before any had answered"
+            reason = (
+                f"two workers that were forked at the `{stage}` stage of loading were lost "
+                "before any had answered"
+            )
             self._drop_a_stage(reason, is_certain=not had_work)
 
     def retry_given_up_stage(self) -> None:

@@ -103,7 +103,7 @@ class Builder:
             text=True,
         )
         if done.returncode:
-            raise BuildFailed("No image was made.")
+            raise BuildFailed("No image was made. The build's output above says why.")
         return done.stdout.strip()
 
 
@@ -126,7 +126,10 @@ def _lay_out_model(context: Path, source: Path, contents: Contents, has_weights:
         if contents.requirements:
             needed = files_needed_by(contents.requirements, folder, selection)
             if outside := [each for each in needed if folder not in each.parents]:
-                raise CannotPack(f"The requirements name {outside[0]}, which is outside the model.")
+                raise CannotPack(
+                    f"The requirements name {outside[0]}, which is outside the model. Move it "
+                    "into the model's folder."
+                )
             selection.require(needed)
             needed += filter(Path.is_file, [folder / IGNORE_FILE])
             _copy(needed, folder, context / "requirements")

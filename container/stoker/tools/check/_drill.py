@@ -304,7 +304,8 @@ class Drill:
         while len(ends := self._record.logged(*_ENDS)) < self._caller.sent:
             if time.monotonic() > give_up_at:
                 raise _Breakdown(
-                    "The log does not say how a call ended. Does the handler flood it?"
+                    "The server's log has no event for one of the calls. If the handler prints a "
+                    "great deal, have it print less."
                 )
             time.sleep(_POLL_S)
         return ends[-1]

@@ -43,7 +43,7 @@ def judge(record: Record, terms: Terms) -> list[tuple[str, Finding]]:
         verdict = Verdict.PROBLEM if is_uncompared else Verdict.WARNING
         findings.append(("budget", Finding(verdict, summary, remedy)))
     if record.breakdown:
-        summary = f"The server stopped serving during the drill: {record.breakdown}"
+        summary = f"The server stopped serving during the check: {record.breakdown}"
         remedy = "Run `stoker serve` with this model and read its log."
         findings.append(("server", Finding(Verdict.PROBLEM, summary, remedy)))
     return findings

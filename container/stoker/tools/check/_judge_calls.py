@@ -174,7 +174,7 @@ def _leak(found: Growth, record: Record, terms: Terms) -> Finding:
     summary = f"Each request leaks {size(found.per_request_mb * MB)} of {found.kind} memory."
     if holders:
         summary += f" It is held by {'; and by '.join(map(_describe, holders))}."
-        remedy = "Stop keeping it, or bound the container."
+        remedy = "Stop keeping it, or limit the size of that list or cache."
         if any(holder.keeps_graph for holder in holders):
             remedy = "Predict under torch.inference_mode(), and keep only what you must."
     elif record.trace_failure:
@@ -182,7 +182,9 @@ def _leak(found: Growth, record: Record, terms: Terms) -> Finding:
         remedy = "Look for a list, cache or session that keeps request data."
     else:
         summary += " No global or attribute holds it."
-        remedy = "Suspect a native library's arena or handles, or a thread that never ends."
+        remedy = (
+            "Suspect memory or handles that a native library keeps, or a thread that never ends."
+        )
     settings = {}
     is_contained = terms.settings.max_growth_mb or terms.settings.max_requests
     limit_mb = ceil(max(256, 4 * found.per_request_mb))

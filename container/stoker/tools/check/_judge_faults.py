@@ -84,7 +84,10 @@ def recovery(record: Record, terms: Terms) -> Iterator[Finding]:
     is_late = kill.recovery_s + record.calls[0].longest_wait_s > terms.settings.deadline_s
     if is_late or kill.recovery_s > _SLOW_RECOVERY_S:
         summary += " Calls that wait for it would miss their deadline." if is_late else ""
-        remedy = "Reach a deeper pre-fork stage or, if two copies fit, keep a spare worker."
+        remedy = (
+            "Follow the advice on the pre-fork stage, so that a new worker has less to load. "
+            "Or, if two copies of the model fit, set spare_workers=1."
+        )
         verdict = Verdict.PROBLEM if is_late else Verdict.WARNING
         peak_mb = max((each.cuda_peak_mb for each in record.readings), default=0)
         settings = {} if 2 * peak_mb > record.gpu_total_mb > 0 else {"spare_workers": 1}

@@ -15,7 +15,7 @@ _REMEDY_BY_DOUBT = {
     "config_ignored": "Remove them, or see docs/migrating.md for what takes their place.",
     "torch_replaced": "Leave torch out of requirements.txt, or build it into the image.",
     "setting_doubtful": "Correct or remove the variable.",
-    "handler_output": "Settle that, so that nothing is left to a guess.",
+    "handler_output": "Say which you mean, so that Stoker need not guess.",
 }
 _LONGEST_START_WINDOW_S = 3600
 _SLOW_WORKER_START_S = 2.0
@@ -88,7 +88,11 @@ def pre_fork(record: Record, terms: Terms) -> Iterator[Finding]:
     if record.false_starts and record.calls and record.calls[-1].error == "worker_died":
         del events[1:]  # No stage did better, so the fork is not to blame.
     stage, reason, cause = (events[-1].get(name, "") for name in ("stage", "reason", "cause"))
-    summary = f"Stage `{stage}`, because {reason}." if reason else f"Stage `{stage}`, the deepest."
+    summary = (
+        f"Stage `{stage}`, because {reason}."
+        if reason
+        else (f"Stage `{stage}`, the deepest: new workers start with the model loaded.")
+    )
     figures = {"stage": stage, "reason": reason or None}
     # Going straight to the stage that works saves a load at each start.
     settings = {} if stage == "model" else {"preload": "off" if stage == "torch" else stage}

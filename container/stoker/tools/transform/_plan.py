@@ -30,7 +30,10 @@ def make_plan(job: Job, skip_finished: bool) -> Plan:
         raise JobFailed(f"There are no files in {job.input}.")
     name, uses = Counter(file.name for file in files).most_common(1)[0]
     if uses > 1:
-        raise JobFailed(f"{uses} inputs would give {name}{OUTPUT_SUFFIX}. End INPUT with a /.")
+        raise JobFailed(
+            f"{uses} inputs would give {name}{OUTPUT_SUFFIX}, and overwrite each other's "
+            "results. End INPUT with a /."
+        )
     try:
         destination.prepare_for_output()
         outputs = {file.name: file for file in destination.files()} if skip_finished else {}

@@ -73,7 +73,7 @@ class _Folder:
     @contextmanager
     def create(self, name: str) -> Iterator[IO[bytes]]:
         if name.startswith("/") or ".." in name.split("/"):  # An S3 key may be anything.
-            raise FileFailed("Its name leads out of the output folder.")
+            raise FileFailed("Its name leads out of the output folder. Rename it.")
         path = self._path / name
         path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_name(f".stoker-{secrets.token_hex(6)}.part")

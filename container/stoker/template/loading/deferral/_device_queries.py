@@ -67,7 +67,9 @@ class DeviceQueries:
             peak_bytes > card["total_memory"] for card in self._cards
         ):
             # It would have run out of memory, and may be written to catch that.
-            self._attempt.give_up("asks for more than the GPU has", "load less", "the handler")
+            self._attempt.give_up(
+                "asks for more memory than the GPU has", "load less", "the handler"
+            )
         if self._planned_at:
             room_bytes = self._fact("total_memory") / copies - _CONTEXT_BYTES
             if self._storages.size_bytes > room_bytes * _SURELY_FITS:
@@ -154,7 +156,7 @@ class _Generators:
         self._attempt = attempt
 
     def __getitem__(self, index: int = 0) -> NoReturn:
-        self._attempt.give_up("needs the GPU's generator")
+        self._attempt.give_up("needs the GPU's random number generator")
 
     __len__ = __getitem__
 

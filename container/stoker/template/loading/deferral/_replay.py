@@ -58,7 +58,9 @@ class Replay:
         except torch.OutOfMemoryError:
             raise  # A load of the worker's own would fare no better.
         except Exception as error:  # The load might have caught it.
-            raise WentOtherwise(f"{step.origin} went otherwise: {describe(error)}") from error
+            raise WentOtherwise(
+                f"{step.origin} did not run as expected on the GPU: {describe(error)}"
+            ) from error
 
     def _take(self, place: Place, result: Any) -> None:
         block, expected, found = place.block, place.layout, Layout.of(result)

@@ -116,7 +116,10 @@ class TensorCalls:
             self.is_gpu(options.pop("device", args[0] if args else None))
             device_args: Args = (GPU,)
         elif name == "type" and not (args and isinstance(args[0], torch.dtype)):
-            self._attempt.give_up("converts to a type by its old name", "use .to(device, dtype)")
+            self._attempt.give_up(
+                "converts a tensor with a legacy type such as torch.cuda.FloatTensor",
+                "use .to(device, dtype)",
+            )
         elif name == "as_tensor":
             device_args = (options.pop("device", None), *args)
         else:
