@@ -4,7 +4,7 @@
 #
 # CUDA 12.8 has kernels for Volta and Blackwell alike. g4dn, g5 and p4d instances start with driver
 # 470 unless asked for another, and this base carries cuda-compat-12-8, with which CUDA 12 runs on
-# that driver. CUDA 13 wants driver 580. docs/container.md has the table.
+# that driver. CUDA 13 wants driver 580. docs/reference/image.md has the table.
 ARG BASE_IMAGE=nvidia/cuda:12.8.1-base-ubuntu24.04
 FROM ${BASE_IMAGE} AS common
 

@@ -42,7 +42,7 @@ test-gpu:  ## The tests and timings on a real GPU, with PYTHON's own torch and n
 gpu-wheels:  ## What test-gpu needs. PYTHON must be the version that the GPU's machine has
 	$(PYTHON) -m pip wheel --quiet --wheel-dir $(WHEELS) --constraint constraints.txt --requirement tests/gpu/requirements.txt
 
-test-image: $(VENV)/.dev  ## Build the image and run it; docs/container.md lists what this needs
+test-image: $(VENV)/.dev  ## Build the image and run it; needs root, podman, runc, debootstrap and docker-registry
 	$(BIN)/pytest -m image tests/image $(ARGS)
 
 test-kubernetes: $(VENV)/.dev $(VENV)-kubernetes/.installed  ## The chart and KServe's runtime, on a real API server; needs micromamba
@@ -71,7 +71,7 @@ lint: $(VENV)/.dev
 	$(BIN)/hadolint Dockerfile
 	shellcheck build_and_push.sh image/*.sh image/*/*.sh .ci/run
 
-docs: $(VENV)/.serve  ## Write the docs' tables of settings and log events
+docs: $(VENV)/.serve  ## Write the reference's commands, settings, log events and metrics
 	$(BIN)/python docs/generate.py
 
 protos: $(VENV)/.dev  ## Compile the .proto files, after an edit to one

@@ -1,4 +1,4 @@
-"""The chart in docs/performance.md."""
+"""The chart in docs/explanation/speed.md."""
 
 
 def draw(speedups, path):

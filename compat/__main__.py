@@ -1,4 +1,4 @@
-"""Runs each case on both servers. Answers must agree, or differ as docs/migrating.md says."""
+"""Runs each case on both servers. Answers must agree, or differ as the manual lists."""
 
 import csv
 import io
@@ -93,19 +93,24 @@ def run(case, table):
         yield verdict
 
 
+def differences(heading):
+    page = (ROOT / "docs/reference/compatibility.md").read_text()
+    return page.split(f"\n{heading}\n")[1].partition("\n#")[0]
+
+
 def main():
     names = sys.argv[1:]
     if unknown := set(names) - {"grpc", "management", *(case.name for case in CASES)}:
         sys.exit(f"No such case: {', '.join(sorted(unknown))}")
     cases = [case for case in CASES if case.name in names or not names]
-    table = (ROOT / "docs" / "migrating.md").read_text()
+    table = differences("## Differences for handlers")
     verdicts = [verdict for case in cases for verdict in run(case, table)]
     are_right = [report(f"{len(cases)} models", verdicts)] if cases else []
     if "management" in names or not names:
-        verdicts = list(management.run((ROOT / "docs" / "torchserve.md").read_text()))
+        verdicts = list(management.run(differences("## Differences in stoker torchserve")))
         are_right.append(report("management", verdicts))
     if "grpc" in names or not names:
-        verdicts = list(grpc_calls.run((ROOT / "docs" / "grpc.md").read_text()))
+        verdicts = list(grpc_calls.run(differences("### Over gRPC")))
         are_right.append(report("gRPC", verdicts))
     sys.exit(not all(are_right))
 

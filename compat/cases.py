@@ -25,7 +25,7 @@ TABLE = "5.1,3.5,1.4,0.2\n6.7,3.0,5.2,2.3"
 
 
 class Probe:
-    """`status` is what Stoker must answer. `differs` names a row of docs/migrating.md."""
+    """`status` is what Stoker must answer. `differs`: a row of docs/reference/compatibility.md."""
 
     def __init__(
         self,

@@ -54,7 +54,7 @@ def manage(client, **options):
     return [client.call(method, **options)]
 
 
-# A title, a call, and for one that differs the row of docs/grpc.md that says so.
+# A title, a call, and for one that differs its row in docs/reference/compatibility.md.
 OPEN = [
     ("one input", predict({"data": b"\x00\xff"}), ""),
     ("ping", ping, ""),

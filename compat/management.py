@@ -51,7 +51,7 @@ PORTS = ("inference", "management", "metrics")
 
 
 class Step(NamedTuple):
-    """`key` is a kind of token, and `differs` a row of docs/torchserve.md."""
+    """`key` is a kind of token, and `differs` a row of docs/reference/compatibility.md."""
 
     port: str
     request: str

@@ -1,7 +1,6 @@
 """Writes the parts of the reference that come from the code. Run it with `make docs`."""
 
 import re
-
 from pathlib import Path
 
 import click

@@ -1,7 +1,6 @@
 import os
 import signal
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -59,7 +58,7 @@ def _servers(tmp_path_factory):
 
         def serve(model="puppet", *, wait=True, **options):
             """Start a server on a model's path, or on the name of one of tests/handlers."""
-            if not isinstance(model, Path) and "://" not in model:
+            if isinstance(model, str) and "://" not in model:
                 model = make_model(tmp_path_factory.mktemp("model"), model)
             servers.append(stack.enter_context(Server(model, **options)))
             return servers[-1].wait_ready() if wait else servers[-1]

@@ -125,7 +125,7 @@ class Call:
 
 
 class Server:
-    """`stoker serve` on a free port. Keyword arguments are settings."""
+    """`stoker serve` on a free port, with a model or a list of arguments. Keywords are settings."""
 
     def __init__(self, model, *, environ=None, command=STOKER, popen=None, **settings):
         self.model = model
@@ -134,7 +134,8 @@ class Server:
             settings = {"device": "cpu"} | settings
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
         flags = [flag.removesuffix("=True") for flag in flags]
-        self._start([*command, "serve", str(model), "--port=0", *flags], environ, popen)
+        arguments = model if isinstance(model, list) else [str(model)]
+        self._start([*command, "serve", *arguments, "--port=0", *flags], environ, popen)
 
     def _start(self, words, environ, popen):
         self.lines = []

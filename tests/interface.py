@@ -17,6 +17,7 @@ from stoker.cli._main import main
 from stoker.common._settings import DECLARATIONS, variable_of
 from tests.gpu.simulated import SimulatedGpus, build_runtime
 from tests.harness import PATIENCE_S, ROOT, STOKER, Call, Server, make_model, wait_for
+from tests.manual import whole_text
 
 _ROUTES = (
     "GET /ping",
@@ -80,8 +81,8 @@ def stack_resources(folder):
 
 def documented_events(folder):
     """Those of rare faults too, which `served_names` does not bring about."""
-    page = (ROOT / "docs" / "operating.md").read_text()
-    section = page.partition("\n## Log events\n")[2].partition("\n#")[0]
+    page = (ROOT / "docs/reference/log-events.md").read_text()
+    section = page.partition("\n## Events\n")[2].partition("\n#")[0]
     for name, fields in re.findall(r"(?m)^\| `(\w+)` \|.*\|(.*)\|$", section):
         fields = ["message", *re.findall(r"`(\w+)`", fields)]  # Any event may have a message.
         yield from [name, *(f"{name}.{field}" for field in fields)]
@@ -162,7 +163,7 @@ def _is_promised(name, manual):
 
 
 if __name__ == "__main__":
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    manual = whole_text()
     for label, kind in KINDS.items():
         with tempfile.TemporaryDirectory() as scratch:
             names = {name for name in kind(Path(scratch)) if _is_promised(name, manual)}

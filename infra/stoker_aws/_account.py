@@ -113,7 +113,7 @@ def _explain_refusal(error: Any) -> str:
     code, operation = code_of(error) or "", error.operation_name
     message = " ".join(str(error.response.get("Error", {}).get("Message")).split()).rstrip(".")
     if code in _DENIED:
-        return f"AWS denied {operation}: {message}. docs/deploying.md lists the permissions needed."
+        return f"AWS denied {operation}: {message}. docs/reference/aws.md lists the permissions."
     if _BAD_CREDENTIALS.match(code):
         return f"AWS refused the credentials: {message}. Renew them, or give --profile."
     return f"{operation} failed with {code}: {message}."

@@ -8,6 +8,7 @@ import pytest
 from stoker.cli._options import EXAMPLES
 from tests.harness import PATIENCE_S, PHOTO
 from tests.local_handler import JSON, write_files
+from tests.manual import Terminal, blocks, commands
 
 pytestmark = pytest.mark.cuda
 SESSION = "X-Amzn-SageMaker-Session-Id"
@@ -62,6 +63,19 @@ def test_a_click_in_a_session_finds_what_a_whole_request_does(serve, simulated_g
     assert [call(session_id, points=points).json for _ in range(2)] == [whole, whole]
     assert call(session_id, session="close").json["regions"] == []
     assert call(session_id, points=points).error["code"] == "session_not_found"
+
+
+def test_the_manuals_clicks_give_a_picture(serve, tmp_path):
+    terminal = Terminal(tmp_path, serve)
+    terminal.run("stoker serve --example sam2")  # As `make serve-sam2` does.
+    terminal.run_python(blocks("how-to/keep-state-between-calls.md", "python")[1])
+    assert (tmp_path / "clicks.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_manuals_chat_is_answered(serve, tmp_path):
+    terminal, page = Terminal(tmp_path, serve), "how-to/serve-openai-clients.md"
+    terminal.run(*commands(page))
+    assert "Paris" in terminal.run_python(blocks(page, "python")[0])
 
 
 METAS_PREDICTOR = """

@@ -1,4 +1,4 @@
-"""Holds a soak's record against the promises in docs/architecture.md. No I/O.
+"""Holds a soak's record against the promises in docs/explanation/architecture.md. No I/O.
 
 It imports nothing of Stoker's and reads none of its opinions: only what callers received, what
 was done to the server, the handler's journal and the process table.
@@ -167,7 +167,7 @@ def _wrong_pings(record):
 
 
 def useless_limit_s(record):
-    """The bound of docs/reliability.md, for a worker that starts within 3 s."""
+    """The bound of docs/explanation/recovery.md, for a worker that starts within 3 s."""
     return 4 * (record.deadline_s + 1) + 60 + 3
 
 

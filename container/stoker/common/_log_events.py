@@ -1,4 +1,4 @@
-"""Every log event, declared once. The table in docs/operating.md comes from here."""
+"""Every log event, declared once. The table in docs/reference/log-events.md comes from here."""
 
 from enum import StrEnum
 from typing import Literal, Self

@@ -1,4 +1,4 @@
-"""Every setting, declared once. Flags, variables and docs/configuration.md all come from here."""
+"""Every setting, declared once. Flags, variables and the manual's tables all come from here."""
 
 import difflib
 import math

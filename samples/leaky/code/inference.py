@@ -1,4 +1,4 @@
-"""Finds the edges in a photograph. It has a fault, which docs/walkthrough.md finds and mends."""
+"""Finds the edges in a photograph. It has a fault, which docs/tutorial.md finds and mends."""
 
 import torch
 

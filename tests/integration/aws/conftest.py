@@ -81,7 +81,7 @@ def moto_url():
 
 @pytest.fixture(scope="session")
 def documented_actions():
-    page = (ROOT / "docs" / "deploying.md").read_text()
+    page = (ROOT / "docs/reference/aws.md").read_text()
     policy = json.loads(re.search(r"```json\n(.*?)```", page, re.DOTALL)[1])
     return {action for statement in policy["Statement"] for action in statement["Action"]}
 
@@ -98,7 +98,7 @@ def cloud(moto_url, documented_actions, monkeypatch, tmp_path):
         shared = _SESSION._session.get_component("data_loader")
         cloud.account.session._session.register_component("data_loader", shared)
         yield cloud
-    assert set(filter(None, cloud.actions)) <= documented_actions, "see docs/deploying.md"
+    assert set(filter(None, cloud.actions)) <= documented_actions, "see docs/reference/aws.md"
 
 
 @pytest.fixture(scope="session")

@@ -596,7 +596,7 @@ def test_delete_says_so_if_the_endpoint_outlives_its_stack(cloud):
 @pytest.mark.parametrize(
     ("code", "words"),
     [
-        ("AccessDenied", "AWS denied DescribeStacks: Not you. docs/deploying.md lists"),
+        ("AccessDenied", "AWS denied DescribeStacks: Not you. docs/reference/aws.md lists"),
         ("ExpiredToken", "AWS refused the credentials: Not you. Renew"),
     ],
 )

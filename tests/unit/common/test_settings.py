@@ -7,7 +7,7 @@ import pytest
 from docs.generate import refreshed
 from stoker.common import ping_reply, resolve, warnings_about
 from stoker.common._errors import StartError
-from tests.harness import ROOT
+from tests.manual import DOCS, whole_text
 
 
 def test_each_source_beats_the_ones_after_it():
@@ -63,9 +63,9 @@ def test_what_is_doubtful_draws_a_warning():
     assert "gives up after 60 s" in too_long
 
 
-@pytest.mark.parametrize("name", ["configuration.md", "operating.md"])
+@pytest.mark.parametrize("name", ["commands", "settings", "log-events", "metrics"])
 def test_the_generated_tables_are_current(name):
-    page = ROOT / "docs" / name
+    page = DOCS / "reference" / f"{name}.md"
     assert "`make docs` writes" in page.read_text()
     assert refreshed(page) == page.read_text(), "run `make docs`"
 
@@ -100,7 +100,7 @@ def test_each_variable_of_the_java_servers_is_read_or_draws_a_warning(package):
         (name,) = (each for each in jar.namelist() if each.endswith("util/ConfigManager.class"))
         variables = {m.decode() for m in re.findall(rb"(?:TS|MMS)_[A-Z_]+", jar.read(name))}
     assert len(variables) > 25
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    manual = whole_text()
     for variable in variables:
         environ = {variable: "7"}
         is_a_setting = resolve({}, environ) != resolve({}, {})

@@ -126,18 +126,18 @@ def test_a_handlers_metrics_cannot_break_either_format():
     assert max(numbers[0] for numbers in published([document]).values()) < 2**360
 
 
-def listed_under(heading, column=1):
-    page = (ROOT / "docs" / "operating.md").read_text()
-    section = page.split(f"\n## {heading}\n")[1].split("\n#")[0]
+def listed_in(name, column=1):
+    page = (ROOT / "docs" / "reference" / f"{name}.md").read_text()
+    section = page.partition("<!-- end -->")[0]
     cells = [row.split("|")[column] for row in section.splitlines() if re.match(r"[| ]+`", row)]
     return {re.search(r"`(\w+)", cell)[1] for cell in cells if cell.strip()}
 
 
 def test_the_manual_lists_every_event_and_no_other():
-    assert listed_under("Log events") == set(LogEvent)
+    assert listed_in("log-events") == set(LogEvent)
 
 
 def test_the_manual_lists_every_metric_and_no_other():
     every = [each for each in vars(_tally).values() if isinstance(each, _tally.Metric)]
-    assert listed_under("Metrics") == {metric.name for metric in every} - ONLY_FOR_PROMETHEUS
-    assert listed_under("Metrics", column=2) == set(map(_prometheus.name_of, every))
+    assert listed_in("metrics", column=2) == {metric.name for metric in every} - ONLY_FOR_PROMETHEUS
+    assert listed_in("metrics") == set(map(_prometheus.name_of, every))

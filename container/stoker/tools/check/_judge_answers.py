@@ -48,7 +48,7 @@ def against(record: Record) -> Iterator[Finding]:
         )
         remedy = (
             "Check the dialect and the packages' versions, and see the differences in "
-            "docs/migrating.md. If it is only rounding, raise --tolerance."
+            "docs/reference/compatibility.md. If it is only rounding, raise --tolerance."
         )
         yield Finding(Verdict.PROBLEM, summary, remedy, figures=figures)
     if failed:

@@ -12,7 +12,7 @@ from stoker_aws import SERVERLESS
 
 _REMEDY_BY_DOUBT = {
     "requirements_ignored": "Move it to code/requirements.txt.",
-    "config_ignored": "Remove them, or see docs/migrating.md for what takes their place.",
+    "config_ignored": "Remove them, or see docs/reference/compatibility.md.",
     "torch_replaced": "Leave torch out of requirements.txt, or build it into the image.",
     "setting_doubtful": "Correct or remove the variable.",
     "handler_output": "Say which you mean, so that Stoker need not guess.",
