@@ -38,7 +38,11 @@ account_options = _together(
 )
 
 engine_options = _together(
-    click.option("--engine", type=click.Choice(["docker", "podman"]), help="[default: either]"),
+    click.option(
+        "--engine",
+        type=click.Choice(["docker", "podman"]),
+        help="What builds the image. [default: whichever works]",
+    ),
     click.option(
         "--engine-option",
         "engine_options",
@@ -51,18 +55,35 @@ engine_options = _together(
 HOSTING_OPTIONS = [field.name for field in fields(Hosting) if field.name != "configure"]
 hosting_options = _together(
     click.option("--image", metavar="URI", help="An image in ECR, as from `stoker build --push`."),
-    click.option("--instance-type", help=f"[default: {DEFAULT_INSTANCE_TYPE}]"),
+    click.option(
+        "--instance-type", help=f"The kind of machine. [default: {DEFAULT_INSTANCE_TYPE}]"
+    ),
     click.option("--ami", help="By default, the one whose NVIDIA driver fits the image."),
     click.option("--role", metavar="ARN", help="An execution role, in place of a new one."),
-    click.option("--bucket", help="For the model. [default: stoker-REGION-ACCOUNT]"),
-    click.option("--subnet", "subnets", multiple=True, metavar="ID", help="Of a VPC. Repeatable."),
+    click.option("--bucket", help="Where the model is uploaded. [default: stoker-REGION-ACCOUNT]"),
     click.option(
-        "--security-group", "security_groups", multiple=True, metavar="ID", help="Repeatable."
+        "--subnet",
+        "subnets",
+        multiple=True,
+        metavar="ID",
+        help="A subnet of the VPC to run in. Repeatable.",
+    ),
+    click.option(
+        "--security-group",
+        "security_groups",
+        multiple=True,
+        metavar="ID",
+        help="A security group of that VPC. Repeatable.",
     ),
     click.option("--network-isolation", is_flag=True, help="Allow the container no network."),
     click.option("--kms-key", metavar="ARN", help="Encrypt the model, results and logs with this."),
     click.option(
-        "--tag", "tags", multiple=True, callback=_pairs, metavar="KEY=VALUE", help="Repeatable."
+        "--tag",
+        "tags",
+        multiple=True,
+        callback=_pairs,
+        metavar="KEY=VALUE",
+        help="A tag for the AWS resources. Repeatable.",
     ),
     click.option(
         "--env",

@@ -15,9 +15,15 @@ from stoker.tools.build import Builder, BuildFailed
 @click.command()
 @click.argument("model", required=False)
 @click.option("--example", type=EXAMPLE_NAMES, help="Build for a bundled example.")
-@click.option("--tag", help="[default: the model's name]")
-@click.option("--repository", default="stoker", show_default=True)
-@click.option("--apt", "apt_packages", multiple=True, metavar="PACKAGE", help="Repeatable.")
+@click.option("--tag", help="The image's tag. [default: the model's name]")
+@click.option("--repository", default="stoker", show_default=True, help="The image's name.")
+@click.option(
+    "--apt",
+    "apt_packages",
+    multiple=True,
+    metavar="PACKAGE",
+    help="A system package to install. Repeatable.",
+)
 @click.option("--weights", "has_weights", is_flag=True, help="Put the whole model in the image.")
 @click.option(
     "--hub-model",

@@ -47,11 +47,21 @@ _SECRET_NAME = re.compile("TOKEN|SECRET|PASSWORD|KEY|CREDENTIAL|URL", re.IGNOREC
 @click.argument("model", required=False)
 @click.option("--example", type=EXAMPLE_NAMES, help="Deploy a bundled example.")
 @click.option("--name", required=True, help="The endpoint's name.")
-@click.option("--mode", type=click.Choice(list(LIMITS)), default="realtime", show_default=True)
+@click.option(
+    "--mode",
+    type=click.Choice(list(LIMITS)),
+    default="realtime",
+    show_default=True,
+    help="The kind of endpoint.",
+)
 @hosting_options
 @engine_options
-@click.option("--min-instances", type=click.IntRange(0), help="[default: 1 if realtime, else 0]")
-@click.option("--max-instances", type=click.IntRange(1), help="[default: 2]")
+@click.option(
+    "--min-instances",
+    type=click.IntRange(0),
+    help="The fewest instances. [default: 1 if realtime, else 0]",
+)
+@click.option("--max-instances", type=click.IntRange(1), help="The most instances. [default: 2]")
 @click.option(
     "--concurrency",
     type=click.IntRange(1, 1000),
@@ -63,7 +73,9 @@ _SECRET_NAME = re.compile("TOKEN|SECRET|PASSWORD|KEY|CREDENTIAL|URL", re.IGNOREC
     help="If serverless, its memory [default: 6144]; if scale-to-zero, what a copy reserves "
     "[default: 1024].",
 )
-@click.option("--log-retention-days", type=int, default=30, show_default=True)
+@click.option(
+    "--log-retention-days", type=int, default=30, show_default=True, help="How long logs are kept."
+)
 @click.option("--alarm-topic", metavar="ARN", help="An SNS topic for the alarms to notify.")
 @click.option(
     "--all-at-once",

@@ -11,7 +11,9 @@ from stoker.cli._options import EXAMPLE_NAMES, EXAMPLES
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--example", type=EXAMPLE_NAMES, default="segment", show_default=True)
+@click.option(
+    "--example", type=EXAMPLE_NAMES, default="segment", show_default=True, help="Which one to copy."
+)
 def init(folder: Path, example: str) -> None:
     """Copy an example into DIR, to start a model of your own."""
     source = EXAMPLES / example

@@ -64,8 +64,15 @@ def _choice(flag: str, choices: tuple[str, ...], help: str) -> Callable[[Any], A
 @click.option("--input-filter", default="$", help="JSONPath: what the model gets of a record.")
 @_choice("--join-source", JOIN_SOURCES, "Input puts each record before its result.")
 @click.option("--output-filter", default="$", help="JSONPath: what is kept of a result.")
-@click.option("--max-retries", default=Job.max_retries, show_default=True, help="For a request.")
-@click.option("--timeout-s", default=Job.timeout_s, show_default=True, help="For a request.")
+@click.option(
+    "--max-retries",
+    default=Job.max_retries,
+    show_default=True,
+    help="How often a failed request is sent again.",
+)
+@click.option(
+    "--timeout-s", default=Job.timeout_s, show_default=True, help="How long a request may take."
+)
 @click.option("--skip-finished", is_flag=True, help="Skip files with an up-to-date .out.")
 @click.option("--workers", type=click.IntRange(1, 256), help="With --model: worker processes.")
 @click.option(
