@@ -137,9 +137,9 @@ class Front:
 
     def _drain(self, limit_s: float) -> None:
         self._drain_until = min(self._drain_until, time.monotonic() + limit_s)
-        self._grpc.drain()
+        self._grpc.drain(limit_s)
         self._is_draining.set()
-        self._models.stop(limit_s)
+        self._models.stop(max(0.0, self._drain_until - time.monotonic()))
 
     def _close_idle_when_draining(self) -> None:
         self._is_draining.wait()

@@ -21,6 +21,7 @@ Reword = Callable[[Answer, Failure], Answer]
 _SOCKET_NAME = "grpc.sock"
 _SILENCE_LIMIT_S = 60.0
 _RETRY_DELAY_S = 1.0
+_HANDOVER_S = 0.25
 
 
 class GrpcGateway:
@@ -58,11 +59,15 @@ class GrpcGateway:
         accept(_private_listener(self._folder), answer)
         self._keeper = gevent.spawn(self._keep_running, give_up)
 
-    def drain(self) -> None:
-        """The process sends new calls away, and exits when it has answered those that it has."""
+    def drain(self, limit_s: float = 0.0) -> None:
+        """The process sends new calls away, and exits when it has answered those that it has.
+
+        Some of those have yet to reach us, so this waits a moment, in which they are still served.
+        """
         self._is_draining = True
-        if self._process:
+        if self._process and self._keeper:
             self._process.hang_up()
+            self._keeper.join(min(limit_s, _HANDOVER_S))
 
     def _keep_running(self, give_up: Callable[[], None]) -> None:
         # A first start that fails is a mistake in the settings, which waiting will not mend.

@@ -5,6 +5,7 @@ import os
 import queue
 import signal
 import socket
+import time
 
 import psutil
 from grpc import StatusCode
@@ -77,7 +78,10 @@ def test_the_process_comes_back_on_its_port_and_is_drained_with_the_server(serve
         running = client.unary.future(request, **AS_JSON)
         wait_for(started.exists)
 
+        signalled_at = time.monotonic()
         server.process.terminate()
+        server.wait_state("draining")  # Only once gRPC has had time to pass on what it accepted.
+        assert time.monotonic() - signalled_at > 0.2
         assert next(verdicts) == NOT_SERVING
         for stream in (verdicts, idle):
             assert failure(next, stream) == (StatusCode.UNAVAILABLE, "The server is shutting down.")
