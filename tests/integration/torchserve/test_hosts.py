@@ -54,6 +54,8 @@ def test_tokens_guard_every_route_of_a_server_that_is_started_and_stopped(tmp_pa
             assert {status("m", request, kind) for kind in (None, "inference")} == {400}
         assert status("m", "GET /models", "management") == 200
         assert status("m", "DELETE /models/shop", "management") == 405
+        for path in ("/token", "//token", "/%2Ftoken/"):
+            assert status("m", f"GET {path}?type=inference", "management") == 400
         assert status("m", "GET /token?type=inference", "API") == 200
         assert status("i", "GET /ping", "inference") == 400
         keys = json.loads(key_file.read_text())

@@ -156,7 +156,8 @@ def assemble(
 def path_of(target: str) -> str:
     with suppress(ValueError):  # A proxy may send a whole URL.
         target = target if target.startswith("/") else urlsplit(target).path
-    return unquote(target).rstrip("/") or "/"  # As TorchServe does.
+    # TorchServe ignores slashes at the end, and Flask those at the start. A guard must do so too.
+    return "/" + unquote(target).strip("/")
 
 
 def _without_body(reply: Answer) -> Answer:
