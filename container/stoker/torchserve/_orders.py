@@ -79,7 +79,9 @@ def locate(url: str, store: Path, allowed_urls: Sequence[str]) -> str:
         raise refusal(f"Relative path is not allowed in url: {shown}")
     is_file = url.lower().startswith("file://")
     if is_file or "://" not in url:
-        path = Path(os.path.realpath(unquote(url[7:]) if is_file else store / url))
+        # A command line often has STORE/FILE, from the working folder.
+        places = [unquote(url[7:])] if is_file else [str(store / url), url]
+        path = Path(os.path.realpath(next(filter(os.path.exists, places), places[0])))
         if store in path.parents or is_allowed(f"file://{path}", allowed_urls):
             if not os.path.exists(path):  # noqa: PTH110  # Unlike pathlib's, it takes any name.
                 raise refusal(f"Model not found at: {shown}")

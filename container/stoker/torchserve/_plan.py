@@ -15,6 +15,7 @@ from stoker.torchserve._properties import Properties
 
 _KSERVES_MOUNT = "/mnt/models"
 _KSERVES_GRPC_PORT = 8081
+_USUAL_PORTS = {"management": 8081, "metrics": 8082}
 
 
 @dataclass
@@ -86,6 +87,9 @@ def _ports(
     elif not wanted:
         wanted.append(Port(settings.host, settings.port, {"inference"}))
     for role in ("management", "metrics")[: 1 + properties.is_on("enable_metrics_api")]:
+        if f"{role}_address" not in properties:
+            wanted.append(Port("127.0.0.1", _USUAL_PORTS[role], {role}))
+            continue
         port = _port(role, properties)
         address = port.host, port.number
         if twins := [

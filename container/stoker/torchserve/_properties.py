@@ -9,8 +9,6 @@ from stoker.model import MODEL_PROPERTIES, parse_properties
 
 # TorchServe's, where they are not Stoker's.
 _DEFAULTS = {
-    "management_address": "http://127.0.0.1:8081",
-    "metrics_address": "http://127.0.0.1:8082",
     "grpc_inference_address": "127.0.0.1",
     "enable_metrics_api": "true",
     "default_response_timeout": "120",
@@ -24,7 +22,8 @@ _DEFAULTS = {
 _TLS_FILES = ("keystore", "private_key_file", "certificate_file")
 _READ = {
     *_DEFAULTS, *MODEL_PROPERTIES, *_TLS_FILES,
-    "inference_address", "grpc_inference_port", "grpc_management_port", "enable_grpc_ssl",
+    "inference_address", "management_address", "metrics_address",
+    "grpc_inference_port", "grpc_management_port", "enable_grpc_ssl",
     "model_store", "allowed_urls", "use_env_allowed_urls", "number_of_gpu", "metrics_mode",
     "cors_allowed_origin", "cors_allowed_methods", "cors_allowed_headers",
     "disable_token_authorization", "enable_model_api", "enable_envvars_config",

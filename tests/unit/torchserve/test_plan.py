@@ -38,6 +38,12 @@ def test_the_defaults_are_safe(plan):
     assert not usual.properties.is_on("enable_model_api")
 
 
+@pytest.mark.parametrize("number", [8081, 8082])
+def test_a_default_address_never_joins_the_inference_port(plan, number):
+    ports = plan(f"inference_address=http://127.0.0.1:{number}").ports
+    assert [port.roles for port in ports] == [{"inference"}, {"management"}, {"metrics"}]
+
+
 def test_kserves_sample_keeps_management_off_kserves_port(plan):
     text = "inference_address=http://0.0.0.0:8085\nmanagement_address=http://0.0.0.0:8085\n"
     text += "enable_metrics_api=false\ndisable_token_authorization=true"
@@ -116,6 +122,16 @@ def test_nothing_outside_the_store_is_allowed_unasked(tmp_path, url):
     with pytest.raises(Failure, match="allowed_urls"):
         locate(url, tmp_path, [])
     assert locate(url, tmp_path, [".*"])
+
+
+@pytest.mark.parametrize("url", ["a.mar", "store/a.mar", "./store/a.mar"])
+def test_a_path_may_start_in_the_store_or_in_the_working_folder(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    archive = write_mar(tmp_path / "store/a.mar", "a")
+    write_mar(tmp_path / "a.mar", "another")
+    assert locate(url, archive.parent, []) == str(archive)
+    with pytest.raises(Failure, match="allowed_urls"):
+        locate(write_mar(tmp_path / "b.mar", "b").name, archive.parent, [])
 
 
 def test_a_token_expires(plan):
