@@ -19,6 +19,7 @@ import os, pathlib, time
 def handle(rows, context):
     about = context.manifest["model"]
     if rows is None:
+        print("loading", flush=True)
         while pathlib.Path(about.get("held_by", "/nowhere")).exists():
             time.sleep(0.01)
         assert not pathlib.Path(about.get("broken_by", "/nowhere")).exists(), "it is broken"

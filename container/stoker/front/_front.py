@@ -125,7 +125,7 @@ class Front:
         if plan := service.torchserve:
             from stoker.front.torchserve import Catalog
 
-            return Catalog(plan, registry, service.settings_for, machine, self._log, room[0])
+            return Catalog(plan, registry, service.settings_for, machine, self._log)
         return registry
 
     def _accept(self, listener: socket.socket, app: App | None = None) -> None:

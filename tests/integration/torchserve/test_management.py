@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -164,6 +165,11 @@ def test_the_path_after_the_version_reaches_the_handler(server, rest):
     assert server.predict(f"shop/1/{rest}").json["rest"] == rest
 
 
+@pytest.mark.parametrize("version", ["2.0", "all"])
+def test_the_default_does_not_answer_for_another_version(server, version):
+    assert server.predict(f"shop/{version}").json["type"] == "ModelVersionNotFoundException"
+
+
 def test_a_browser_may_call(server):
     asking = {"Access-Control-Request-Method": "POST"}
     replies = Call(server.port, "OPTIONS", "/predictions/shop", None, asking).reply()
@@ -184,6 +190,26 @@ def test_metrics_have_torchserves_names_and_stokers(server):
     assert len(only.splitlines()) == 2
 
 
+def test_a_load_that_is_called_off_is_no_failure(server):
+    def count_loads():
+        return len(server.events("handler_output", message="loading"))
+
+    count = len(server.events("model_unloaded"))
+    assert server.manage("PUT /models/shop?min_worker=0&synchronous=true").status == 200
+    wait_for(lambda: server.events("model_unloaded")[count:], "the log to catch up")
+    (server.folder / "hold").touch()
+    before = count_loads()
+    server.manage("PUT /models/shop?min_worker=1")
+    wait_for(lambda: count_loads() > before, "the load")
+    with socket.create_connection(("127.0.0.1", server.port_of("management"))) as connection:
+        scale = b"PUT /models/shop?min_worker=%d HTTP/1.1\r\nHost: a\r\n\r\n"
+        connection.sendall(scale % 0 + scale % 1)  # The second comes before the load has stopped.
+        wait_for(lambda: count_loads() > before + 1, "the next load")
+    status = server.ping()
+    (server.folder / "hold").unlink()
+    assert (status, server.wait_ready().predict("shop").status) == (200, 200)
+
+
 def test_ping_fails_while_workers_are_dead(server):
     status = server.status()
     (server.folder / "break").touch()
@@ -197,14 +223,18 @@ def test_ping_fails_while_workers_are_dead(server):
     server.wait_ready()
 
 
-def test_what_is_registered_outlives_the_front(server):
+def test_what_is_registered_outlives_the_front_and_its_own_archive(server):
     for version in ("1.0", "2.0"):
-        assert server.manage(f"POST /models?url=swap-{version}.mar&initial_workers=0").status == 200
+        archive = write_mar(server.folder / "store/latest.mar", "swap", version)
+        assert server.manage("POST /models?url=latest.mar&initial_workers=0").status == 200
+    archive.unlink()
     server.manage("PUT /models/swap/2.0?min_worker=1")
     server.manage("PUT /models/swap/2.0/set-default")
     os.kill(front := server.status()["pid"], signal.SIGKILL)
     wait_for(lambda: not is_running(front), "the front to go")
     assert server.predict("swap").json["version"] == "2.0"
     assert [each["minWorkers"] for each in server.manage("GET /models/swap/all").json] == [0, 1]
+    server.wait_ready()
     for version in ("1.0", "2.0"):
         assert server.manage(f"DELETE /models/swap/{version}").status == 200
+    assert len(list(server.folder.glob("stoker-*/archives/*"))) == 1

@@ -1,15 +1,15 @@
 """The names and versions that are registered. The store's registry runs their workers."""
 
+import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 
 import gevent
 import msgspec
-from msgspec import structs
+from msgspec import Struct, structs
 
 from stoker._logs import LabelledLog, Log
 from stoker.common import Failure, LogEvent, Settings, StartError, Status
@@ -27,6 +27,13 @@ _REGISTERING = Health(HealthState.STARTING, "The start-up models are being regis
 _SERVING = Health(HealthState.SERVING, "Every model that has workers can serve.")
 
 
+class _Saved(Struct):
+    """For the next front. By then an archive may have been replaced, or its address expired."""
+
+    registered: list[tuple[Order, Model, str]]  # With the name of each one's folder.
+    missing: list[Order]
+
+
 class Catalog:
     def __init__(
         self,
@@ -35,16 +42,14 @@ class Catalog:
         settings_for: Callable[[Mapping[str, tuple[str, str]]], Settings],
         machine: Machine,
         log: Log,
-        scratch: Path,
     ) -> None:
         self.exit_status = registry.exit_status
         self.is_open = Event()  # Set once the start-up models are registered.
         self._plan, self._registry, self._settings_for = plan, registry, settings_for
         self._machine, self._log = machine, log
-        self._folders = (scratch / f"archive-{number}" for number in count(1))
         self._versions: dict[str, list[Version]] = {}  # Each name's default is its first.
         self._missing: list[tuple[Order, str]] = []  # Start-up models, and why.
-        self._saved = plan.folder / "registered.json"  # For the next front, should this one die.
+        self._archives, self._saved = plan.folder / "archives", plan.folder / "registered.json"
         gevent.spawn(self._register_at_startup)
 
     # What any route may ask.
@@ -122,18 +127,18 @@ class Catalog:
     def version(self, name: str, version: str | None) -> Version:
         versions = self.versions(name)
         exact = [each for each in versions if each.model.version == version]
-        if found := exact or [each for each in versions if has_version(each.model, version)]:
+        near = [each for each in versions if has_version(each.model, version) and version != "all"]
+        if found := exact or near:
             return found[0]
         message = f"Model version: {str(version)[:200]} does not exist for model: {name}"
         raise Refusal("not_found", message, kind="ModelVersionNotFoundException")
 
     def register(self, order: Order) -> Version:
         """Its workers are then on their way."""
-        folder = next(self._folders)
+        folder = self._archives / secrets.token_hex(8)
         try:
             model = self._prepare(order, folder)
-            settings = self._settings_for({**self._plan.settings, **model.settings})
-            order.workers = self._workers_for(order, model, settings)
+            order.workers = self._workers_for(order, model)
             if any(
                 each.model.version == model.version for each in self._versions.get(model.name, ())
             ):
@@ -144,17 +149,12 @@ class Catalog:
         except Exception as error:  # One model's files must never end the front.
             in_a_thread(shutil.rmtree, folder, True)
             raise _as_refusal(error) from None
-        log = LabelledLog(self._log, model=model.name, model_version=model.version)
-        version = Version(order, model, settings, folder, self._registry, log, self._note_change)
-        versions = self._versions.setdefault(model.name, [])
-        versions.insert(0 if order.is_default else len(versions), version)
         self._missing = [
             (other, reason)
             for other, reason in self._missing
             if other.name != model.name and other.url != order.url
         ]
-        self.scale(version, order.workers, order.max_workers)
-        return version
+        return self._add(order, model, folder)
 
     def scale(self, version: Version, workers: int, most: int | None) -> gevent.Greenlet:
         change, version.order.max_workers = version.scale(workers), most
@@ -176,11 +176,25 @@ class Catalog:
         self.scale(version, 0, 0).join()
         in_a_thread(shutil.rmtree, version.folder, True)
 
+    def _add(self, order: Order, model: Model, folder: Path) -> Version:
+        log = LabelledLog(self._log, model=model.name, model_version=model.version)
+        settings = self._settings_of(model)
+        version = Version(order, model, settings, folder, self._registry, log, self._note_change)
+        versions = self._versions.setdefault(model.name, [])
+        versions.insert(0 if order.is_default else len(versions), version)
+        self.scale(version, order.workers or 0, order.max_workers)
+        return version
+
     def _register_at_startup(self) -> None:
-        orders = self._plan.orders
+        saved = _Saved([], self._plan.orders)
         if self._saved.exists():
-            orders = msgspec.json.decode(self._saved.read_bytes(), type=list[Order])
-        for order in sorted(orders, key=lambda order: not order.is_default):
+            saved = msgspec.json.decode(self._saved.read_bytes(), type=_Saved)
+        unowned = set(self._archives.glob("*"))  # The last front may have died while it made one.
+        for order, model, folder in saved.registered:
+            unowned.discard(self._add(order, model, self._archives / folder).folder)
+        for path in unowned:
+            in_a_thread(shutil.rmtree, path, True)
+        for order in sorted(saved.missing, key=lambda order: not order.is_default):
             try:
                 self.register(order)
             except Failure as failure:
@@ -209,8 +223,12 @@ class Catalog:
             raise StartError("A model's name and version must each fit in a part of a URL's path.")
         return model
 
-    def _workers_for(self, order: Order, model: Model, settings: Settings) -> int:
+    def _settings_of(self, model: Model) -> Settings:
+        return self._settings_for({**self._plan.settings, **model.settings})
+
+    def _workers_for(self, order: Order, model: Model) -> int:
         """As in TorchServe, an archive's minWorkers beats a caller's initial_workers."""
+        settings = self._settings_of(model)
         has_own = "minWorkers" in model.settings.get("workers", ("", ""))[1]
         if order.workers is not None and not (has_own and self.is_open.is_set()):
             return order.workers
@@ -237,14 +255,15 @@ class Catalog:
 
     def _save(self) -> None:
         if self.is_open.is_set():
-            orders = [
-                structs.replace(each.order, name=name, is_default=each is versions[0])
-                for name, versions in self._versions.items()
-                for each in versions
+            registered = [
+                (structs.replace(each.order, is_default=False), each.model, each.folder.name)
+                for versions in self._versions.values()
+                for each in versions  # Their order says which is the default.
             ]
+            saved = _Saved(registered, [order for order, _ in self._missing])
             with suppress(OSError):  # A full disk.
                 draft = self._saved.with_suffix(".draft")
-                draft.write_bytes(msgspec.json.encode(orders + [each for each, _ in self._missing]))
+                draft.write_bytes(msgspec.json.encode(saved))
                 draft.replace(self._saved)
 
 

@@ -77,9 +77,11 @@ class Version:
         if failure and failure.code == "out_of_memory" and wanted < present:
             self._replace(0)  # Both pools do not fit. Calls wait for the smaller.
             failure = self._replace(wanted)
+        if self.change is not gevent.getcurrent():
+            return failure  # A later change has the last word, and may be what stopped this one.
         if failure and not self.pool:
             self._note_failure(failure)
-        elif failure and self.order.workers == wanted:
+        elif failure:
             self.order.workers = self.order.max_workers = present
         self._on_change()
         return failure
