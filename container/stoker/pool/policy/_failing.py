@@ -7,6 +7,7 @@ limited rate, and never by themselves to a failed /ping.
 from stoker.pool.policy._backoff import Backoff
 from stoker.pool.policy._state import Worker
 
+# Batches in a row. A worker can be alive and yet unable to answer, but requests can be bad too.
 FAILURES_THAT_RAISE_DOUBT = 4
 # The wait between replacements grows with any start that is slower than this.
 _CHEAP_START_S = 3.0

@@ -16,7 +16,7 @@ _STAGE_BY_SETTING = {
     "imports": PreforkStage.IMPORTS,
     "off": PreforkStage.TORCH,
 }
-_LOST_FORKS_THAT_CONDEMN = 2
+_LOST_FORKS_THAT_CONDEMN = 2  # One may be chance, or the doing of a bad request.
 _HOUR_S = 3600.0
 
 
