@@ -75,7 +75,9 @@ def locate(url: str, store: Path, allowed_urls: Sequence[str]) -> str:
         return Refusal("not_found", message, kind="ModelNotFoundException")
 
     shown = url.partition("?")[0][:500]  # The rest may be a signature.
-    if ".." in unquote(url) or not url.isprintable():
+    if not url.isprintable():
+        raise refusal(f"{shown!r} has a control character, or is not UTF-8.")
+    if ".." in unquote(url):
         raise refusal(f"Relative path is not allowed in url: {shown}")
     is_file = url.lower().startswith("file://")
     if is_file or "://" not in url:

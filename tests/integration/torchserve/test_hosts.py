@@ -136,9 +136,23 @@ def test_a_server_is_live_while_it_downloads():
             assert statuses == [200, 503]
 
 
+def test_a_slow_download_holds_up_neither_another_model_nor_the_stop(tmp_path):
+    write_mar(tmp_path / "store/shop.mar", "shop")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/far.mar"
+        flags = "--dt", "--models", "shop.mar", url
+        with TorchServe(tmp_path, *flags, properties=f"allowed_urls={url}") as server:
+            waiting = server.send("{}", path="/predictions/far")
+            assert server.predict("shop/1.0").json["name"] == "shop"
+            assert (server.ping(), server.get("/v2/health/ready").status) == (200, 503)
+            server.process.terminate()
+            assert (waiting.reply().status, server.wait_exit()) == (503, 0)
+
+
 def test_the_server_ends_if_it_can_serve_nothing(tmp_path):
-    with TorchServe(tmp_path, "--dt", "--models", "none.mar") as server:
+    with TorchServe(tmp_path, "--dt", "--models", "none.mar", "caf\udce9.mar") as server:
         assert server.wait_exit() == 1
+        assert not server.events("front_crashed")
         assert "Model not found at: none.mar" in server.event("start_failed")["message"]
 
 

@@ -1,5 +1,6 @@
 """The names and versions that are registered. The store's registry runs their workers."""
 
+import json
 import secrets
 import shutil
 import time
@@ -12,13 +13,13 @@ import msgspec
 from msgspec import Struct, structs
 
 from stoker._logs import LabelledLog, Log
-from stoker.common import Failure, LogEvent, Settings, StartError, Status
+from stoker.common import Failure, LogEvent, Settings, StartError, Status, encodable
 from stoker.front.models import Registry, as_load_failure, has_version
 from stoker.front.torchserve._version import Version
 from stoker.ipc.parent import Event
 from stoker.machine import Machine, in_a_thread
 from stoker.model import DownloadError, Model, Registration, prepare_model, refuse_outside_links
-from stoker.pool import Health, HealthState, Pool
+from stoker.pool import DRAINING, Health, HealthState, Pool
 from stoker.torchserve import Order, Plan, Refusal, locate
 from stoker_handler._for_server import find_script
 
@@ -44,7 +45,7 @@ class Catalog:
         log: Log,
     ) -> None:
         self.exit_status = registry.exit_status
-        self.is_open = Event()  # Set once the start-up models are registered.
+        self._is_open = Event()  # Set once the start-up models are registered.
         self._plan, self._registry, self._settings_for = plan, registry, settings_for
         self._machine, self._log = machine, log
         self._versions: dict[str, list[Version]] = {}  # Each name's default is its first.
@@ -66,7 +67,7 @@ class Catalog:
             if each.is_expected and each.order.workers and not each.health.is_ok
         ]
         troubles += [Health(HealthState.STARTING, reason) for _, reason in self._missing]
-        usual = _SERVING if self.is_open.is_set() else _REGISTERING
+        usual = _SERVING if self._is_open.is_set() else _REGISTERING
         return min(troubles, key=lambda each: each.state != HealthState.DEAD, default=usual)
 
     def status(self) -> Status:
@@ -79,7 +80,7 @@ class Catalog:
         return sorted(self._versions)
 
     def health_of(self, name: str, version: str | None = None) -> Health:
-        if name not in self._versions and not self.is_open.is_set():
+        if name not in self._versions and not self._is_open.is_set():
             return _REGISTERING
         return self.version(name, version).health
 
@@ -103,12 +104,20 @@ class Catalog:
             return pool
         late = Failure("model_loading", "The model is still loading. Call it again.")
         with gevent.Timeout(max(0.0, deadline_at - time.monotonic()), late):
-            if version or name not in self._versions:
-                self.is_open.wait()
+            self.await_startup(name, version)
             name = name or self._only_name()
             while self.version(name, version).health.state is HealthState.STARTING:
                 gevent.sleep(_POLL_S)
         return self.find(name, version)
+
+    def await_startup(self, name: str | None = None, version: str | None = None) -> None:
+        """Until the start-up models are registered, or the one that is named. Defaults go first."""
+        while not self._is_open.is_set():
+            if any(version in (None, v.model.version) for v in self._versions.get(name or "", ())):
+                return
+            if self._registry.health is DRAINING:
+                raise Failure("unavailable", DRAINING.reason)
+            gevent.sleep(_POLL_S)
 
     def note_out_of_memory(self, pool: Pool, failure: Failure) -> None:
         """What has been registered is never evicted."""
@@ -188,7 +197,7 @@ class Catalog:
     def _register_at_startup(self) -> None:
         saved = _Saved([], self._plan.orders)
         if self._saved.exists():
-            saved = msgspec.json.decode(self._saved.read_bytes(), type=_Saved)
+            saved = msgspec.convert(json.loads(self._saved.read_bytes()), _Saved)
         unowned = set(self._archives.glob("*"))  # The last front may have died while it made one.
         for order, model, folder in saved.registered:
             unowned.discard(self._add(order, model, self._archives / folder).folder)
@@ -201,8 +210,8 @@ class Catalog:
                 message = f"{order.url.partition('?')[0]} is not registered. {failure.message}"
                 self._log.emit(LogEvent.START_FAILED, message=message)
                 if not (order.is_optional or failure.code == "already_loaded"):
-                    self._missing.append((order, message))
-        self.is_open.set()
+                    self._missing.append((order, encodable(message)))
+        self._is_open.set()
         self._note_change()
 
     def _prepare(self, order: Order, folder: Path) -> Model:
@@ -230,7 +239,7 @@ class Catalog:
         """As in TorchServe, an archive's minWorkers beats a caller's initial_workers."""
         settings = self._settings_of(model)
         has_own = "minWorkers" in model.settings.get("workers", ("", ""))[1]
-        if order.workers is not None and not (has_own and self.is_open.is_set()):
+        if order.workers is not None and not (has_own and self._is_open.is_set()):
             return order.workers
         if settings.workers or not order.is_at_startup:
             return settings.workers or 0
@@ -249,12 +258,12 @@ class Catalog:
         wanted = [v for versions in self._versions.values() for v in versions if v.order.workers]
         is_hopeless = (wanted or self._missing) and all(each.failure for each in wanted)
         can_be_mended = self._plan.properties.is_on("enable_model_api")
-        is_stopping = self._registry.health.state is HealthState.DRAINING
-        if is_hopeless and self.is_open.is_set() and not (can_be_mended or is_stopping):
+        is_stopping = self._registry.health is DRAINING
+        if is_hopeless and self._is_open.is_set() and not (can_be_mended or is_stopping):
             self.exit_status.set(1)
 
     def _save(self) -> None:
-        if self.is_open.is_set():
+        if self._is_open.is_set():
             registered = [
                 (structs.replace(each.order, is_default=False), each.model, each.folder.name)
                 for versions in self._versions.values()
@@ -263,7 +272,7 @@ class Catalog:
             saved = _Saved(registered, [order for order, _ in self._missing])
             with suppress(OSError):  # A full disk.
                 draft = self._saved.with_suffix(".draft")
-                draft.write_bytes(msgspec.json.encode(saved))
+                draft.write_text(json.dumps(msgspec.to_builtins(saved)))  # A path may be no UTF-8.
                 draft.replace(self._saved)
 
 

@@ -40,7 +40,7 @@ def management_routes(
                 "unregister models, start the server with --enable-model-api."
             )
             raise Refusal("method_not_allowed", message, kind="MethodNotAllowedException")
-        catalog.is_open.wait()
+        catalog.await_startup()
 
     @routes.post("/models")
     def register() -> Response:
