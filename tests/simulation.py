@@ -49,6 +49,7 @@ class Simulation:
         self.fleet = self.scheduler._fleet
         self.batch_size, self.free_mb = 1 if concurrency else batch_size, free_mb
         self.concurrency, self.width = concurrency, concurrency or batch_size
+        self.is_computing = False  # For a request that is wanted, on a worker's event loop.
         self.cancelled = []  # One by one, where requests run side by side.
         self._ids = count()
         self.open = {}  # Each request with a caller, and when its answer is due.
@@ -94,6 +95,9 @@ class Simulation:
         taken = [each for each in requests if each in self.inboxes[worker]]
         self.inboxes[worker] = [each for each in self.inboxes[worker] if each not in taken]
         return taken
+
+    def is_busy_for_a_caller(self, worker):
+        return self.is_computing
 
     def has_unread(self, worker):
         return bool(self.inboxes[worker])

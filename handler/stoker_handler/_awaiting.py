@@ -5,10 +5,12 @@ one set of dialects serves both kinds of handler, and the handler sees an ordina
 """
 
 import asyncio
+import contextvars
 import inspect
 import time
 import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from functools import cache, partial
 from types import AsyncGeneratorType, CoroutineType
 from typing import Any, TypeVar
@@ -57,12 +59,35 @@ def pause(seconds: float) -> bool:
 @cache
 def event_loop() -> asyncio.AbstractEventLoop:
     """The process's one loop. The load may have asked asyncio for it, and put tasks on it."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return asyncio.get_event_loop()
-    except RuntimeError:  # The load has used asyncio.run, which leaves none.
-        asyncio.set_event_loop(loop := asyncio.new_event_loop())
-        return loop
+    with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+        # Not uvloop's, in which Stoker cannot see that a task awaits a thread.
+        if isinstance(loop := asyncio.get_event_loop(), asyncio.BaseEventLoop):
+            return loop
+    asyncio.set_event_loop(loop := asyncio.SelectorEventLoop())
+    return loop
+
+
+def close_loop_if_unused() -> None:
+    """After an async load. An open loop cannot be forked."""
+    if event_loop.cache_info().currsize and not asyncio.all_tasks(loop := event_loop()):
+        if len(loop._selector.get_map()) > 1 or loop._transports:  # type: ignore[attr-defined]
+            return
+        loop.run_until_complete(loop.shutdown_default_executor())
+        loop.close()
+        asyncio.set_event_loop(None)
+        event_loop.cache_clear()
+
+
+def in_one_task(function: Callable[[], _T]) -> _T:
+    """So that a timeout, or a task group, around a `yield` lasts from one chunk to the next."""
+    loop = event_loop()
+    task = loop.create_task(Bridge().call(function), context=contextvars.copy_context())
+    while True:
+        try:
+            return loop.run_until_complete(task)
+        except Cancelled:
+            if not task.cancel():
+                raise
 
 
 class Bridge(greenlet.greenlet):  # type: ignore[misc]
@@ -100,6 +125,11 @@ def _wait(awaitable: Awaitable[_T]) -> _T:
             task.cancel()  # If it was interrupted, it must not go on in the next request.
     except asyncio.CancelledError:
         raise Cancelled from None
+    except ExceptionGroup as group:  # A TaskGroup's. Its first error says what happened.
+        error: Exception = group
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        raise error from error.__cause__
 
 
 async def _awaiting(awaitable: Awaitable[_T]) -> _T:

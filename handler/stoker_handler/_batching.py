@@ -20,6 +20,10 @@ class Batcher:
         self._context = context
         self._instances = InstancesCodec(handler)
 
+    @property
+    def is_async(self) -> bool:
+        return self._handler.is_async
+
     def answer(self, requests: Iterable[HandlerRequest]) -> list[Result]:
         """One result for each request. If it raises, none has one.
 
@@ -51,7 +55,7 @@ class Batcher:
             try:
                 with Call([request]) as call:
                     context = self._context._for(call)
-                    vars(context).update(request.attributes)
+                    context._resume(request)
                     prediction = _gather(data[request], predictions)
                     results[request] = self._instances.encode(prediction, request, context)
             except Exception as error:

@@ -1,5 +1,6 @@
 """Which requests a piece of the handler's code is working for, on any of its threads."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import Context, ContextVar, copy_context
@@ -68,6 +69,21 @@ def current_call(given: Call | None = None) -> Call | None:
     return starter if starter and not starter.is_over else given
 
 
+def is_for_another_request(given: Call) -> bool:
+    """Whether one request waits for this task or thread, and it has asked another's context.
+
+    That context may have been stored, or handed over on purpose, and nothing can tell which.
+    """
+    thread = current_thread()
+    own = _in_progress() or call_that_started(thread)
+    if not own or own.is_over or own.requests[0] in given.requests:
+        return False
+    if current_call(given) is not given:
+        return False
+    task = asyncio.current_task() if asyncio._get_running_loop() else None
+    return bool(task._callbacks if task else vars(thread).get("_stoker_is_pooled"))
+
+
 def current_request_id() -> str | None:
     """None where there is no request, or more than one."""
     call = current_call()
@@ -99,7 +115,7 @@ def hand_calls_to_threads() -> None:
 
         def task() -> Any:
             thread = vars(current_thread())
-            thread["_stoker_call"] = call
+            thread.update(_stoker_call=call, _stoker_is_pooled=True)
             try:
                 return function(*args, **kwargs)
             finally:

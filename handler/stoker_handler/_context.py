@@ -8,7 +8,7 @@ from math import inf
 from threading import current_thread, main_thread
 from typing import TYPE_CHECKING, Any
 
-from stoker_handler._calls import Call, current_call, is_in_a_call
+from stoker_handler._calls import Call, current_call, is_for_another_request, is_in_a_call
 from stoker_handler._errors import SessionNotFound, TooManySessions
 from stoker_handler._metrics import Metrics
 from stoker_handler._protocol import (
@@ -28,13 +28,15 @@ _NO_REQUEST = (
     "This context belongs to no request here. A thread or task that outlives a request, or serves "
     "many, must be handed the context that each request's own function was given."
 )
+_WHOSE = (
+    "This task or thread was started by one request, and has used the context of another. Pass it "
+    "its own request's context, and not one that is stored, as in `self.context`. If it serves "
+    "many requests, read their headers and sessions before you hand them to it."
+)
 
 
 class Context:
-    """Each call gets one of its own, for its request. They share their other members.
-
-    Where requests run side by side, what one of them sets on its context is its own.
-    """
+    """Each call gets one of its own, for its request. All of them share their other members."""
 
     __slots__ = ("__dict__", "__weakref__", "_call")
 
@@ -60,7 +62,6 @@ class Context:
         self.preloaded: Any = None
         self._device = device
         self._runtime = Runtime()
-        self._is_concurrent = False
         self._stand_in = HandlerRequest("", bytearray(), {})  # For a unit test's sessions.
         self._call: Call | None = None
 
@@ -155,12 +156,16 @@ class Context:
         return self._stand_in if self._is_loading else self._request(0)
 
     def _for(self, call: Call) -> "Context":
-        own, members = object.__new__(Context), self.__dict__
-        if self._is_concurrent:
-            members = members | call.requests[0].attributes
-        object.__setattr__(own, "__dict__", members)
+        own = object.__new__(type(self))
+        object.__setattr__(own, "__dict__", self.__dict__)
         object.__setattr__(own, "_call", call)
         return own
+
+    def _resume(self, request: HandlerRequest) -> None:
+        self.__dict__.update(request.attributes)
+
+    def _keep_requests_apart(self) -> None:
+        object.__setattr__(self, "__class__", _ConcurrentContext)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """What is set for one request of a batch is put back when its turn comes again."""
@@ -241,3 +246,29 @@ class Context:
 
     def get_response_status(self, idx: int) -> tuple[int, str]:
         return self._request(idx).status, self._request(idx).phrase
+
+
+class _ConcurrentContext(Context):
+    """Where requests run side by side, what one of them sets on a context is its own."""
+
+    __slots__ = ()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(Context, name) or not self._requests:
+            object.__setattr__(self, name, value)
+        else:
+            self._request(0).attributes[name] = value
+
+    def __getattribute__(self, name: str) -> Any:
+        call = None if hasattr(Context, name) else current_call(self._call)
+        if call and name in call.requests[0].attributes:
+            return self._request(0).attributes[name]
+        return object.__getattribute__(self, name)
+
+    def _resume(self, request: HandlerRequest) -> None:
+        pass
+
+    def _request(self, index: int) -> HandlerRequest:
+        if self._call and is_for_another_request(self._call):
+            raise RuntimeError(_WHOSE)
+        return super()._request(index)

@@ -227,8 +227,13 @@ def shielded_stream(context, finished):
     with context.shield():
         yield "first"
         await_cancellation(context)
-        time.sleep(0.05)
+        yield "nobody reads this"
         Path(finished).touch()
+
+
+def stream_until_cancelled(context):
+    yield "first\n"
+    await_cancellation(context)
 
 
 def shielded_flood_stream(context, finished):

@@ -6,13 +6,17 @@ import json
 import os
 import threading
 import time
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
+import uvloop
 
 from stoker_handler import BadInput
 
 kept, ticks = [], []
+shared = SimpleNamespace(lock=asyncio.Lock(), connection=None, jobs=None, context=None)
 
 
 def model_fn(model_dir):
@@ -21,7 +25,8 @@ def model_fn(model_dir):
 
 def input_fn(body, content_type, context):
     order = json.loads(body)
-    context.name = order.get("name")
+    shared.context = context  # As TorchServe's handlers do.
+    shared.context.name = order.get("name")
     return order
 
 
@@ -60,9 +65,10 @@ def answer(order, model, context):
     return {
         "pid": os.getpid(),
         "thread": threading.get_ident(),
-        "name": context.name,
+        "name": (shared.context if order.get("is_stored") else context).name,
         "request_id": context.request_id,
         "dtype": str(output.dtype),
+        "autocast_dtype": str(torch.get_autocast_dtype("cpu")),
         "has_graph": output.requires_grad,
         "ticks": len(ticks),
     }
@@ -84,6 +90,42 @@ async def words(order):
         mark(order, "ended")
 
 
+async def echo(reader, writer):
+    while line := await reader.readline():
+        await wait(json.loads(line))
+        writer.write(line)
+
+
+async def exchange(order):
+    """With a service, on the one connection that all requests share."""
+    async with shared.lock:
+        if not shared.connection:
+            kept.append(service := await asyncio.start_server(echo, "127.0.0.1"))
+            shared.connection = await asyncio.open_connection(*service.sockets[0].getsockname())
+        reader, writer = shared.connection
+        writer.write(json.dumps(order).encode() + b"\n")
+        return json.loads(await reader.readline())
+
+
+async def serve_jobs():
+    while True:
+        order, future = await shared.jobs.get()
+        await wait(order)
+        future.set_result(order)
+
+
+async def hand_over(order):
+    if not shared.jobs:
+        shared.jobs = asyncio.Queue()
+        kept.append(asyncio.create_task(serve_jobs()))
+    shared.jobs.put_nowait((order, future := asyncio.get_running_loop().create_future()))
+    return await future
+
+
+async def in_a_task(function, *arguments):
+    return function(*arguments)
+
+
 @torch.inference_mode()
 async def in_inference_mode(order, model, context):
     await wait(order)
@@ -96,7 +138,7 @@ async def predict_as_a_task(order, model, context):
     try:
         match order["do"]:
             case "autocast":
-                with torch.autocast("cpu"), torch.no_grad():
+                with torch.autocast("cpu", torch.float16), torch.no_grad():
                     await wait(order)
                     return answer(order, model, context)
             case "decorated":
@@ -116,6 +158,15 @@ async def predict_as_a_task(order, model, context):
                 await asyncio.sleep(3600)
             case "block":
                 block(order)
+            case "exchange":
+                return await exchange(order)
+            case "hand_over":
+                return await hand_over(order)
+            case "refuse" | "group":
+                await wait(order)
+                async with asyncio.TaskGroup() as group:
+                    task = group.create_task(in_a_task(answer, order, model, context))
+                return task.result()
             case "tick":
                 kept.append(asyncio.create_task(tick()))
         await wait(order)
@@ -130,13 +181,14 @@ def predict_on_a_thread(order, model, context):
             mark(order, "started")
             while not context.cancelled:
                 time.sleep(0.005)
-        with torch.autocast("cpu", enabled=order["do"] == "autocast"):
+        with torch.autocast("cpu", torch.float16) if order["do"] == "autocast" else nullcontext():
             block(order)
             return answer(order, model, context)
     finally:
         mark(order, "ended")
 
 
+asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
 if os.environ.get("WAITER") == "threads":
     torch.set_grad_enabled(False)
     predict_fn = predict_on_a_thread

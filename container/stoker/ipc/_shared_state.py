@@ -21,7 +21,7 @@ _MAX_STEPS = 16
 _NAME_BYTES = 32
 # Numbers first, as doubles: single cells, the seconds spent in each step, and then the slots.
 _LAST_SENT, _IS_PAUSED, _INTERRUPTED_AT, _INSISTS, _KEEPS_STATE, _MUST_EXIT = range(6)
-_MAKES_FILES, _HAS_STANDBY, _LAST_READ, _STEP, _STEP_SINCE, _STEP_TOTALS = range(6, 12)
+_MAKES_FILES, _HAS_STANDBY, _LAST_READ, _TURN, _STEP, _STEP_SINCE, _STEP_TOTALS = range(6, 13)
 # A slot has its request's number, negated once it is cancelled; when it began; and whether its
 # stream must wait for its reader.
 _NUMBERS = _STEP_TOTALS + _MAX_STEPS
@@ -79,6 +79,10 @@ class SharedState:
 
     def has_unread(self) -> bool:
         return self._cells[_LAST_READ] < self._cells[_LAST_SENT]
+
+    def turn(self) -> int:
+        """The slot whose task has the worker's event loop just now, or -1."""
+        return int(self._cells[_TURN]) - 1
 
     def take_back(self, slots: Iterable[int]) -> list[int]:
         """Those whose requests the worker will now never begin. It never waits for the lock."""
@@ -145,6 +149,9 @@ class SharedState:
             began_at = cells[_BEGAN_AT + slot] = monotonic()
         fcntl.lockf(self._fd, fcntl.LOCK_UN)
         return began_at
+
+    def note_turn(self, slot: int) -> None:
+        self._cells[_TURN] = slot + 1
 
     def pause(self) -> None:
         self._cells[_IS_PAUSED] = True

@@ -346,6 +346,7 @@ class SessionSaved(Message):
     save_s: float
     error: str | None = None
     is_disk_full: bool = False
+    is_too_soon: bool = False
 
 
 class Report(Message):

@@ -143,6 +143,9 @@ class Pool:
 
     # For the scheduler.
 
+    def is_busy_for_a_caller(self, worker: Worker) -> bool:
+        return self._workers[worker].is_busy_for_a_caller()
+
     def has_unread(self, worker: Worker) -> bool:
         return self._workers[worker].has_unread()
 

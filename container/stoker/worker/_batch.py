@@ -35,6 +35,11 @@ from stoker_handler._for_server import (
 )
 from stoker_handler._for_workers import Batcher, pause, remedy_for
 
+_SHARED_A_FAILURE = (
+    "The session is lost: its call was in a batch that failed, and cannot be run twice. "
+    "Open a new one."
+)
+
 
 @dataclass(slots=True)
 class Outcome:
@@ -65,7 +70,7 @@ class BatchRunner:
     steps: Steps
     replies: Replies
     meter: Meter
-    is_writing: Callable[[], bool]
+    must_finish: Callable[[], bool]  # Whether a stream must not even be closed at a `yield`.
     was_deferred: bool
     count_others: Callable[[], int] | None = None  # If other requests run beside this one.
     _streams: deque[Stream] = field(default_factory=deque, init=False)
@@ -154,7 +159,13 @@ class BatchRunner:
         except BaseException as error:
             failed = [each for each in batch if self._may_retry(each, batch)]
             for request in batch:
-                if request not in failed:
+                if request in failed:
+                    continue
+                if len(batch) > 1 and _may_have_changed_its_session(request):
+                    details = {"traceback": format_traceback(error)}
+                    self.replies.fail(request, 410, "session_lost", _SHARED_A_FAILURE, details)
+                    self._outcome.needs_the_front = True
+                else:
                     self._fail(request, error)
             if failed:
                 self.replies.note_split(len(batch), describe(error))
@@ -177,9 +188,10 @@ class BatchRunner:
         return find_out_of_memory(error, self.device.has_run_out)
 
     def _may_retry(self, request: HandlerRequest, batch: Sequence[HandlerRequest]) -> bool:
-        has_changed_a_session = request.session and request.session.data is not None
         return len(batch) > 1 and not (
-            request.is_streaming or has_changed_a_session or self._is_device_broken()
+            request.is_streaming
+            or _may_have_changed_its_session(request)
+            or self._is_device_broken()
         )
 
     def _advance_streams(self) -> None:
@@ -196,7 +208,7 @@ class BatchRunner:
                 self._finish(request, b"")
             elif type(chunk) is WholeBody:
                 self._finish(request, bytes(chunk))
-            elif self.replies.is_cancelled(request) and not (stream.shields or self.is_writing()):
+            elif self.replies.is_cancelled(request) and not (stream.shields or self.must_finish()):
                 stream.close()
                 self.replies.drop(request)
             else:
@@ -273,6 +285,11 @@ class BatchRunner:
         fault = device_fault(self.device)
         self._outcome.fault = fault or self._outcome.fault
         return fault is not None
+
+
+def _may_have_changed_its_session(request: HandlerRequest) -> bool:
+    """A sequence may live in the handler's own variables."""
+    return bool((session := request.session) and (session.data is not None or session.is_sequence))
 
 
 def device_fault(device: Device) -> Fault | None:

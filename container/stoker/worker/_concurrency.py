@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +10,8 @@ from stoker.ipc import Channel, SharedState, wire
 from stoker.worker._batch import BatchRunner, Outcome
 from stoker.worker._inbox import Inbox
 from stoker.worker._jobs import Job, OwnSteps, RequestThread, TaskJob, ThreadJob
-from stoker.worker._replies import Replies
-from stoker_handler._for_server import Cancelled, HandlerRequest, Runtime, Session, current_call
+from stoker.worker._running_jobs import RunningJobs
+from stoker_handler._for_server import Cancelled, HandlerRequest
 
 _ABANDONED = (
     "A request would not stop after its caller had left or its deadline had passed. Have the "
@@ -30,6 +30,7 @@ class ConcurrentRunner:
         channel: Channel,
         shared: SharedState,
         loop: asyncio.AbstractEventLoop,
+        jobs: RunningJobs,
         threads: int,
         judge: Callable[[Outcome], wire.Report | None],
     ) -> None:
@@ -38,8 +39,7 @@ class ConcurrentRunner:
         self._channel, self._shared = channel, shared
         self._has_threads = bool(threads)
         self._idle_threads = [RequestThread(whole.device) for _ in range(threads)]
-        self.runtime = Jobs(whole.replies, shared)
-        self._jobs = self.runtime.by_slot
+        self._jobs, self._find_helper = jobs.by_slot, jobs.helpers.find
         self._unsent: list[BatchRunner] = []
         self._error: BaseException | None = None
 
@@ -97,7 +97,7 @@ class ConcurrentRunner:
         if self._has_threads:
             job: Job = ThreadJob(request, runner, self._loop, self._idle_threads)
         else:
-            job = TaskJob(request, runner, self._loop)
+            job = TaskJob(request, runner, self._loop, self._find_helper)
         self._jobs[request.slot] = job
         job.future.add_done_callback(lambda _: self._guarded(self._end, job))
 
@@ -107,20 +107,18 @@ class ConcurrentRunner:
             return
         outcome = job.future.result()
         outcome.gave_up &= self._has_threads  # A task stops at an await, as asyncio code expects.
+        outcome.fault = self._outcome.fault or outcome.fault
+        outcome.has_succeeded |= self._outcome.has_succeeded
+        self._outcome = outcome
         del self._jobs[job.request.slot]
-        if self._jobs:
-            self._whole.replies.batch.remove(job.request)
-            job.runner.send_replies()
-            if report := self._judge(outcome):
-                self._send(report)
-            self._outcome.fault = self._outcome.fault or outcome.fault
-            self._outcome.has_succeeded |= outcome.has_succeeded
-        else:
-            outcome.fault = self._outcome.fault or outcome.fault
-            outcome.has_succeeded |= self._outcome.has_succeeded
-            self._outcome = outcome
+        if not self._jobs:
             self._unsent.append(job.runner)
             self._loop.stop()
+            return
+        self._whole.replies.batch.remove(job.request)
+        job.runner.send_replies()
+        if report := self._judge(outcome):
+            self._send(report)
 
     def _abandon_jobs(self) -> None:
         self._outcome.fault = wire.Fault(wire.INTERRUPTED, _ABANDONED)
@@ -132,57 +130,3 @@ class ConcurrentRunner:
     def _send(self, message: wire.Message) -> None:
         with self._channel.lock:
             self._channel.send(message)
-
-
-class Jobs(Runtime):
-    """The running requests. What a context asks of the server goes to its own."""
-
-    def __init__(self, whole: Replies, shared: SharedState) -> None:
-        self._whole, self._shared = whole, shared
-        self.by_slot: dict[int, Job] = {}
-        wrap_future = asyncio.wrap_future
-
-        def noting_the_thread(future: Any, **options: Any) -> Any:
-            wrapped = wrap_future(future, **options)
-            if job := self._current():
-                job.note_thread(wrapped)
-            return wrapped
-
-        # `to_thread` and `run_in_executor` both end there.
-        asyncio.wrap_future = asyncio.futures.wrap_future = noting_the_thread
-
-    def enter_step(self, name: str) -> None:
-        if job := self._current():
-            job.runner.steps.enter_step(name)
-
-    def note_deadline_check(self) -> None:
-        if job := self._current():
-            job.runner.replies.may_stop_early = True
-
-    def shield(self) -> AbstractContextManager[None]:
-        if not (job := self._current()):
-            return self._whole.shield()
-        self._shared.note_state()
-        return job.runner.replies.shield()
-
-    def send_chunk(self, request_id: str, chunk: bytes) -> None:
-        for job in list(self.by_slot.values()):
-            if job.request.id == request_id:
-                job.runner.replies.send_chunk(request_id, chunk)
-
-    def is_cancelled(self, request: HandlerRequest) -> bool:
-        return self._whole.is_cancelled(request)
-
-    def record_metric(self, name: str, value: float, unit: str, is_counter: bool) -> None:
-        self._whole.record_metric(name, value, unit, is_counter)
-
-    def open_session(self) -> Session:
-        return self._whole.open_session()
-
-    def read_session(self, session: Session) -> dict[Any, Any]:
-        return self._whole.read_session(session)
-
-    def _current(self) -> Job | None:
-        request = call.requests[0] if (call := current_call()) else None
-        job = self.by_slot.get(request.slot) if request else None
-        return job if job and job.request is request else None

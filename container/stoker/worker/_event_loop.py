@@ -6,18 +6,26 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from stoker.ipc import SharedState
+from stoker.worker._helpers import POOL_THREAD_PREFIX
 from stoker.worker._modes import Modes
-from stoker_handler._for_server import for_a_side_task
+from stoker_handler._for_server import current_call, for_a_side_task
 from stoker_handler._for_workers import event_loop
 
 # A task that never ends, such as an engine's, cannot be told from one that is still at its work.
 _LAST_TASKS_S, _LAST_CLEANUP_S = 1.0, 0.5
 
 
-def prepare_loop() -> asyncio.AbstractEventLoop:
+def prepare_loop(shared: SharedState) -> asyncio.AbstractEventLoop:
+    def make_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
+        if options.get("context") is None:
+            options["context"] = for_a_side_task()
+        return asyncio.Task(_InTurns(coroutine, shared), loop=loop, **options)
+
     loop = event_loop()
-    loop.set_task_factory(_make_task)
-    loop.set_default_executor(_Threads(thread_name_prefix="asyncio"))
+    loop.set_task_factory(make_task)
+    loop.set_default_executor(_Threads(thread_name_prefix=POOL_THREAD_PREFIX))
+    loop.create_future = lambda: _Future(loop=loop)  # type: ignore[method-assign]
     return loop
 
 
@@ -39,25 +47,39 @@ def end_tasks(loop: asyncio.AbstractEventLoop) -> None:
             task.cancel()
 
 
-def _make_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
-    options["context"] = options.get("context") or for_a_side_task()
-    return asyncio.Task(_InTurns(coroutine), loop=loop, **options)
+class _Future(asyncio.Future[Any]):
+    """A task that serves many requests must not die of answering one that was cancelled."""
+
+    def set_result(self, result: Any) -> None:
+        if not self.cancelled():
+            super().set_result(result)
+
+    def set_exception(self, exception: Any) -> None:
+        if not self.cancelled():
+            super().set_exception(exception)
 
 
 class _InTurns(Coroutine[Any, Any, Any]):
     """It begins with the modes of whoever made it."""
 
-    def __init__(self, coroutine: Any) -> None:
-        self._coroutine = coroutine
+    def __init__(self, coroutine: Any, shared: SharedState) -> None:
+        self._coroutine, self._shared = coroutine, shared
         self._modes = Modes()
+        self._slot = call.requests[0].slot if (call := current_call()) else -1
 
     def send(self, value: Any) -> Any:
-        with self._modes.turn():
-            return self._coroutine.send(value)
+        return self._step(self._coroutine.send, value)
 
     def throw(self, *error: Any) -> Any:
-        with self._modes.turn():
-            return self._coroutine.throw(*error)
+        return self._step(self._coroutine.throw, *error)
+
+    def _step(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        self._shared.note_turn(self._slot)
+        try:
+            with self._modes.turn():
+                return function(*arguments)
+        finally:
+            self._shared.note_turn(-1)
 
     def close(self) -> None:
         self._coroutine.close()

@@ -15,6 +15,7 @@ from pathlib import Path
 from stoker.system import is_running, list_process_tree
 from stoker_handler._for_server import HandlerRequest, call_that_started
 
+POOL_THREAD_PREFIX = "stoker-to-thread"
 _CONNECTIONS = {stat.S_IFSOCK: "socket", stat.S_IFIFO: "pipe"}
 
 
@@ -45,7 +46,7 @@ class Helpers:
         for ident in sys._current_frames().keys() - self.own_threads:
             if not (thread := threads.get(ident)):
                 return "a thread"
-            if not (is_progress_monitor(thread) or type(thread).__module__.startswith("stoker.")):
+            if not (is_progress_monitor(thread) or thread.name.startswith("stoker-")):
                 return f"the thread {thread.name}"
         for pid in filter(is_running, self.processes()):
             return f"the child process {pid}"

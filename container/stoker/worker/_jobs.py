@@ -1,12 +1,12 @@
 """One of several requests that run side by side: as an asyncio task, or on a thread."""
 
 import asyncio
-import contextvars
 import gc
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextvars import copy_context
 from functools import partial
 from queue import SimpleQueue
 from threading import Thread
@@ -21,11 +21,11 @@ from stoker.ipc import printing_whole_lines
 from stoker.worker._batch import BatchRunner, Outcome
 from stoker.worker._device import Device
 from stoker.worker._modes import Modes
-from stoker_handler._for_server import HandlerRequest
+from stoker_handler._for_server import Call, HandlerRequest
 from stoker_handler._for_workers import Bridge
 
-# How soon to look again whether a task may be cancelled. Looking for open files takes longer.
-_RETRY_S, _RETRY_WHILE_WRITING_S = 0.005, 0.1
+# How soon to look again whether a task may be cancelled. Looking for files or helpers takes longer.
+_RETRY_S, _SLOW_RETRY_S = 0.005, 0.1
 
 
 def dump_of(frames: Iterable[FrameType]) -> str:
@@ -82,9 +82,6 @@ class Job:
     def cancel(self, *, insists: bool) -> None:
         """A thread cannot be stopped. It may poll `context.cancelled`."""
 
-    def note_thread(self, awaited: "asyncio.Future[Any]") -> None:
-        """The request has begun to await a thread."""
-
     def stack_dump(self) -> str:
         return dump_of(self._frames())
 
@@ -95,38 +92,58 @@ class Job:
 
 class TaskJob(Job):
     def __init__(
-        self, request: HandlerRequest, runner: BatchRunner, loop: asyncio.AbstractEventLoop
+        self,
+        request: HandlerRequest,
+        runner: BatchRunner,
+        loop: asyncio.AbstractEventLoop,
+        find_helper: Callable[[], str | None],
     ) -> None:
         super().__init__(request, runner)
-        self._bridge = Bridge()
+        self._bridge, self._find_helper = Bridge(), find_helper
         runner.replies.stopwatch.task_dump = self.stack_dump
-        self._threads = 0
+        self._is_writing, runner.must_finish = runner.must_finish, self._must_reach_its_end
+        self._waits = self.locks = 0
+        self.has_read_a_connection = False
         self._is_to_stop = self._insists = self._was_cancelled = False
-        work = self._bridge.call(partial(runner.run, request))
-        self.future = loop.create_task(work, context=contextvars.copy_context())
+        work, variables = self._bridge.call(partial(runner.run, request)), copy_context()
+        with Call([request]):  # Which tells the loop whose task it is.
+            self.future = loop.create_task(work, context=variables)
 
     def cancel(self, *, insists: bool) -> None:
         self._is_to_stop, self._insists = True, insists
         self._cancel_if_safe()
 
-    def note_thread(self, awaited: "asyncio.Future[Any]") -> None:
-        def on_end(_: object) -> None:
-            self._threads -= 1
-            if self._is_to_stop:
-                self._cancel_if_safe()
+    def begin_wait(self) -> None:
+        """For something that goes on without it: a thread, or the answer on a connection."""
+        self._waits += 1
 
-        self._threads += 1
-        awaited.add_done_callback(on_end)
+    def end_wait(self, *, is_suspended: bool) -> None:
+        self._waits -= 1
+        if self._is_to_stop and is_suspended:
+            self._cancel_if_safe()
+        elif self._is_to_stop:
+            self.future.get_loop().call_soon(self._cancel_if_safe)
+
+    def _must_reach_its_end(self) -> bool:
+        """For a stream. What it has not read of a helper's answer would go to the next caller."""
+        may_be_reading = self.locks or self.has_read_a_connection
+        return bool(may_be_reading and self._find_helper()) or self._is_writing()
 
     def _cancel_if_safe(self) -> None:
-        """Never while it awaits a thread, which would run on with the task's locks released."""
-        if self._was_cancelled or self._threads or self.future.done():
+        if self._was_cancelled or self._waits or self.future.done():
             return
         interrupter, loop = self.runner.replies.interrupter, self.future.get_loop()
-        if not interrupter.is_in_user_code or (interrupter.holds and not self._insists):
+        # Cancelling would pass to a task or future of the handler's, which others may await too.
+        awaited = self.future._fut_waiter  # type: ignore[attr-defined]
+        is_shared = type(awaited) in (asyncio.Task, asyncio.Future)
+        if (
+            is_shared
+            or not interrupter.is_in_user_code
+            or (interrupter.holds and not self._insists)
+        ):
             loop.call_later(_RETRY_S, self._cancel_if_safe)
-        elif not self._insists and self.runner.is_writing():
-            loop.call_later(_RETRY_WHILE_WRITING_S, self._cancel_if_safe)
+        elif (self.locks and self._find_helper()) or (not self._insists and self._is_writing()):
+            loop.call_later(_SLOW_RETRY_S, self._cancel_if_safe)
         else:
             self._was_cancelled = self.request.saw_cancellation = True
             self.future.cancel()

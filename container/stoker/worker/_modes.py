@@ -8,6 +8,7 @@ from functools import wraps
 from typing import Any
 
 import torch
+from torch.utils._contextlib import _DecoratorContextManager
 
 _DEVICE_TYPES = ("cpu", "cuda")
 
@@ -67,7 +68,7 @@ class Modes:
 
 def let_modes_decorate_async_functions() -> None:
     """By itself, `@torch.no_grad()` on an `async def` covers only the making of the coroutine."""
-    for kind in (torch.no_grad.__mro__[-2], torch.autocast):  # The first is all grad modes' base.
+    for kind in (_DecoratorContextManager, torch.autocast):  # The first is all grad modes' base.
         kind.__call__ = _for_async_too(kind.__call__)  # type: ignore[method-assign]
 
 

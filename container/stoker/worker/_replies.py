@@ -97,6 +97,7 @@ class Replies(Runtime):
             return
         if request.session or request.opened_session:
             self._channel.queue(self._sessions.note_use(request))
+            request.session = request.opened_session = None  # Or a context would hold the dict.
         self.work_s = self.work_s or time.monotonic() - self._began_at
         request.was_cancelled, request.is_over = self._shared.is_cancelled(request.slot), True
         self._last_parts.append((part, body))

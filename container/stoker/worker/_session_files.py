@@ -7,11 +7,13 @@ import pickle
 import warnings
 from collections import deque
 from collections.abc import Iterator
-from functools import cached_property
+from contextlib import suppress
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
+from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 
 from stoker.worker._failures import causes_of, describe
@@ -23,7 +25,8 @@ _PLAIN = (str, bytes, int, float, type(None), type, torch.Tensor)
 
 class SessionFiles:
     def __init__(self) -> None:
-        self._modules: dict[str, torch.nn.Module] = {}
+        # Not buffers, which a module may replace as it runs.
+        self._parts = WeakValueDictionary[str, Any]()
 
     def note_model(self, root: object, model_dir: str) -> None:
         """Call before any request, while a name means the same module in every worker."""
@@ -31,12 +34,16 @@ class SessionFiles:
         while waiting:
             name, value, depth = waiting.popleft()
             if issubclass(type(value), torch.nn.Module):
-                self._modules[name] = value  # type: ignore[assignment]
+                module = cast(torch.nn.Module, value)
+                with suppress(Exception):
+                    self._parts.update(module.named_modules(prefix=name))
+                    self._parts.update(module.named_parameters(name))
             elif depth < _MOST_DEPTH and len(seen) < _MOST_OBJECTS:
-                for key, member in _members(value, model_dir):
-                    if id(member) not in seen and not issubclass(type(member), _PLAIN):
-                        seen.add(id(member))
-                        waiting.append((f"{name}/{key}", member, depth + 1))
+                with suppress(Exception):  # The search must never cost a start.
+                    for key, member in _members(value, model_dir):
+                        if id(member) not in seen and not issubclass(type(member), _PLAIN):
+                            seen.add(id(member))
+                            waiting.append((f"{name}/{key}", member, depth + 1))
 
     def write(self, data: dict[Any, Any], path: Path, room_bytes: int) -> int:
         """Gives the file's size. An error names the member that cannot be written."""
@@ -60,33 +67,24 @@ class SessionFiles:
                 return super().find_class(module, name)
 
         module = SimpleNamespace(__name__="pickle", Unpickler=Unpickler)
-        with path.open("rb") as file:
+        # Tensors made in inference mode could never be changed outside it.
+        with path.open("rb") as file, torch.inference_mode(False):
             # Unpickling runs code, and after a cleaner of /tmp anybody could make the folder anew.
             if os.fstat(file.fileno()).st_uid != os.geteuid():
                 raise PermissionError("the file belongs to another user")
             data: dict[Any, Any] = torch.load(file, pickle_module=module, weights_only=False)
         return data
 
-    @cached_property
-    def _parts(self) -> dict[str, Any]:
-        """Not buffers, which a module may replace as it runs."""
-        parts: dict[str, Any] = {}
-        for prefix, module in self._modules.items():
-            parts.update(module.named_modules(prefix=prefix))
-            parts.update(module.named_parameters(prefix))
-        return parts
-
-    @cached_property
-    def _names(self) -> dict[int, str]:
-        return {id(part): name for name, part in self._parts.items()}
-
     def _save(self, value: Any, file: Any) -> None:
-        names = self._names
+        parts = {id(part): (name, part) for name, part in self._parts.items()}
 
         class Pickler(pickle.Pickler):
             def reducer_override(self, value: Any) -> Any:
-                if id(value) in names:
-                    return _part_of_the_model, (names[id(value)],)
+                if id(value) in parts:
+                    return _part_of_the_model, parts[id(value)][:1]
+                if type(value) is np.ndarray and _is_a_view(value):
+                    offset = value.ctypes.data - value.base.ctypes.data  # type: ignore[union-attr]
+                    return np.ndarray, (value.shape, value.dtype, value.base, offset, value.strides)
                 if isinstance(value, torch.jit.ScriptModule):  # Which refuses to be pickled.
                     return _read_script_module, (value.save_to_buffer(),)
                 return NotImplemented
@@ -136,6 +134,12 @@ def _members(value: Any, model_dir: str) -> Iterator[tuple[str | int, Any]]:
     for key, member in dict.items(members) if len(members) <= _MOST_ITEMS else ():
         if type(key) in (str, int) and not str(key).startswith("__"):
             yield key, member
+
+
+def _is_a_view(array: "np.ndarray[Any, Any]") -> bool:
+    """Pickled as it is, it would no longer change with the array that it is part of."""
+    base = array.base
+    return type(base) is np.ndarray and base.flags.c_contiguous and not base.dtype.hasobject
 
 
 def _part_of_the_model(name: str) -> Any:

@@ -1,7 +1,10 @@
 """The sessions that a worker has in memory. The front decides when each is saved or dropped."""
 
+import asyncio
 import errno
 import secrets
+import sys
+import threading
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from time import monotonic
@@ -17,8 +20,11 @@ from stoker_handler._for_server import (
     HandlerRequest,
     Session,
     SessionLost,
+    call_that_started,
 )
 
+_OUR_REFERENCES = 2  # The table's, and that of the call which counts them.
+_STILL_CHANGING = "A thread or task of the handler's still had it, and might have changed it."
 _LONGEST_LIFE_S = 365 * 86400
 
 
@@ -27,6 +33,7 @@ class Sessions:
         self._folder = Path(start.sessions_folder)
         self._prefix, self._idle_s = start.session_prefix, start.session_idle_s
         self.files = SessionFiles()
+        self.loop: asyncio.AbstractEventLoop | None = None
         self._in_memory: dict[str, dict[Any, Any]] = {}
 
     def __len__(self) -> int:
@@ -78,6 +85,8 @@ class Sessions:
 
     def save(self, order: wire.SaveSession) -> wire.SessionSaved:
         started_at, path = monotonic(), self._folder / order.key
+        if self._may_be_changing(order.key):
+            return wire.SessionSaved(order.key, 0, 0.0, _STILL_CHANGING, is_too_soon=True)
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             size_bytes = self.files.write(self._in_memory[order.key], path, order.room_bytes)
@@ -94,3 +103,10 @@ class Sessions:
         if order.drops:
             self.drop(order.key)
         return wire.SessionSaved(order.key, size_bytes, monotonic() - started_at)
+
+    def _may_be_changing(self, key: str) -> bool:
+        """Whether the handler has kept the dict, and has work under way that no request awaits."""
+        if sys.getrefcount(self._in_memory.get(key)) <= _OUR_REFERENCES:
+            return False
+        calls = map(call_that_started, threading.enumerate())
+        return any(calls) or bool(self.loop and asyncio.all_tasks(self.loop))

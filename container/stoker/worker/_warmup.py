@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stoker.worker._failures import describe
 from stoker_handler._for_server import Call, HandlerRequest, LoadError, type_of_file
-from stoker_handler._for_workers import Batcher
+from stoker_handler._for_workers import Batcher, in_one_task
 
 
 class Warmup:
@@ -41,11 +41,15 @@ class Warmup:
 
 def whole_answer(batcher: Batcher, request: HandlerRequest) -> bytes:
     """Answer a request that has no caller, to the end of its stream. Raises if it fails."""
-    try:
+
+    def answer() -> bytes:
         with Call([request]):
             (result,) = batcher.answer([request])
             if isinstance(result, Exception):
                 raise result
             return b"".join(result if isinstance(result, Iterator) else [result])
+
+    try:
+        return in_one_task(answer) if batcher.is_async else answer()
     finally:
         request.is_over = True

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -36,12 +37,13 @@ from stoker.worker._memory import HostGauge, Meter
 from stoker.worker._modes import Modes
 from stoker.worker._replies import Replies
 from stoker.worker._resources import ResourceGauge
+from stoker.worker._running_jobs import RunningJobs
 from stoker.worker._sampler import Sampler
 from stoker.worker._sessions import Sessions
 from stoker.worker._stopwatch import Timings
 from stoker.worker._warmup import Warmup
 from stoker_handler._for_server import HandlerRequest, current_call, hand_calls_to_threads
-from stoker_handler._for_workers import Batcher, Handler
+from stoker_handler._for_workers import Batcher, Handler, in_one_task
 
 # Until then a replacement waits, so that it finds whatever the exit hooks save.
 _LINGERS_AFTER_S = 1.0
@@ -164,12 +166,13 @@ class _Worker:
         sessions.files.note_model((self._handler, self._context.preloaded), loader.order.model_dir)
         self._batch_size = self._context.system_properties["batch_size"]
         self._concurrency = _concurrency(start.max_concurrency, self._handler, self._batch_size)
-        self._context._is_concurrent = bool(self._concurrency)
+        if self._concurrency:
+            self._context._keep_requests_apart()
         self._loop = None
         if self._concurrency or self._handler.is_async:
             channel.stop_reading_ahead()
             with self._helpers.ignoring_new_ones():
-                self._loop = prepare_loop()
+                self._loop = sessions.loop = prepare_loop(shared)
         batcher = Batcher(self._handler, self._context)
         self._warmup = Warmup(batcher, loader.order.model_dir)
         with self._timing("warmup"):
@@ -209,9 +212,10 @@ class _Worker:
         if not (self._loop and self._concurrency):
             return runner
         threads = 0 if self._handler.is_async else self._concurrency
-        many = ConcurrentRunner(runner, inbox, channel, shared, self._loop, threads, self._report)
-        self._context._runtime = many.runtime
-        return many
+        jobs = self._context._runtime = RunningJobs(self._replies, shared, self._helpers)
+        return ConcurrentRunner(
+            runner, inbox, channel, shared, self._loop, jobs, threads, self._report
+        )
 
     def serve(self) -> None:
         about = self._has_baseline, self._batch_size, self._steps_s, self._handler.signature()
@@ -279,7 +283,10 @@ class _Worker:
         """After most batches the worker goes straight on. Otherwise it pauses, and reports."""
         meter = self._meter
         before, modes = meter.begin_batch(), Modes() if self._survives_interruption else None
-        outcome = self._runner.run(first)
+        if self._loop and not self._concurrency:
+            outcome = in_one_task(partial(self._runner.run, first))
+        else:
+            outcome = self._runner.run(first)
         if self._interrupter.has_raised and not modes:
             outcome.fault = outcome.fault or wire.Fault(wire.INTERRUPTED, _INTERRUPTED)
         is_usual = outcome.has_succeeded and self._has_baseline and not outcome.needs_the_front

@@ -46,7 +46,7 @@ class OneAtATime:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._turn = asyncio.Lock()
+        self._turn = asyncio.Semaphore()  # A task that held a Lock would not be stopped.
 
     async def run(self, function: Callable[[], Any]) -> Any:
         async with self._turn:

@@ -199,7 +199,7 @@ class _Gatherer:
     def __init__(self, size: int) -> None:
         self._size = size
         self._waiting: list[Embeddings] = []
-        self._turn = asyncio.Lock()
+        self._turn = asyncio.Semaphore()
 
     def join(self, own: Embeddings, embed: Callable[[list[Embeddings]], None]) -> None:
         self._waiting.append(own)

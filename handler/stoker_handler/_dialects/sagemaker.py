@@ -109,7 +109,7 @@ class ScriptHandler:
             raise TypeError(f"batch_predict_fn gave a {type(predictions).__name__}, not a list")
         if len(predictions) != count:
             raise ValueError(f"batch_predict_fn gave {len(predictions)} results for {count} items")
-        return predictions
+        return list(map(resolved, predictions)) if self.is_async else predictions
 
     def signature(self) -> dict[str, Any]:
         return self._defaults.signature() if self._defaults.calls_model else {}

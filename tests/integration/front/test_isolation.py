@@ -93,6 +93,14 @@ def test_a_stream_that_was_read_to_its_last_chunk_is_logged_as_a_success(server,
     call.leave()
 
 
+def test_a_stream_that_ends_because_its_caller_left_is_no_success(server):
+    call = server.begin("stream_until_cancelled", model="a")
+    (response := call.connection.getresponse()).readline()
+    call.connection.sock.shutdown(socket.SHUT_RDWR)
+    assert server.event(request_id=response.headers["X-Request-Id"])["event"] == "request_cancelled"
+    call.leave()
+
+
 def test_each_model_has_a_temporary_folder_of_its_own(server):
     names = ["birds", "trees", "birds"]
     assert [predict(server, name).json[0] for name in names] == names

@@ -39,6 +39,14 @@ def counts(server):
     return server.status()["sessions"]
 
 
+def kill_workers(server):
+    pids = {worker["pid"] for worker in server.wait_ready().workers()}
+    for pid in pids:
+        os.kill(pid, 9)
+    wait_for(lambda: pids.isdisjoint(worker["pid"] for worker in server.workers()))
+    wait_for(lambda: [worker["state"] for worker in server.workers()] == ["idle"] * len(pids))
+
+
 def await_saves(server):
     wait_for(lambda: (now := counts(server))["on_disk"] == now["open"], "the sessions' files")
 
@@ -85,10 +93,21 @@ def test_the_model_is_not_copied_and_views_stay_views(server):
     session = Session(server, predictor=True)
     await_saves(server)
     assert counts(server)["disk_mb"] < 1
-    os.kill(pid := session.opening.json["pid"], 9)
-    server.event("worker_died", pid=pid)
+    kill_workers(server)
     answer = session.call().json
     assert (answer["view"], answer["is_shared"]) == ([2, 2], True)
+    assert (answer["tail"], answer["head"]) == ([2, 2], 0.5)
+
+
+def test_a_session_that_a_thread_still_changes_is_not_saved_until_it_has_ended(server, tmp_path):
+    kill_workers(server)  # So that none is about to be recycled.
+    session = Session(server, later=tmp_path / "gate")
+    Session(server)
+    wait_for(lambda: counts(server)["on_disk"])
+    (tmp_path / "gate").touch()
+    await_saves(server)
+    kill_workers(server)
+    assert session.call().json["total"] == 100
 
 
 def test_files_are_private_and_go_with_their_session(server, temporary):
@@ -109,8 +128,7 @@ def test_files_are_private_and_go_with_their_session(server, temporary):
 def test_a_file_that_has_been_removed_is_a_loss_and_not_an_empty_session(server, temporary):
     session = Session(server)
     await_saves(server)
-    os.kill(pid := session.opening.json["pid"], 9)
-    server.event("worker_died", pid=pid)
+    kill_workers(server)
     for file in temporary.glob("stoker-*/tmp/sessions/*/*"):
         file.unlink(missing_ok=True)
     assert [session.call().status for _ in range(2)] == [410, 410]
@@ -143,6 +161,31 @@ def test_an_unanswered_call_loses_its_own_session_and_no_other(server, tmp_path,
     assert f"stoker_lost_sessions_total {lost + 1}" in server.get("/metrics").body.decode()
 
 
+def test_a_batch_that_fails_never_applies_a_sessions_call_twice(serve, tmp_path):
+    script = """
+        def model_fn(model_dir):
+            return None
+
+        def input_fn(body, content_type, context):
+            session = context.open_session() if body == b"open" else context.session
+            if session is not None:
+                session["calls"] = session.get("calls", 0) + 1
+            return session["calls"] if session else int(body)
+
+        def batch_predict_fn(items, model):
+            return [1 / item for item in items]
+    """
+    model = write_files(tmp_path, {"code/inference.py": script})
+    server = serve(model, max_batch_size=2, max_batch_delay_ms=20_000)
+    opening, _ = server.send(b"open"), server.post(b"1")
+    headers = {SESSION: opening.reply().headers[NEW]}
+    own, bad = server.send(b"", headers=headers), server.post(b"0")
+    assert "ZeroDivisionError" in bad.error["message"]
+    error = own.reply().error
+    assert error["code"] == "session_lost" and "Zero" not in error["message"]
+    assert server.post(b"", headers=headers).status == 410
+
+
 def test_a_member_that_cannot_be_written_is_named(server):
     session = Session(server, lock=True)
     assert (
@@ -156,6 +199,8 @@ def test_a_full_table_or_disk_refuses_a_new_session_and_keeps_the_others(server)
     sessions = [Session(server) for _ in range(4)]
     reply = server.invoke("open")
     assert (reply.status, reply.error["code"]) == (503, "too_many_sessions")
+    assert {server.invoke("open").status for _ in range(12)} == {503}
+    assert not server.events("worker_recycled", reason="keeps_failing")
     assert "max_sessions." in reply.error["message"]
     assert [each.call("close").status for each in sessions] == [200] * 4
 
@@ -233,16 +278,10 @@ def test_torchserves_sequences_keep_to_one_worker_and_are_lost_with_it(serve, tm
     assert call(-1, invented).body == b"4"
     assert call(1, invented).error["code"] == "session_not_found"
 
-    for worker in server.workers():
-        os.kill(worker["pid"], 9)
+    kill_workers(server)
     server.event("sessions_lost")
     assert "did not keep it in context.session" in call(1, "mine").error["message"]
-    assert (
-        wait_for(
-            lambda: (r := call(7, "mine", ts_request_sequence_start="true")).status == 200 and r
-        ).body
-        == b"7"
-    )
+    assert call(7, "mine", ts_request_sequence_start="true").body == b"7"
 
 
 def test_tritons_sequences(serve, tmp_path):

@@ -55,11 +55,37 @@ def test_32_wait_at_once_and_each_has_its_own_context_and_log_lines(either, gate
         assert printed["message"] == f"printed for caller {number}"
 
 
+def test_a_stored_context_is_each_requests_own(either, gate):
+    calls = [either.occupy(until=gate, name=name, is_stored=True) for name in "abc"]
+    gate.touch()
+    assert [call.reply().json["name"] for call in calls] == ["a", "b", "c"]
+
+
+def test_a_task_that_uses_another_requests_context_fails_and_reads_nothing(tasks, tmp_path, gate):
+    first = tasks.occupy("group", until=tmp_path / "first", name="a", is_stored=True)
+    second = tasks.occupy(until=gate, name="b")
+    (tmp_path / "first").touch()
+    assert "has used the context of another" in first.reply().error["message"]
+    gate.touch()
+    assert second.reply().json["name"] == "b"
+
+
+@pytest.mark.parametrize("do", ["exchange", "hand_over"])
+def test_a_leaver_spoils_nothing_that_requests_share(tasks, do, gate):
+    cancellations = len(tasks.events("request_cancelled"))
+    tasks.occupy(do, until=gate, name="alice").leave()
+    wait_for(lambda: len(tasks.events("request_cancelled")) > cancellations)
+    bob = tasks.begin(do, name="bob")
+    gate.touch()
+    assert bob.reply().json["name"] == "bob"
+
+
 def test_one_requests_autocast_does_not_reach_another(either, gate):
     inside = either.occupy("autocast", until=gate)
-    assert either.invoke().json["dtype"] == "torch.float32"
+    other = either.invoke().json
+    assert (other["dtype"], other["autocast_dtype"]) == ("torch.float32", "torch.bfloat16")
     gate.touch()
-    assert inside.reply().json["dtype"] == "torch.bfloat16"
+    assert inside.reply().json["dtype"] == "torch.float16"
 
 
 def test_an_error_is_only_its_own_callers(either, gate):
@@ -186,7 +212,8 @@ def test_torchserves_async_communication(serve, tmp_path):
         from ts.handler_utils.utils import send_intermediate_predict_response as send
 
         class Handler:
-            def initialize(self, context):
+            async def initialize(self, context):
+                await asyncio.sleep(0)
                 self.both = asyncio.Barrier(2)
 
             async def handle(self, data, context):
@@ -200,3 +227,24 @@ def test_torchserves_async_communication(serve, tmp_path):
     server = serve(write_files(tmp_path, torchserve_files(handler, config)))
     calls = [server.send(word, "application/octet-stream") for word in (b"a", b"b")]
     assert [call.reply().body for call in calls] == [b"aA", b"bB"]
+    assert server.event("preloaded")["stage"] == "model"
+
+
+def test_a_sample_and_a_batch_each_run_in_one_task(serve, tmp_path):
+    script = """
+        import asyncio
+
+        async def model_fn(model_dir):
+            return {"background": asyncio.create_task(asyncio.sleep(3600))}
+
+        async def words():
+            task = asyncio.current_task()
+            yield "one "
+            assert asyncio.current_task() is task
+            yield "task"
+
+        async def batch_predict_fn(items, model):
+            return [words() for _ in items]
+    """
+    server = serve(write_files(tmp_path, {"code/inference.py": script, "warmup/a.json": "[1]"}))
+    assert server.post("[1]", "application/json").body == b"one task"

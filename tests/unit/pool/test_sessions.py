@@ -1,5 +1,7 @@
 """Where a session's calls go, and when it is saved, dropped and ended."""
 
+import pytest
+
 from stoker.pool.policy import SessionCall
 from tests.simulation import memory
 from tests.unit.pool.test_sessions_machine import World
@@ -53,3 +55,28 @@ def test_sessions_leave_memory_before_a_worker_is_blamed_and_a_leak_still_shows(
 def test_a_handler_that_keeps_sessions_of_its_own_gets_their_calls():
     world = World().start()
     assert world.submit(None, SessionCall("its-own-id")).worker
+
+
+def test_a_call_makes_its_sessions_file_void():
+    world = World().start()
+    call, worker = open_session(world)
+    world.advance(0.5)
+    world.obey(worker)
+    world.submit(None, call)
+    world.begin_one(worker)
+    world.answer(worker, 0, False, pauses=False)
+    world.die(worker)
+    assert world.ends[world.submit(None, call)] == "session_lost"
+
+
+@pytest.mark.parametrize("was_read_whole", [True, False])
+def test_a_stream_whose_caller_left_after_its_last_chunk_was_answered(was_read_whole):
+    world = World().start()
+    call, worker = open_session(world)
+    stream = world.submit(None, call)
+    world.begin_one(worker)
+    world.reply(worker, is_last=False)
+    world.abandon(stream)
+    stream.was_read_whole = was_read_whole
+    world.answer(worker, 0, False, pauses=False)
+    assert (world.submit(None, call) in world.open) == was_read_whole

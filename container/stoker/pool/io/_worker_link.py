@@ -19,7 +19,7 @@ from stoker.pool.policy import Worker, act, events
 from stoker.system import list_process_tree, written_files
 
 _LATE = object()
-_UNREADABLE = "its file could not be read"
+_LOST_IN_A_CALL = "one of its calls found its file unreadable, or was in a batch that failed"
 _PARTS = wire.Reply, wire.Chunk, wire.Failed
 _STACK_WAIT_S = 1.0
 _LOCATE_WAIT_S = 0.2
@@ -76,6 +76,9 @@ class WorkerLink(Link):
         slots = self._shared.take_back([each.slot for each in invocations])
         self._free_slots += slots
         return [self._held.pop(slot) for slot in slots]
+
+    def is_busy_for_a_caller(self) -> bool:
+        return bool((running := self._held.get(self._shared.turn())) and running.is_awaited)
 
     def has_unread(self) -> bool:
         return self._shared.has_unread()
@@ -201,11 +204,7 @@ class WorkerLink(Link):
             if self._worker.concurrency and is_held:
                 stack = self._stacks[invocation.slot] = AsyncResult()
                 self.process.send([wire.frame(wire.Locate(invocation.slot))])
-            # Work that goes on for others is disturbed only to explain a deadline.
-            others = (self._shared.began_at(s) for s, each in self._held.items() if each.is_awaited)
-            has_stack = failure.code == "deadline_exceeded" or not any(others)
-            if has_stack and stack is None:
-                self.process.signal()
+            has_stack = stack is None and self._signal_if_harmless()
             if failure.code == "cancelled" and invocation.is_streaming and not invocation.pieces:
                 self._verdicts[invocation] = AsyncResult()
             fields = self._failure_fields() | {"ended_at": time.monotonic()}
@@ -214,6 +213,13 @@ class WorkerLink(Link):
             )
         if is_held:
             self._shared.cancel(invocation.slot)
+
+    def _signal_if_harmless(self) -> bool:
+        """A signal cuts a native sleep or poll short, which could change another's answer."""
+        if not self._held or any(self.began_at(r) for r in self._held.values() if r.is_awaited):
+            return False
+        self.process.signal()
+        return True
 
     def _log_cancelled(
         self,
@@ -225,9 +231,8 @@ class WorkerLink(Link):
     ) -> None:
         if stack is not None and (found := stack.wait(_LOCATE_WAIT_S)):
             fields |= self._explain_stack(found.dump) | {"stages_ms": found.stages_ms}
-        elif has_stack:
-            if stack is not None:  # The worker's loop is blocked, and that is what to show.
-                self.process.signal()
+        # With no answer, the worker's loop is blocked, and that is what to show.
+        elif has_stack or (stack is not None and self._signal_if_harmless()):
             fields |= self._explain_stack(self.process.await_stack(_STACK_WAIT_S))
         verdict = self._verdicts.get(invocation)
         end = verdict.wait(_STREAM_END_WAIT_S) if verdict is not None else None
@@ -316,15 +321,19 @@ class WorkerLink(Link):
         if failure and not end:
             return context.handle(events.Abandoned(invocation, failure))
         status = failure.status if failure else invocation.status
-        is_awaited = context.scheduler.replied(self._worker, invocation, status, end)
+        if (verdict := self._verdicts.get(invocation)) is not None and not verdict.ready():
+            invocation.was_read_whole = bool(end and not (failure or size_bytes))
+            verdict.set(end if invocation.was_read_whole else None)
+        is_no_fault = bool(failure and failure.code in ("too_many_sessions", "session_lost"))
+        is_awaited = context.scheduler.replied(self._worker, invocation, status, end, is_no_fault)
         if end:
             self._free(part.slot)
         if not is_awaited:
-            self._note_unwanted(invocation, failure, None if failure or size_bytes else end)
+            self._note_unwanted(invocation, failure)
             return context.end_turn()
         invocation.reply_bytes += size_bytes
         if failure and failure.code == "session_lost" and invocation.session:
-            context.scheduler.handle(events.SessionEnded(invocation.session.id, _UNREADABLE))
+            context.scheduler.handle(events.SessionEnded(invocation.session.id, _LOST_IN_A_CALL))
         if failure:
             context.reporter.failed(invocation, failure, **self._failure_fields(end))
         elif end:
@@ -346,11 +355,7 @@ class WorkerLink(Link):
         del self._held[slot]
         self._free_slots.append(slot)
 
-    def _note_unwanted(
-        self, invocation: Invocation, failure: Failure | None, clean_end: wire.End | None
-    ) -> None:
-        if (verdict := self._verdicts.get(invocation)) is not None and not verdict.ready():
-            verdict.set(clean_end)
+    def _note_unwanted(self, invocation: Invocation, failure: Failure | None) -> None:
         if failure and failure.code != "cancelled":
             fields = {"request_id": invocation.id, "message": failure.message} | failure.details
             self._context.reporter.note(LogEvent.LATE_ERROR, **self._worker.log_fields(), **fields)

@@ -81,8 +81,18 @@ class Scheduler:
             self._queue.append(request)
             self.wake_at = min(self.wake_at, request.deadline_at)
 
-    def replied(self, worker: Worker, request: Request, status: int, end: wire.End | None) -> bool:
-        """A part of a reply has come: the last, if it has an `end`. True if a caller awaits it."""
+    def replied(
+        self,
+        worker: Worker,
+        request: Request,
+        status: int,
+        end: wire.End | None,
+        is_no_fault: bool = False,
+    ) -> bool:
+        """A part of a reply has come: the last, if it has an `end`. True if a caller awaits it.
+
+        An error that `is_no_fault` says nothing against the worker.
+        """
         if request.worker is not worker or request not in worker.requests:
             return False
         is_awaited = request.is_awaited
@@ -103,9 +113,10 @@ class Scheduler:
         if status < 400:
             self._stopper.grace.note_answer(worker, end.work_s)
             self._fleet.failures.note_success(worker, is_awaited)
-        elif is_awaited:
+        elif is_awaited and not is_no_fault:
             worker.worst_status = max(worker.worst_status, status)
-        self._leave(worker, request, status if is_awaited else None, pauses=end.pauses)
+        is_answered = is_awaited or request.was_read_whole
+        self._leave(worker, request, status if is_answered else None, pauses=end.pauses)
         return is_awaited
 
     def handle(self, event: events.Event) -> None:
@@ -261,7 +272,8 @@ class Scheduler:
     def _fail(self, request: Request, failure: Failure) -> None:
         request.is_awaited = False
         self._actions.append(act.Fail(request, failure))
-        if request.session or request.opened_session:
+        # A stream may turn out to have had nothing more to send.
+        if (request.session or request.opened_session) and not request.is_streaming:
             self.sessions.unanswered(request, has_begun=request.started_at is not None)
 
     def _cancel(self, request: Request, failure: Failure) -> None:
@@ -375,7 +387,8 @@ class Scheduler:
 
     def _keep_time(self, now: float) -> None:
         wake_at = min(now + TICK_S, self._drain_until)
-        wanted_since = self._queue[0].queued_at if self._queue else inf
+        ready = (each for each in self._queue if not (each.session and each.session.is_in_use))
+        wanted_since = next((each.queued_at for each in ready), inf)
         for request in self._awaited():
             if not request.is_awaited:  # It went with the session of one before it.
                 continue

@@ -19,6 +19,7 @@ from stoker_handler._for_server import UNKNOWN_SESSION
 
 # A session is saved once it has been idle for a moment, or for longer if saving it is slow.
 _MOMENT_S, _IDLE_PER_SAVE = 0.25, 10
+_RETRY_S = 1.0
 _MOST_REMEMBERED = 10_000
 _OUR_ID = re.compile(r"(ts-seq-)?(s[0-9a-f]{8}-)[0-9a-f]{32}")
 _FROM_ELSEWHERE = "the model has been loaded again since, or this is another model or instance"
@@ -47,37 +48,38 @@ class Sessions:
         self._without_room: set[Session] = set()
         self._keys = count()
         self._has_had_any = False
-        self._lost = self._size_bytes = self._sized = self._largest_bytes = 0
+        self._lost = 0
+        self._sizes_bytes: dict[Session, int] = {}  # Its room stays its own while it changes.
         self.no_room = ""  # Why none can be opened.
         self._review_room()
 
     def status(self) -> SessionsStatus:
         sessions = self.open.values()
-        saved = [each.size_bytes for each in sessions if each.is_saved]
+        saved = [self._sizes_bytes[each] for each in sessions if each.is_saved]
         in_memory = sum(each.worker is not None for each in sessions)
         return SessionsStatus(len(sessions), in_memory, len(saved), self._lost, to_mb(sum(saved)))
 
     # Calls.
 
     def admit(self, request: Request, call: SessionCall) -> Failure | None:
-        session, ours = self.open.get(call.id), _OUR_ID.fullmatch(call.id)
-        if session and session.is_sequence == call.is_sequence:
+        if session := self.open.get(call.id):
+            if session.is_sequence != call.is_sequence:
+                return _not_found()
             request.session = session
             return None
-        if not (session or call.opens):
-            if call.id in self._ended:
-                return self._ended[call.id]
-            if ours and ours[2] != self._terms.prefix:
-                return _loss(_FROM_ELSEWHERE)
-        if not session and (call.opens or (call.opens_if_unknown and not ours)):
+        ours = _OUR_ID.fullmatch(call.id)
+        if call.id in self._ended and not call.opens:
+            return self._ended[call.id]
+        if call.opens or (call.opens_if_unknown and not ours):
             if self.no_room:
                 return Failure("too_many_sessions", self.no_room)
             request.session = self._add(call.id, f"sequence-{next(self._keys)}", is_sequence=True)
             request.session_call = call._replace(opens=True)
             return None
-        if call.is_sequence or ours or self._has_had_any:
-            return Failure("session_not_found", UNKNOWN_SESSION)
-        return None  # The handler may keep sessions of its own. If it asks for ours, it is refused.
+        if ours and ours[2] != self._terms.prefix:
+            return _loss(_FROM_ELSEWHERE)
+        # The handler may keep sessions of its own. If it asks for ours, its worker refuses.
+        return _not_found() if call.is_sequence or ours or self._has_had_any else None
 
     def may_go_to(self, session: Session, worker: Worker) -> bool:
         if session.is_in_use:
@@ -148,6 +150,7 @@ class Sessions:
             if session.worker or not session.is_saved:
                 self._hold(session, worker)
             if session.has_data and not session.is_saved:
+                session.save_at = session.used_at + max(_MOMENT_S, _IDLE_PER_SAVE * session.save_s)
                 self.unsaved[session] = None
 
     def unanswered(self, request: Request, *, has_begun: bool) -> None:
@@ -181,7 +184,8 @@ class Sessions:
 
     def keep_time(self, now: float) -> None:
         for session in list(self.unsaved):
-            if now - session.used_at >= max(_MOMENT_S, _IDLE_PER_SAVE * session.save_s):
+            if now >= session.save_at:
+                session.save_error = None
                 self._save(session)
         expired = []
         for session in self.open.values():
@@ -191,7 +195,7 @@ class Sessions:
         awaited = {each.session for each in self.queue} if expired else set()
         for session in expired:
             if not (session.is_in_use or session in awaited):
-                self._end(session, Failure("session_not_found", UNKNOWN_SESSION))
+                self._end(session, _not_found())
 
     def saved(self, worker: Worker, news: wire.SessionSaved) -> None:
         if not (session := self._by_key.get(news.key)):
@@ -199,7 +203,9 @@ class Sessions:
             return
         was_leaving, session.is_leaving_memory = session.is_leaving_memory, False
         session.is_saving, session.save_s, session.save_error = False, news.save_s, news.error
-        if news.error:
+        if news.is_too_soon and worker.state is not WorkerState.EXITING:
+            session.save_at, self.unsaved[session] = self._clock() + _RETRY_S, None
+        elif news.error:
             fields = {"worker": worker.id, "message": news.error}
             self._actions.append(act.Note(LogEvent.SESSION_NOT_SAVED, fields))
             if worker.state is WorkerState.EXITING:
@@ -207,7 +213,8 @@ class Sessions:
             elif news.is_disk_full:
                 self._without_room.add(session)
         else:
-            self._resize(session, news.size_bytes)
+            self._sizes_bytes[session] = news.size_bytes
+            self._without_room.discard(session)
             session.is_saved = True
             if was_leaving or worker.state is WorkerState.EXITING:
                 self._release(session)
@@ -226,8 +233,7 @@ class Sessions:
 
     def save_all(self, worker: Worker) -> None:
         for session in list(worker.sessions):
-            if session in self._without_room:  # There may be some by now.
-                session.save_error = None
+            session.save_error = None  # It may work this time.
             self._save(session)
 
     def worker_leaves(self, worker: Worker, *, has_gone: bool) -> None:
@@ -239,7 +245,8 @@ class Sessions:
         if session.worker and session.can_be_saved and not (session.is_saved or session.is_saving):
             session.is_saving = True
             self.unsaved.pop(session, None)
-            room_bytes = min(self._terms.most_bytes - self._size_bytes + session.size_bytes, 2**62)
+            others_bytes = sum(self._sizes_bytes.values()) - self._sizes_bytes.get(session, 0)
+            room_bytes = min(self._terms.most_bytes - others_bytes, 2**62)
             order = wire.SaveSession(session.key, int(room_bytes), session.is_leaving_memory)
             self._actions.append(act.Tell(session.worker, order))
         elif session.is_saved:
@@ -296,7 +303,8 @@ class Sessions:
     def _end(self, session: Session, failure: Failure | None) -> None:
         """Later calls get the failure. With none, the caller may use a sequence's id again."""
         self._drop(session)
-        self._resize(session, 0)
+        self._sizes_bytes.pop(session, None)
+        self._without_room.discard(session)
         del self.open[session.id], self._by_key[session.key]
         self.unsaved.pop(session, None)
         self._actions.append(act.RemoveSessionFile(session.key))
@@ -317,23 +325,25 @@ class Sessions:
             request.is_awaited = False
             self._actions.append(act.Fail(request, failure))
 
-    def _resize(self, session: Session, size_bytes: int) -> None:
-        """Its room on the disk stays its own while it is being changed."""
-        self._size_bytes += size_bytes - session.size_bytes
-        self._sized += bool(size_bytes) - bool(session.size_bytes)
-        self._largest_bytes = max(self._largest_bytes, size_bytes) * bool(self._sized)
-        session.size_bytes = size_bytes
-        self._without_room.discard(session)
-
     def _review_room(self) -> None:
         """One that has yet to be saved is given as much room as the largest has needed."""
-        most, most_bytes = self._settings.max_sessions, self._terms.most_bytes
-        wanted_bytes = self._size_bytes + (len(self.open) - self._sized + 1) * self._largest_bytes
+        most, sizes = self._settings.max_sessions, self._sizes_bytes.values()
+        wanted_bytes = sum(sizes) + (len(self.open) - len(sizes) + 1) * max(sizes, default=0)
         self.no_room = ""
         if len(self.open) >= most:
             self.no_room = f"{most} sessions are open, which is max_sessions. Close one, or wait."
-        elif self._without_room or wanted_bytes > most_bytes:
-            self.no_room = "The disk has no room for another session; see max_sessions_mb."
+        elif self._without_room:
+            self.no_room = (
+                "An open session does not fit on the disk. Raise max_sessions_mb, or wait."
+            )
+        elif wanted_bytes > self._terms.most_bytes:
+            self.no_room = (
+                "The disk has no room for another session. Raise max_sessions_mb, or wait."
+            )
+
+
+def _not_found() -> Failure:
+    return Failure("session_not_found", UNKNOWN_SESSION)
 
 
 def _loss(cause: str) -> Failure:

@@ -63,8 +63,8 @@ class Session:
     is_leaving_memory: bool = False
     is_closing: bool = False
     save_error: str | None = None  # Since its last call.
-    size_bytes: int = 0  # When it was last saved.
     save_s: float = 0.0
+    save_at: float = 0.0
 
     @property
     def is_in_use(self) -> bool:
@@ -95,6 +95,7 @@ class Request:
     paused_at: float = inf  # When its stream began to wait for its reader.
     was_requeued: bool = False
     is_suspect: bool = False  # It was in a batch that crashed, so it runs alone.
+    was_read_whole: bool = False  # A stream whose caller left only after its last chunk.
     stop: Stop | None = None  # Once it is unwanted, where others run beside it.
     session_call: SessionCall | None = None
     session: Session | None = None  # The one that it names.
@@ -126,6 +127,7 @@ class Stop:
 
     insist_at: float  # When even work that must finish is stopped. Infinite once that has passed.
     give_up_at: float
+    looked_at: float
 
 
 class Inboxes(Protocol):
@@ -139,6 +141,9 @@ class Inboxes(Protocol):
 
     def has_unread(self, worker: Worker) -> bool:
         """Whether it has still to look at a request that it was sent."""
+
+    def is_busy_for_a_caller(self, worker: Worker) -> bool:
+        """Whether a request that is still wanted has the worker's event loop just now."""
 
     def must_finish(self, worker: Worker) -> bool:
         """Whether stopping its work would lose state or leave half a file."""

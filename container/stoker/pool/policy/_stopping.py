@@ -91,12 +91,15 @@ class Stopper:
     def _is_overdue(self, worker: Worker, request: Request, now: float) -> bool:
         on_cancel = self._settings.on_cancel
         if not (stop := request.stop):
-            stop = Stop(self._insist_at(request, now), now + self.grace.seconds(worker, now))
+            stop = Stop(self._insist_at(request, now), now + self.grace.seconds(worker, now), now)
             request.stop = stop
             if on_cancel != "finish":
                 self._actions.append(act.Cancel(worker, request, on_cancel != "interrupt"))
             if on_cancel == "replace":
                 self._fleet.retire_when_empty(worker, wire.Fault(wire.INTERRUPTED, _REPLACED))
+        if self._inboxes.is_busy_for_a_caller(worker):  # Then it has had no chance to stop.
+            stop.give_up_at += now - stop.looked_at
+        stop.looked_at = now
         if now >= stop.insist_at:
             stop.insist_at, stop.give_up_at = inf, max(stop.give_up_at, now + _UNWINDING_S)
             self._actions.append(act.Cancel(worker, request, True))

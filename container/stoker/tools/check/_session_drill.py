@@ -9,7 +9,7 @@ from stoker.tools.check._caller import Caller
 from stoker.tools.check._record import Record, Sample, Survival
 from stoker_handler._for_server import SESSION_ID
 
-_POLL_S = 0.02
+_POLL_S, _PATIENCE_S = 0.02, 60
 
 
 class _Failed(Exception):
@@ -43,9 +43,12 @@ def drill_session(
     try:
         first, second = (use(open_one(), "in the worker that opened it") for _ in range(2))
         session_id = open_one()
+        give_up_at = time.monotonic() + _PATIENCE_S
         while (now := caller.client.status()["sessions"])["on_disk"] < now["open"]:
             if unsaved := record.logged("session_not_saved"):
                 raise _Failed(f"A session cannot be saved: {unsaved[0]['message']}")
+            if time.monotonic() > give_up_at:
+                raise _Failed(f"No session was saved in {_PATIENCE_S} s. Does a thread keep it?")
             time.sleep(_POLL_S)
         replace_worker()
         answer = use(session_id, "in a new worker")

@@ -17,6 +17,7 @@ The weights come from the model folder if it has a config.json, and otherwise fr
 import base64
 import io
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -84,7 +85,8 @@ def input_fn(body: bytes | str, content_type: str | None, context: Context) -> P
     fields = json.loads(body) if is_json else {}
     if not isinstance(fields, dict) or fields.get("session") not in (None, "open", "close"):
         raise BadInput(USAGE)
-    opens = fields.get("session") == "open" or "session=open" in (context.custom_attributes or "")
+    attributes = re.split(r"[;,\s]+", context.custom_attributes or "")
+    opens = fields.get("session") == "open" or "session=open" in attributes
     if isinstance(fields.get("image"), str) or not is_json:
         file = base64.b64decode(fields["image"]) if is_json else bytes(body)  # type: ignore[arg-type]
         image = read_image(file)
