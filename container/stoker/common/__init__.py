@@ -38,3 +38,4 @@ from stoker.common._status import (
     ping_reply,
 )
 from stoker.common._units import MB, to_mb, to_ms
+from stoker.common._urls import has_login, shown_url

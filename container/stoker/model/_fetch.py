@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-from stoker.common import MB, StartError, to_mb
+from stoker.common import MB, StartError, shown_url, to_mb
 from stoker.model._store import is_allowed
 from stoker.model._unpack import ARCHIVE_SUFFIXES, place_in, require_disk_space
 from stoker_aws import split_s3
@@ -122,7 +122,7 @@ def web(shown: str, url: str, destination: str, *allowed_urls: str) -> str:
     class Gate(urllib.request.BaseHandler):
         def default_open(self, request: urllib.request.Request) -> None:
             if not is_allowed(request.full_url, allowed_urls):
-                where = request.full_url.partition("?")[0]
+                where = shown_url(request.full_url)
                 raise StartError(f"It leads to {where}, which allowed_urls does not match.")
 
     (folder := Path(destination)).mkdir()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker._logs import Log
-from stoker.common import LogEvent, Settings, StartError, to_ms
+from stoker.common import LogEvent, Settings, StartError, shown_url, to_ms
 from stoker.model._built import built
 from stoker.model._model import Model
 from stoker.model._prefetch import start_prefetch
@@ -181,7 +181,7 @@ def _fetch(source: str, scratch: Path, steps: Steps, asked: Registration | None)
     if "://" in source and scheme in ("s3", "gs"):
         return Path(steps.fetch(scheme, source, destination))
     if "://" in source and scheme in ("http", "https") and asked:
-        shown = source.partition("?")[0]  # The rest may be a signature.
+        shown = shown_url(source)
         try:
             return Path(steps.fetch("web", shown, source, destination, *asked.allowed_urls))
         except StartError as error:

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from msgspec import Struct
 
-from stoker.common import Failure, StartError
+from stoker.common import Failure, StartError, has_login, shown_url
 from stoker.model import ARCHIVE_SUFFIXES, is_allowed, settings_from_model_keys, snapshot_in
 from stoker_handler._for_server import is_clutter
 
@@ -74,9 +74,11 @@ def locate(url: str, store: Path, allowed_urls: Sequence[str]) -> str:
     def refusal(message: str) -> Refusal:
         return Refusal("not_found", message, kind="ModelNotFoundException")
 
-    shown = url.partition("?")[0][:500]  # The rest may be a signature.
+    shown = shown_url(url)[:500]
     if not url.isprintable():
         raise refusal(f"{shown!r} has a control character, or is not UTF-8.")
+    if has_login(url):
+        raise refusal(f"Stoker cannot log in to fetch {shown}. Give it a signed address.")
     if ".." in unquote(url):
         raise refusal(f"Relative path is not allowed in url: {shown}")
     is_file = url.lower().startswith("file://")

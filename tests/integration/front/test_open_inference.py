@@ -21,6 +21,7 @@ SCRIPT = """
 """
 INFER = "/v2/models/model/infer"
 X = {"name": "x", "shape": [1, 1], "datatype": "INT8"}
+GOOD = json.dumps({"inputs": [X | {"data": [3]}]}).encode()
 VERTEX = "/v1/endpoints/1/deployedModels/2"
 
 
@@ -56,7 +57,7 @@ def test_a_request_with_no_inputs_is_refused_without_a_worker(server, body):
 
 @pytest.mark.parametrize(
     ("body", "status"),
-    [(gzip.compress(bytes(2**24)), 413), (gzip.compress(b"{}")[:-4], 400)],
+    [(gzip.compress(bytes(2**24)), 413), (gzip.compress(GOOD)[:-4], 400)],
     ids=["large", "cut"],
 )
 def test_a_compressed_body_keeps_to_the_limits(server, body, status):

@@ -124,6 +124,11 @@ def test_nothing_outside_the_store_is_allowed_unasked(tmp_path, url):
     assert locate(url, tmp_path, [".*"])
 
 
+def test_a_password_in_an_address_is_refused_and_never_shown(tmp_path):
+    with pytest.raises(Failure, match=r"fetch https://127\.0\.0\.1/a\.mar\. Give"):
+        locate("https://me:secret@127.0.0.1/a.mar?signature", tmp_path, [".*"])
+
+
 @pytest.mark.parametrize("url", ["a.mar", "store/a.mar", "./store/a.mar"])
 def test_a_path_may_start_in_the_store_or_in_the_working_folder(tmp_path, monkeypatch, url):
     monkeypatch.chdir(tmp_path)

@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from stoker._logs import LabelledLog, Log
-from stoker.common import Failure, LogEvent, Settings, StartError, Status, encodable
+from stoker.common import Failure, LogEvent, Settings, StartError, Status, encodable, shown_url
 from stoker.front.models import Registry, as_load_failure, has_version
 from stoker.front.torchserve._version import Version
 from stoker.ipc.parent import Event
@@ -207,7 +207,7 @@ class Catalog:
             try:
                 self.register(order)
             except Failure as failure:
-                message = f"{order.url.partition('?')[0]} is not registered. {failure.message}"
+                message = f"{shown_url(order.url)} is not registered. {failure.message}"
                 self._log.emit(LogEvent.START_FAILED, message=message)
                 if not (order.is_optional or failure.code == "already_loaded"):
                     self._missing.append((order, encodable(message)))

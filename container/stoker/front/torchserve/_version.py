@@ -8,7 +8,7 @@ from pathlib import Path
 import gevent
 
 from stoker._logs import LabelledLog
-from stoker.common import Failure, Settings
+from stoker.common import Failure, Settings, shown_url
 from stoker.front.models import Entry, Registry
 from stoker.model import Model
 from stoker.pool import DRAINING, Health, HealthState, Pool
@@ -109,7 +109,7 @@ class Version:
     def _load(self, workers: int) -> Entry:
         name = f"{self.model.name}/{self.model.version}#{next(_serials)}"
         prepared = self.model, replace(self.settings, workers=workers)
-        url = self.order.url.partition("?")[0]  # The rest may be a signature.
+        url = shown_url(self.order.url)
         entry = self._coming = Entry(name, url, self.folder, self._log, False, prepared)
         try:
             self._registry.load_prepared(entry)
