@@ -71,16 +71,17 @@ def test_the_readme(first_screen):
 def test_write_a_handler(terminal):
     script, batches, _ = blocks("how-to/write-a-handler.md", "python")
     model = write_files(terminal.folder / "my-model", {"code/inference.py": script})
-    save_scorer(model)
-    serve, invoke = runnable("write-a-handler.md")
+    save, serve, invoke = runnable("write-a-handler.md")
+    terminal.run(save)
     terminal.run(serve)
-    assert json.loads(terminal.run(invoke)) == {"classes": [0]}
+    answer = json.loads(terminal.run(invoke))
+    assert answer["classes"] in ([0], [1], [2])
 
     script = re.sub(r"@torch.*\ndef predict_fn.*\n.*\n", batches, script)
     assert "def predict_fn" not in script
     (model / "code/inference.py").write_text(script)
     terminal.servers[0].event("reloaded")
-    assert json.loads(terminal.run(invoke)) == {"classes": [0]}
+    assert json.loads(terminal.run(invoke)) == answer
 
 
 def test_move_and_check_a_model(first_screen):

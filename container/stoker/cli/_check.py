@@ -104,6 +104,8 @@ def check(
         raise click.UsageError(str(error)) from None
     samples = read_samples(**sample_flags)
     other = OtherServer(against, terms.settings.deadline_s, tolerance) if against else None
+    if other and not other.is_listening():
+        raise click.UsageError(f"Nothing is listening at {against}. Start the old server there.")
     in_session = None
     if session_sample:
         (in_session,) = read_samples((session_sample,), None, sample_flags["accept"], None)

@@ -35,7 +35,10 @@ class Warmup:
             if request.status >= 400:
                 raise RuntimeError(f"the handler set status {request.status}")
         except Exception as error:
-            raise LoadError(f"The sample warmup/{sample.name} failed: {describe(error)}") from error
+            raise LoadError(
+                f"The sample warmup/{sample.name} failed: {describe(error)} (Each file in warmup/ "
+                "is sent to the handler at the start. Remove any that is not a request for it.)"
+            ) from error
         return time.monotonic() - started_at
 
 

@@ -6,6 +6,7 @@ recent = []
 
 
 def model_fn(model_dir):
+    torch.manual_seed(0)  # In place of saved weights.
     return torch.nn.Conv2d(3, 32, kernel_size=3).eval()
 
 

@@ -181,6 +181,7 @@ def test_a_sample_that_the_model_refuses_fails():
         (["--sample=-"], None, "either MODEL or --example"),
         (["m", "--sample=missing.jpg"], None, "No such file"),
         (["m", "--sample=-", "--accept=a\r\nb"], None, "printable ASCII"),
+        (["m", "--sample=-", "--against=127.0.0.1:9"], None, "Start the old server"),
         (["m", "--sample=-"], {"STOKER_DEADLINE_S": "soon"}, "STOKER_DEADLINE_S is 'soon'"),
     ],
 )

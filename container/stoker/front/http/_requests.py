@@ -127,7 +127,5 @@ def _with_repeats_joined(pairs: list[tuple[bytes, bytes]]) -> dict[str, str]:
     for name, text in (
         (name.decode("latin-1").upper(), text.decode("latin-1")) for name, text in pairs
     ):
-        if name == "CONTENT-TYPE" and name in headers:
-            raise MalformedRequest("InvalidHeader")
         headers[name] = f"{headers[name]},{text}" if name in headers else text
     return headers

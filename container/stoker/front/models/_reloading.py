@@ -47,7 +47,7 @@ class ReloadingModel(OneModel):
     def health(self) -> Health:
         if self._pool.exit_status.ready() and not self._is_stopping:
             cause = self._pool.reporter.last_failed_start.get("message", "")
-            return Health(HealthState.DEAD, f"Waiting for an edit. {cause}".strip())
+            return Health(HealthState.DEAD, f"Waiting for an edit of a .py file. {cause}".strip())
         return self._pool.health
 
     def status(self) -> Status:

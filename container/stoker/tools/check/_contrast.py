@@ -1,5 +1,6 @@
 """Comparing answers with those of the server that the model is moving from."""
 
+from stoker.tools._client import CallFailed
 from stoker.tools.check._answers import Answer, difference, has_values, in_common, without_clocks
 from stoker.tools.check._caller import Caller
 from stoker.tools.check._record import Contrast, Sample
@@ -10,6 +11,13 @@ class OtherServer:
         self.url = url
         self._caller = Caller(url, deadline_s)
         self._tolerance = tolerance
+
+    def is_listening(self) -> bool:
+        try:
+            self._caller.client.get("")
+        except CallFailed as failure:
+            return not failure.is_unreachable
+        return True
 
     def contrast(self, sample: Sample, ours: Answer, usual: Answer) -> Contrast:
         """`usual` is what repeats of our own answer."""

@@ -85,7 +85,7 @@ def peak_memory(record: Record, terms: Terms) -> Iterator[Finding]:
     host_mb, cuda_mb = (
         max(level.get(name, 0) for level in levels) for name in ("host_peak_mb", "cuda_peak_mb")
     )
-    summary = f"A worker peaks at {size(host_mb * MB)} on the host"
+    summary = f"A worker peaks at {size(host_mb * MB)} of RAM"
     figures = {"host_peak_mb": host_mb}
     if record.gpus:
         total = f" of {size(record.gpu_total_mb * MB)}" if record.gpu_total_mb else ""
@@ -107,8 +107,8 @@ def growth(record: Record, terms: Terms) -> Iterator[Finding]:
         yield _leak(found, record, terms)
     elif found:
         summary = (
-            f"None in {found.requests} calls, which would show "
-            f"{size(found.least_visible_mb * MB)} a request."
+            f"No leak in {found.requests} calls. One of under "
+            f"{size(found.least_visible_mb * MB)} a request would not show."
         )
         figures = {"growth_per_request_mb": round(found.per_request_mb, 4)}
         yield Finding(Verdict.OK, summary, figures=figures)
@@ -142,7 +142,7 @@ def reply_size(record: Record, terms: Terms) -> Iterator[Finding]:
     if not (sizes := [call.reply_bytes for call in record.calls if not call.error]):
         return
     reply_bytes, limit_mb = max(sizes), terms.limits.payload_mb
-    summary = f"{size(reply_bytes)}; the host allows {limit_mb:,} MB."
+    summary = f"{size(reply_bytes)}; SageMaker allows {limit_mb:,} MB."
     figures = {"reply_bytes": reply_bytes, "limit_mb": limit_mb}
     remedy = "Send less, or in a denser format such as PNG or NPY."
     remedy += "" if terms.mode == ASYNC else " Or deploy and check with --mode async."

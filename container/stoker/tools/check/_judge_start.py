@@ -48,7 +48,7 @@ def load(record: Record, terms: Terms) -> Iterator[Finding]:
             yield _failed_start(record)
         return
     load_s, window_s = record.load_s, terms.limits.start_s
-    summary = f"Ready in {duration(load_s)}; the host allows {window_s} s."
+    summary = f"Ready in {duration(load_s)}; SageMaker allows {window_s} s."
     figures = {"load_s": round(load_s, 3), "window_s": window_s}
     if load_s <= window_s / 2:
         yield Finding(Verdict.OK, summary, figures=figures)
