@@ -73,6 +73,7 @@ class HandlerRequest:
     reply_plan: Any = None  # What its protocol needs to know to write the reply.
     # Kept where a batch may be tried again: torch.frombuffer, say, lets a handler change `body`.
     body_as_sent: bytes = b""
+    takes_turns: bool = True  # Its generator may run between the chunks of its batch's others.
     is_streaming: bool = False  # Its status and headers have been sent.
     is_over: bool = False
     was_cancelled: bool = False  # Once it is over.

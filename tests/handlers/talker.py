@@ -8,11 +8,12 @@ from stoker_handler import BadInput
 
 
 def model_fn(model_dir):
-    return None
+    return []
 
 
 def chat_fn(request, model):
-    for word in request["messages"][-1]["content"].split():
+    model[:] = request["messages"][-1]["content"].split()  # Like llama.cpp, it has one state.
+    for word in model:
         if word == "refuse":
             raise BadInput("`messages` will not do.")
         if word == "fail":

@@ -17,10 +17,10 @@ _DRAIN_LIMIT_BYTES = 100 * MB
 
 
 @contextmanager
-def startup_responder(listener: socket.socket) -> Iterator[None]:
+def startup_responder(listener: socket.socket, *, has_key: bool) -> Iterator[None]:
     """Callers that arrive after this has ended wait in the listener's backlog for the front."""
     closing, closed = socket.socketpair()
-    thread = threading.Thread(target=_admit, args=(listener, closed), daemon=True)
+    thread = threading.Thread(target=_admit, args=(listener, closed, has_key), daemon=True)
     thread.start()
     try:
         yield
@@ -30,19 +30,19 @@ def startup_responder(listener: socket.socket) -> Iterator[None]:
         closed.close()
 
 
-def _admit(listener: socket.socket, closed: socket.socket) -> None:
+def _admit(listener: socket.socket, closed: socket.socket, has_key: bool) -> None:
     select.select([closed], [], [], _OPENS_AFTER_S)
     while closed not in select.select([listener, closed], [], [])[0]:
         with suppress(OSError):
             connection, _ = listener.accept()
-            threading.Thread(target=_answer, args=(connection,), daemon=True).start()
+            threading.Thread(target=_answer, args=(connection, has_key), daemon=True).start()
 
 
-def _answer(connection: socket.socket) -> None:
+def _answer(connection: socket.socket, has_key: bool) -> None:
     with connection, suppress(OSError):
         connection.settimeout(_PATIENCE_S)
         method, _, rest = connection.recv(8192).partition(b" ")
-        answer = _answer_to(method, rest.partition(b" ")[0])
+        answer = _answer_to(method, rest.partition(b" ")[0], has_key)
         connection.sendall(b"".join(encode_reply(answer, must_close=True)))
         # Closing on an unread body would reset the connection, and the caller lose the answer.
         connection.shutdown(socket.SHUT_WR)
@@ -51,13 +51,13 @@ def _answer(connection: socket.socket) -> None:
             left_bytes -= len(piece)
 
 
-def _answer_to(method: bytes, target: bytes) -> Answer:
+def _answer_to(method: bytes, target: bytes, has_key: bool) -> Answer:
     starting = Status()
     path = target.partition(b"?")[0].decode("latin-1").rstrip("/") or "/"
     if path in health_paths(os.environ) and (method != b"POST" or path == "/ping"):
         return json_answer(*ping_reply(starting.state, starting.reason, os.environ))
     if path == "/v2/health/live":
         return json_answer(200, {"live": True})
-    if path == "/status":
+    if path == "/status" and not has_key:  # Only the front reads headers.
         return json_answer(200, starting)
     return error_answer(Failure("unavailable", starting.reason), new_request_id())

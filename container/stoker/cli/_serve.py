@@ -52,7 +52,7 @@ def _serve(source: str | None, flags: dict[str, str], log: Log) -> int:
         raise StartError("With reload, MODEL must be one model's folder on this machine.")
     with scratch_folder() as scratch:
         listener = open_port(settings, source, log)
-        with startup_responder(listener):
+        with startup_responder(listener, has_key=bool(settings.api_key)):
             if settings.multi_model:
                 model = open_store(source, scratch)
             else:

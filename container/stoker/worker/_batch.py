@@ -198,9 +198,11 @@ class BatchRunner:
         """Take one chunk from the stream whose turn it is."""
         stream = self._streams[0]
         request = stream.request
+        step = -1 if request.takes_turns else 0
         if self.replies.is_ahead(request):
-            self.replies.await_reader([each.request for each in self._streams])
-            self._streams.rotate(-1)
+            candidates = self._streams if request.takes_turns else [stream]
+            self.replies.await_reader([each.request for each in candidates])
+            self._streams.rotate(step)
             return
         try:
             # Only a chunk that nobody wants ends it, since a caller may leave at the last one.
@@ -213,7 +215,7 @@ class BatchRunner:
                 self.replies.drop(request)
             else:
                 self.replies.send_now(request, chunk)
-                self._streams.rotate(-1)
+                self._streams.rotate(step)
                 return
         except Cancelled:
             raise

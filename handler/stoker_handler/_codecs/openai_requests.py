@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from stoker_handler._errors import BadInput
+from stoker_handler._protocol import HandlerRequest
 
 _T = TypeVar("_T")
 _Count = Annotated[int, Meta(ge=1, lt=2**31)]
@@ -40,7 +41,7 @@ BEYOND_TEXT = {
 
 class _Part(msgspec.Struct):
     type: str
-    text: str = ""
+    text: str | None = None
 
 
 class _Message(msgspec.Struct):
@@ -90,6 +91,7 @@ class Chat:
 @dataclass
 class Embeddings:
     options: _EmbeddingOptions
+    request: HandlerRequest
     token_count: int | None = None
     rows: Any = None
 
@@ -110,16 +112,19 @@ def read_chat(value: Any, *, is_completion: bool) -> Chat:
         if (parts := message.content) is None and message.role != "assistant":
             raise BadInput("`messages` has one with no `content`.")
         if isinstance(parts, list) and all(part.type == "text" for part in parts):
-            sent["content"] = "\n".join(part.text for part in parts)
+            texts = [part.text for part in parts if part.text is not None]
+            if len(texts) < len(parts):
+                raise BadInput("`messages` has a part of the type text with no `text`.")
+            sent["content"] = "\n".join(texts)
     known = (*options.__struct_fields__, *(["prompt"] if is_completion else []))
     return Chat(body, options, is_completion, _others(body, known))
 
 
-def read_embeddings(value: Any) -> Embeddings:
+def read_embeddings(value: Any, request: HandlerRequest) -> Embeddings:
     body = _tidied(value)
     options = _convert(body | {"input": _texts(body, "input")}, _EmbeddingOptions)
     _refuse(_others(body, options.__struct_fields__))
-    return Embeddings(options)
+    return Embeddings(options, request)
 
 
 def _tidied(value: Any) -> dict[str, Any]:

@@ -77,8 +77,7 @@ class ChatModel:
                 f"`max_tokens` is {count}, but the prompt has {len(ids)} tokens, and the two may "
                 f"have {self._context_tokens} together."
             )
-        # Some tokenizers drop the space at the start of a text.
-        tokens = ids[-_LEAD_IN_TOKENS:] if chat.is_completion else []
+        tokens = self._lead_in(ids) if chat.is_completion else []
         text = self._decode(tokens)
         given_chars, reason = len(text), "length"
         engine = self._shared or self._alone
@@ -95,6 +94,14 @@ class ChatModel:
                 given_chars = max(given_chars, len(whole))
         yield {"finish_reason": reason}
         yield text[given_chars:]
+
+    def _lead_in(self, ids: list[int]) -> list[int]:
+        """The prompt's end, since some tokenizers drop the space at the start of a text."""
+        count = _LEAD_IN_TOKENS
+        # Cut inside a character, a run of SentencePiece's bytes is unreadable to its end.
+        while count < 2 * _LEAD_IN_TOKENS and self._decode(ids[-count:]).startswith("\ufffd"):
+            count += 1
+        return ids[-count:]
 
     def _decode(self, tokens: list[int]) -> str:
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
@@ -145,7 +152,8 @@ class ChatModel:
         for message in messages:
             if message["role"] == "developer":
                 message["role"] = "system"
-            is_text = isinstance(message.get("content"), str) and not message.get("tool_calls")
+            calls = message.get("tool_calls") or message.get("function_call")
+            is_text = isinstance(message.get("content"), str) and not calls
             if not is_text or message["role"] not in ("system", "user", "assistant"):
                 raise BadInput(
                     "`messages` may hold only the text of the system, user and assistant."

@@ -49,14 +49,17 @@ class OpenAIHandler(ScriptHandler):
         super().__init__(script, defaults)
         self._functions = functions_for_openai(script, defaults)
         self._has_no_other_way = bool(script) and not script.keys() & _PREDICTS
+        # One that takes the context could not tell whose session or headers go with which text.
+        self._batches_embeddings = "embed_fn" in self._functions - script.takes_context
+        self._chats_may_overlap = not script or is_async(script.get("chat_fn"))
         self._chat_model: ChatModel | None = None
         self._gatherer: _Gatherer | None = None
 
     def batch_size(self, requested: int | None) -> int:
-        if "embed_fn" not in self._functions:
+        if not self._batches_embeddings:
             return super().batch_size(requested)
         size = requested or _DEFAULT_BATCH_SIZE
-        if "chat_fn" in self._script and is_async(self._script["chat_fn"]):
+        if self._script and self._chats_may_overlap:
             # The worker's batches run one at a time, and async chats should not.
             self._gatherer, size = _Gatherer(size), 1
         return size
@@ -77,7 +80,7 @@ class OpenAIHandler(ScriptHandler):
         if not operation:
             return super().decode(request, context)
         if operation == "embed":
-            embeddings = read_embeddings(value)
+            embeddings = read_embeddings(value, request)
             if not self._script:
                 embeddings.token_count = self._model.count_tokens(embeddings.options.input)
             return embeddings
@@ -128,13 +131,15 @@ class OpenAIHandler(ScriptHandler):
         results, requests = list(items), context._requests
         for chat in (item for item in items if type(item) is Chat):
             chat.is_among_others = len(items) > 1
-        embeddings = [index for index, item in enumerate(items) if type(item) is Embeddings]
         others = [i for i, item in enumerate(items) if type(item) not in (Embeddings, Chat)]
-        if embeddings:
-            with Call([requests[index] for index in embeddings]) as call:
-                self._embed([items[index] for index in embeddings], context._for(call))
+        embeddings = [item for item in items if type(item) is Embeddings]
+        if embeddings and self._batches_embeddings:
+            self._embed(embeddings, context)
+        else:
+            for each in embeddings:
+                self._embed([each], context)
         if others and "batch_predict_fn" in self._script:
-            with Call([requests[index] for index in others]) as call:
+            with Call([requests[index] for index in others], is_batch=True) as call:
                 made = super().predict_batch([items[i] for i in others], context._for(call))
             for index, prediction in zip(others, made, strict=True):
                 results[index] = prediction
@@ -149,14 +154,15 @@ class OpenAIHandler(ScriptHandler):
 
     def _embed(self, batch: list[Embeddings], context: Context) -> None:
         texts = [text for each in batch for text in each.options.input]
-        context._runtime.enter_step("embed_fn")
         count = len(texts)
-        made = (
-            self._call("embed_fn", context, texts, self._model)
-            if self._script
-            else self._model.embed(texts)
-        )
-        rows = iter(as_rows(made, count))
+        context._runtime.enter_step("embed_fn")
+        with Call([each.request for each in batch], is_batch=len(batch) > 1) as call:
+            made = (
+                self._call("embed_fn", context._for(call), texts, self._model)
+                if self._script
+                else self._model.embed(texts)
+            )
+            rows = iter(as_rows(made, count))
         for each in batch:
             each.rows = [next(rows) for _ in each.options.input]
 
@@ -164,7 +170,10 @@ class OpenAIHandler(ScriptHandler):
         if type(prediction) is Embeddings:
             request.set_reply_header("Content-Type", JSON)
             return write_embeddings(prediction, context.model_name)
-        if type(prediction) is not Chat:
+        # A generator that did not ask to run beside others may keep its state in the model.
+        is_chat = type(prediction) is Chat
+        request.takes_turns = self._chats_may_overlap if is_chat else self.always_batches
+        if not is_chat:
             return super().encode(prediction, request, context)
         reply = ChatReply(
             prediction, self._chat(prediction, context), request.id, context.model_name
@@ -185,6 +194,8 @@ class OpenAIHandler(ScriptHandler):
         return whole() if prediction.is_among_others else bytes(next(whole()))
 
     def _chat(self, chat: Chat, context: Context) -> Iterator[Any]:
+        if chat.is_among_others and context.cancelled:  # While it waited for their chats.
+            return
         context._runtime.enter_step("chat_fn")
         if self._chat_model:
             yield from self._chat_model(chat)

@@ -7,6 +7,7 @@ from stoker_handler._codecs.json_ import read_json
 from stoker_handler._codecs.openai_replies import ChatReply, as_rows, write_embeddings
 from stoker_handler._codecs.openai_requests import BEYOND_TEXT, read_chat, read_embeddings
 from stoker_handler._errors import BadInput
+from stoker_handler._protocol import HandlerRequest
 
 _PARTS = [{"type": "text", "text": "a"}, {"type": "text", "text": "b\n\ndata: c"}]
 SEEDS = [
@@ -31,7 +32,7 @@ def check(data):
             assert (last, rest) == (b"data: [DONE]", b"")
             assert all(json.loads(event.removeprefix(b"data: "))["choices"] for event in events)
     with suppress(BadInput):
-        embeddings = read_embeddings(read_json(data))
+        embeddings = read_embeddings(read_json(data), HandlerRequest("id", bytearray(), {}))
         count = len(embeddings.options.input)
         embeddings.rows = as_rows([[0.5]] * count, count)
         assert len(json.loads(write_embeddings(embeddings, "model"))["data"]) == count

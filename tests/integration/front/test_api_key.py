@@ -1,8 +1,10 @@
 import json
+import socket
 import subprocess
 
 import pytest
 
+from stoker.arbiter import startup_responder
 from stoker.common import StartError, resolve
 from tests.harness import PATIENCE_S, STOKER, Call, clean_environ
 
@@ -69,6 +71,15 @@ def test_a_caller_is_refused_before_its_body_is_read(server):
     with server.connect() as sock:
         sock.sendall(b"POST /invocations HTTP/1.1\r\nHost: a\r\nContent-Length: 9999\r\n\r\n")
         assert sock.recv(12) == b"HTTP/1.1 401"
+
+
+@pytest.mark.parametrize(("has_key", "status"), [(False, 200), (True, 503)])
+def test_the_status_is_not_given_away_while_the_model_is_fetched(has_key, status):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        startup_responder(listener, has_key=has_key),
+    ):
+        assert Call(listener.getsockname()[1], "GET", "/status").reply().status == status
 
 
 def test_the_commands_send_the_key(server):

@@ -128,6 +128,17 @@ def test_embeddings_share_a_call_and_each_caller_gets_its_own_rows(scripted, cli
         endless.leave()
 
 
+def test_plain_chats_in_a_batch_run_one_after_another(scripted, client, tmp_path):
+    gate, texts = tmp_path / "gate", ["a b c ", "d e f ", "g h i "]
+    with ThreadPoolExecutor(4) as pool:
+        pool.submit(client.embeddings.create, model="", input=str(gate))
+        wait_for(gate.exists)
+        calls = [pool.submit(ask, client, user(text), None, stream=True) for text in texts]
+        scripted.wait_queue(3)
+        gate.unlink()
+        assert [call.result()[0] for call in calls] == texts
+
+
 def test_in_a_store_the_request_names_its_model(serve, tmp_path):
     make_model(tmp_path / "talker", "talker")
     with client_of(serve(tmp_path, multi_model=True)) as client:

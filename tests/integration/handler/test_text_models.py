@@ -26,11 +26,12 @@ def llama(tmp_path_factory):
         ({"max_tokens": 2048}, "`max_tokens` is 2048"),
         ({"messages": user("x" * 10**6)}, "fewer than 2048 tokens"),
         ({"messages": user([{"type": "image_url"}])}, "only the text"),
+        ({"messages": [{**user("a")[0], "function_call": {"name": "f"}}]}, "only the text"),
         ({"messages": user("refuse")}, "do not suit the model: No."),
         ({"messages": user("<stranger>")}, "the model does not"),
         ({"messages": user("\ud800")}, "surrogate"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_chat_that_cannot_be_answered_rightly_is_refused(llama, option, words):
     answer = llama.post({"messages": user("a")} | option)
@@ -44,6 +45,18 @@ def test_a_stop_sequence_ends_the_count_too(llama):
     reply = llama.post(body | {"stop": stop}).json
     assert reply["choices"][0]["message"]["content"] == text.partition(stop)[0]
     assert reply["usage"]["completion_tokens"] < 30
+
+
+def test_a_completion_reads_on_from_a_prompt_that_ends_in_sentencepieces_bytes(llama, monkeypatch):
+    from tokenizers import Tokenizer, decoders, models
+    from transformers import PreTrainedTokenizerFast
+
+    core = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, []))
+    core.decoder = decoders.ByteFallback()
+    chat_model = llama.handler._chat_model
+    monkeypatch.setattr(chat_model, "_tokenizer", PreTrainedTokenizerFast(tokenizer_object=core))
+    tokens = chat_model._lead_in(list("日本語の".encode()))
+    assert chat_model._decode([*tokens, *"本".encode()]).endswith("語の本")
 
 
 @pytest.mark.parametrize(

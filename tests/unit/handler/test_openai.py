@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stoker.cli._options import EXAMPLES
 from stoker_handler._awaiting import Bridge, event_loop
 from stoker_handler._codecs.openai_replies import ChatReply, as_rows
 from stoker_handler._codecs.openai_requests import read_chat
@@ -40,6 +41,7 @@ def call(model, operation, **body):
         ("chat", {"max_tokens": 0}),
         ("chat", {"messages": None}),
         ("chat", {"messages": [{"role": "user"}]}),
+        ("chat", {"messages": user([{"type": "text", "content": "a"}])}),
         ("complete", {"logprobs": 0}),
         ("complete", {"echo": True}),
         ("complete", {"prompt": ["a", "b"]}),
@@ -73,6 +75,14 @@ def test_a_script_that_looks_up_response_format_gets_it(load):
     assert json.loads(reply["choices"][0]["message"]["content"]) == {"type": "json_object"}
 
 
+def test_the_example_refuses_what_would_change_its_greedy_text(load):
+    script = (EXAMPLES / "generate/code/inference.py").read_text()
+    model = load(script + "preload_fn = model_fn = lambda model_dir: (None, None)")
+    for penalty, name in ((2, "`repetition_penalty`"), (1, "`max_tokens`")):
+        body = {"messages": user("a"), "max_tokens": 9999, "repetition_penalty": penalty}
+        assert model.post(body).message.startswith(name)
+
+
 def test_async_functions_may_give_the_usage_and_the_reason(load):
     source = """
     def model_fn(model_dir): pass
@@ -104,6 +114,33 @@ def test_embeddings_are_batched_beside_async_chats_and_fail_alone(load):
 
     assert event_loop().run_until_complete(embed("1", "2", "3")) == [[1, 3], [2, 3], [3, 3]]
     assert event_loop().run_until_complete(embed("1", "x", "3")) == [[1, 1], True, [3, 1]]
+
+
+@pytest.mark.parametrize("more", ["", "def batch_predict_fn(items, model): return items"])
+def test_an_embed_fn_that_takes_the_context_sees_only_its_own_caller(load, more):
+    model = load(f"""
+    def model_fn(model_dir): pass
+    def embed_fn(texts, model, context):
+        return [[int(context.get_request_header(0, "Who"))] for _ in texts]
+    {more}
+    """)
+    requests = [request({"model": "", "input": "a"}, headers={"Who": who}) for who in "12"]
+    batches = [requests] if model.batch_size > 1 else [[each] for each in requests]
+    answers = [answer for batch in batches for answer in model.batch(*batch)]
+    assert [each.json["data"][0]["embedding"] for each in answers] == [[1], [2]]
+
+
+@pytest.mark.parametrize("name", ["embed_fn", "batch_predict_fn"])
+def test_a_stored_context_gives_a_batch_nobodys_session(load, name):
+    model = load("""
+    def model_fn(model_dir, context): return context
+    def embed_fn(texts, context): return context.session
+    def batch_predict_fn(items, context): return context.session
+    def input_fn(body, content_type): return body
+    """)
+    body = {"model": "", "input": "a"} if name == "embed_fn" else {}
+    with pytest.raises(RuntimeError, match="no one session"):
+        model.batch(request(body), request(body))
 
 
 @given(

@@ -19,6 +19,11 @@ from stoker_handler import BadInput, Context
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS, MAX_NEW_TOKENS, MAX_PROMPT_TOKENS = 128, 1024, 2048
+GREEDY = {
+    **dict.fromkeys(("temperature", "frequency_penalty", "presence_penalty", "min_tokens"), 0),
+    "repetition_penalty": 1,
+    "logit_bias": {},
+}
 
 
 def preload_fn(model_dir: str) -> Any:
@@ -36,8 +41,8 @@ def model_fn(model_dir: str, context: Context) -> Any:
 def chat_fn(request: dict[str, Any], model: Any) -> Iterator[str | dict[str, Any]]:
     """A plain loop, not generate() on a thread, so that closing the generator ends the work."""
     tokenizer, network = model
-    for name in ("temperature", "frequency_penalty", "presence_penalty", "logit_bias"):
-        if request.get(name):
+    for name, neutral in GREEDY.items():
+        if request.get(name, neutral) != neutral:
             raise BadInput(
                 f"`{name}` cannot be honoured, since this model always decodes greedily."
             )
