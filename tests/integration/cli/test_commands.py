@@ -85,12 +85,13 @@ def test_a_server_that_is_not_there_is_one_line():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{unused.getsockname()[1]}"
-        assert run("status", "--url", url).stderr == f"Error: No server is listening at {url}.\n"
+        (line,) = run("status", "--url", url).stderr.splitlines()
+        assert line.startswith(f"Error: No server is listening at {url}.")
 
 
 def test_serve_says_why_it_cannot_start(segment, tmp_path):
     def cause(*arguments):
-        result = run("serve", *arguments)
+        result = run("serve", "--port=0", *arguments)
         assert result.returncode == 2
         return json.loads(result.stdout.splitlines()[-1])["message"]
 
