@@ -116,7 +116,7 @@ def test_a_replay_that_goes_otherwise_ends_deferring(serve, one_gpu, tmp_path):
     then = "with torch.autocast('cuda'): model.table = model.weight.half().exp()"
     server = serve(write_script(tmp_path, then), environ=one_gpu, wait=False)
     server.event("worker_ready")
-    assert "code/inference.py:11 went otherwise" in server.events("preloaded")[1]["reason"]
+    assert "code/inference.py:11 did not run as expected" in server.events("preloaded")[1]["reason"]
     assert server.wait_ready().post("[2]", JSON).json == [6]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stoker.worker._failures import describe
-from stoker_handler._for_server import Call, HandlerRequest, LoadError, type_of_file
+from stoker_handler._for_server import Call, HandlerRequest, LoadError, RequestError, type_of_file
 from stoker_handler._for_workers import Batcher, in_one_task
 
 
@@ -35,10 +35,10 @@ class Warmup:
             if request.status >= 400:
                 raise RuntimeError(f"the handler set status {request.status}")
         except Exception as error:
-            raise LoadError(
-                f"The sample warmup/{sample.name} failed: {describe(error)} (Each file in warmup/ "
-                "is sent to the handler at the start. Remove any that is not a request for it.)"
-            ) from error
+            message = f"The sample warmup/{sample.name} failed: {describe(error)}"
+            if isinstance(error, RequestError) and error.status < 500:
+                message += " (Remove any file in warmup/ that is not a request for this handler.)"
+            raise LoadError(message) from error
         return time.monotonic() - started_at
 
 

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 
+from stoker.cli._options import EXAMPLES
 from stoker_handler._errors import LoadError
 from tests.local_handler import Local, request
 from tests.text_models import Direct, tiny_model, user
@@ -123,3 +124,11 @@ def test_a_missing_library_is_named(bert, monkeypatch):
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)
     with pytest.raises(LoadError, match=r"sentence_transformers.*`transformers` extra"):
         Local(bert)
+
+
+def test_the_example_refuses_what_would_change_its_greedy_text(load):
+    script = (EXAMPLES / "generate/code/inference.py").read_text()
+    model = load(script + "preload_fn = model_fn = lambda model_dir: (None, None)")
+    for penalty, name in ((2, "`repetition_penalty`"), (1, "`max_tokens`")):
+        body = {"messages": user("a"), "max_tokens": 9999, "repetition_penalty": penalty}
+        assert model.post(body).message.startswith(name)

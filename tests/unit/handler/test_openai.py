@@ -9,7 +9,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.cli._options import EXAMPLES
 from stoker_handler._awaiting import Bridge, event_loop
 from stoker_handler._codecs.openai_replies import ChatReply, as_rows
 from stoker_handler._codecs.openai_requests import read_chat
@@ -73,14 +72,6 @@ def test_a_script_that_looks_up_response_format_gets_it(load):
     model = load(ECHO.replace("dumps(request)", "dumps(request.get('response_format'))"))
     reply = call(model, "chat", messages=user("a"), response_format={"type": "json_object"}).json
     assert json.loads(reply["choices"][0]["message"]["content"]) == {"type": "json_object"}
-
-
-def test_the_example_refuses_what_would_change_its_greedy_text(load):
-    script = (EXAMPLES / "generate/code/inference.py").read_text()
-    model = load(script + "preload_fn = model_fn = lambda model_dir: (None, None)")
-    for penalty, name in ((2, "`repetition_penalty`"), (1, "`max_tokens`")):
-        body = {"messages": user("a"), "max_tokens": 9999, "repetition_penalty": penalty}
-        assert model.post(body).message.startswith(name)
 
 
 def test_async_functions_may_give_the_usage_and_the_reason(load):
