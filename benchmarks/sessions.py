@@ -55,7 +55,11 @@ def time_to_cancel_ms(server):
             time.sleep(0.25)
             left_at = time.monotonic()
             call.leave()
-            lines = wait_for(lambda n=count: (e := server.events("handler_output"))[n - 1 :] and e)
+            lines = wait_for(
+                lambda n=count: (
+                    (e := server.events("handler_output", stream="stdout"))[n - 1 :] and e
+                )
+            )
             times_ms.append((float(lines[-1]["message"].split()[-1]) - left_at) * 1000)
         others.result()
     assert len(server.events("worker_ready")) == 1

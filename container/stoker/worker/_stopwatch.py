@@ -55,8 +55,7 @@ class Stopwatch:
 
     def start(self) -> None:
         self.thread, self.longest_s, self.slow = get_ident(), 0.0, None
-        self._waits_s = self.timings.first_waits_s
-        self.restart()
+        self._waits_s, self.since, self._seen = self.timings.first_waits_s, monotonic(), {}
         self.timings.add(self)
 
     def restart(self) -> None:
@@ -65,7 +64,8 @@ class Stopwatch:
 
     def lap(self) -> None:
         """A caller gets something."""
-        waited_s, waits_s = monotonic() - self.since, self._waits_s
+        now = monotonic()
+        waited_s, waits_s = now - self.since, self._waits_s
         if waited_s > self.longest_s:
             self.longest_s = waited_s
         if self._seen:
@@ -73,8 +73,7 @@ class Stopwatch:
             if waited_s >= slow_s:
                 self.slow = max(filter(None, [self.slow, *self._seen.values()]), key=_TIME)
         waits_s.append(waited_s)
-        self._waits_s = self.timings.later_waits_s
-        self.restart()
+        self._waits_s, self.since, self._seen = self.timings.later_waits_s, now, {}
 
     def stop(self) -> None:
         self.timings.running.discard(self)

@@ -324,7 +324,7 @@ class WorkerLink(Link):
         if (verdict := self._verdicts.get(invocation)) is not None and not verdict.ready():
             invocation.was_read_whole = bool(end and not (failure or size_bytes))
             verdict.set(end if invocation.was_read_whole else None)
-        is_no_fault = bool(failure and failure.code in ("too_many_sessions", "session_lost"))
+        is_no_fault = failure is not None and failure.code in ("too_many_sessions", "session_lost")
         is_awaited = context.scheduler.replied(self._worker, invocation, status, end, is_no_fault)
         if end:
             self._free(part.slot)

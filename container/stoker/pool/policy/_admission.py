@@ -41,10 +41,13 @@ class UsualTime:
         return max(self.seconds(), min(slowest_s, request.deadline_s / 2))
 
 
-def refusal_on_arrival(request: Request, oldest: Request, now: float) -> Failure | None:
+def is_long(waited_s: float, arrival: Request) -> bool:
     """The arrival's own deadline is the measure, so that an impatient caller shuts nobody out."""
-    waited_s = now - oldest.queued_at
-    if waited_s <= (request.deadline_at - request.arrived_at) / 2:
+    return waited_s > (arrival.deadline_at - arrival.arrived_at) / 2
+
+
+def refusal_on_arrival(request: Request, oldest: Request, now: float) -> Failure | None:
+    if not is_long(waited_s := now - oldest.queued_at, request):
         return None
     message = (
         f"The server is too busy: earlier requests have waited {waited_s:.1f} s for a worker, "

@@ -182,4 +182,4 @@ def _may_join(request: Request, worker: Worker) -> bool:
         return False
     # A large body would be costly to send twice, and a session's call may have nowhere else to go.
     is_light = request.body_bytes <= wire.SMALL_BYTES and not request.session
-    return len(held) < worker.width or is_light
+    return is_light or len(held) < worker.width

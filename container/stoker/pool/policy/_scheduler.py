@@ -227,14 +227,17 @@ class Scheduler:
     # Requests.
 
     def _refusal(self, request: Request, now: float) -> Failure | None:
-        queue, limit, held, busy = self._queue, self._settings.max_queue, 0, 0
-        places = self._fleet.concurrency
-        for worker in self._fleet.workers:
-            held, busy = held + len(worker.requests), busy + min(len(worker.requests), places)
-        free = max(1, self._fleet.capacity) * places - busy
-        if len(queue) < free:
+        queue, limit, workers = self._queue, self._settings.max_queue, self._fleet.workers
+        count = len(queue)
+        for worker in workers:
+            count += len(worker.requests)
+        if count < limit and not (queue and _admission.is_long(now - queue[0].queued_at, request)):
             return None
-        if len(queue) + held >= limit and len(self.waiting()) - free >= limit:
+        places = self._fleet.concurrency
+        busy = sum(min(len(worker.requests), places) for worker in workers)
+        if len(queue) < (free := max(1, self._fleet.capacity) * places - busy):
+            return None
+        if count >= limit and len(self.waiting()) - free >= limit:
             return Failure(
                 "overloaded", f"The queue is full: max_queue is {limit}. Try again later."
             )
