@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Sized
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -27,6 +28,15 @@ _LONGEST_DEVICE_WIDE_WAIT_S = 0.05
 _LONGEST_SILENCE_S = 1.0
 _FRESH_S = 0.001  # Too short to fill much of the host's memory.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Until a cleanup. Fresh pages cost a third of a click on SAM 2, but kept ones hide a leak."""
+    if _malloc_trim:
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * MB)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 128 * MB)
 
 
 class HostGauge:

@@ -12,6 +12,7 @@ from typing import Any
 
 from stoker.ipc import wire
 from stoker.worker._failures import causes_of, describe
+from stoker.worker._memory import keep_freed_memory
 from stoker.worker._out_of_memory import find_out_of_memory
 from stoker.worker._session_files import SessionFiles
 from stoker_handler._for_server import (
@@ -46,6 +47,7 @@ class Sessions:
         return Session(session_id, key, is_new=True, data={})
 
     def read(self, session: Session) -> dict[Any, Any]:
+        keep_freed_memory()  # With sessions in memory, growth is not reported anyway.
         path = self._folder / session.key
         if session.is_new:
             self._in_memory[session.key] = {}
