@@ -16,4 +16,6 @@ def draw(speedups, path):
         axes.margins(x=0.2)
         axes.invert_yaxis()
         axes.spines[["top", "right", "bottom"]].set_visible(False)
+    for unused in figure.axes[len(speedups) :]:
+        unused.remove()
     figure.savefig(path, metadata={"Date": None, "Creator": None})
