@@ -7,6 +7,7 @@ from stoker.front.http import Answer, Connection
 from stoker.front.models import Models
 from stoker.front.routes._invoker import Invoker
 from stoker.front.routes._open_inference import explain_in_v2
+from stoker.front.routes._openai import describe_to_openai
 from stoker.front.routes._responses import inference, json_response
 from stoker_handler._for_server import Operation
 
@@ -17,9 +18,8 @@ def kserve_routes(models: Models, invoker: Invoker) -> Blueprint:
     @routes.get("/v1/models/<name>")
     def ready(name: str) -> Response:
         is_ready = models.health_of(name).is_ok
-        for_openai = {"id": name, "object": "model", "created": 0, "owned_by": "stoker"}
         about = {"name": name, "ready": is_ready}
-        return json_response(about | for_openai, 200 if is_ready else 503)
+        return json_response(about | describe_to_openai(name), 200 if is_ready else 503)
 
     @routes.get("/v2/models")
     def names() -> Response:

@@ -47,11 +47,14 @@ def openai_routes(models: Models, invoker: Invoker, settings: Settings) -> Bluep
     @routes.get("/v1/models")
     def list_models() -> Response:
         names = models.names()
-        about = {"object": "model", "created": 0, "owned_by": "stoker"}
-        data = [{"id": name, **about} for name in names]
+        data = list(map(describe_to_openai, names))
         return json_response({"object": "list", "data": data, "models": names})  # And KServe's.
 
     return routes
+
+
+def describe_to_openai(name: str) -> dict[str, object]:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "stoker"}
 
 
 def _model_in(body: bytes) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from collections import ChainMap
 
 from stoker.common import Failure
 from stoker.pool import Invocation, Pool, SessionCall
@@ -54,4 +55,4 @@ def _checked(session_id: str) -> str:
 
 
 def _header(part: str, pool: Pool) -> str:
-    return sequence_header(part, {**os.environ, **pool.model.environ}).upper()
+    return sequence_header(part, ChainMap(dict(pool.model.environ), os.environ)).upper()
