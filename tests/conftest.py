@@ -25,7 +25,6 @@ _IS_CI = "CI" in os.environ
 _EXPECTED_SKIPS = (
     "Skipped: needs ",
     "This Pillow cannot",
-    "keeps its files in memory",
     "tritonclient",
 )
 _environ = clean_environ()

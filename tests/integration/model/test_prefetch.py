@@ -1,10 +1,9 @@
 """Reading weights into the page cache ahead of the load."""
 
-import os
-import subprocess
+from contextlib import suppress
 from pathlib import Path
 
-import pytest
+import psutil
 
 from stoker.model._prefetch import choose_files
 from tests.harness import make_model, wait_for
@@ -25,19 +24,20 @@ def test_copies_training_state_and_what_would_not_fit_are_left():
     assert chosen == [Path("model.safetensors"), Path("a/weights.pt")]
 
 
-def cached_bytes(path):
-    return int(subprocess.check_output(["fincore", "-bnoRES", path]))
+def read_bytes(server):
+    """By all of its processes. The page cache would not show it, as a host may empty that."""
+    counts = [0]
+    for pid in (server.process.pid, *server.descendants()):
+        with suppress(psutil.NoSuchProcess):  # Its count has gone to whoever reaped it.
+            counts.append(psutil.Process(pid).io_counters().read_chars)
+    return max(counts)
 
 
 def test_weights_are_read_though_the_handler_has_not_asked_for_them(serve, tmp_path):
-    weights = make_model(tmp_path, "puppet") / "weights.pt"
+    size_bytes = 300 * MB  # Far more than the imports read.
+    with (make_model(tmp_path, "puppet") / "weights.pt").open("wb") as weights:
+        weights.truncate(size_bytes)
     (tmp_path / "code" / "puppet.py").unlink()  # A second handler would draw a warning.
-    with weights.open("wb") as file:
-        file.write(bytes(100 * MB))
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    if cached_bytes(weights) > MB:
-        pytest.skip("this file system keeps its files in memory")
     server = serve(tmp_path)
-    wait_for(lambda: cached_bytes(weights) == 100 * MB, "the prefetch")
+    wait_for(lambda: read_bytes(server) >= size_bytes, "the prefetch")
     assert not server.events(level="warning") + server.events(level="error")
