@@ -120,8 +120,8 @@ def behave_like_a_script(context):
     }
 
 
-def fork_and_exit(context):
-    if not (child := os.fork()):
+def fork_and_exit(context, natively=False):
+    if not (child := ctypes.PyDLL(None).fork() if natively else os.fork()):
         sys.exit(7)
     return {"status": os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])}
 

@@ -9,7 +9,6 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from io import FileIO
 from types import FrameType
 from typing import NoReturn
@@ -26,8 +25,7 @@ class Channel:
         self.socket.setblocking(True)  # Whatever gevent or the handler's default timeout say.
         self.reader = wire.Reader(FileIO(fd, closefd=False))
         self._unsent = bytearray()
-        self._is_forked = False  # Quicker to look at than the process id.
-        os.register_at_fork(after_in_child=partial(setattr, self, "_is_forked", True))
+        self._owner = os.getpid()  # A fork in native code runs no at-fork hook.
         self.lock = threading.Lock()  # To be held for sending, wherever a handler's thread may be.
 
     def stop_reading_ahead(self) -> None:
@@ -55,7 +53,7 @@ class Channel:
 
     def end_if_forked(self) -> None:
         """A fork of the handler's own that has come back into our code is no worker."""
-        if self._is_forked:
+        if os.getpid() != self._owner:
             _leave_as_a_script_would()
 
 

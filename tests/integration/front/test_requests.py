@@ -243,8 +243,9 @@ def test_more_connections_than_the_server_can_hold_do_not_shut_out_ping(serve, t
     assert running.reply().status == 200
 
 
-def test_a_fork_of_the_handlers_own_does_not_become_a_second_worker(server):
-    assert server.invoke("fork_and_exit").json == {"status": 7}
+@pytest.mark.parametrize("natively", [False, True])
+def test_a_fork_of_the_handlers_own_does_not_become_a_second_worker(server, natively):
+    assert server.invoke("fork_and_exit", natively=natively).json == {"status": 7}
 
 
 @pytest.mark.parametrize("extra", [{}, {"Connection": "close", "SCRIPT_NAME": "/x"}])
