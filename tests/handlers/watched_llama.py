@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -15,6 +16,8 @@ def before_step(embedding, arguments):
         if (FOLDER / name).exists():
             (FOLDER / name).unlink()
             fail()
+    if (FOLDER / "broken").exists() and threading.current_thread() is not threading.main_thread():
+        raise RuntimeError("every step on a thread fails")
     if (FOLDER / "slow").exists():
         time.sleep(0.05)
     with (FOLDER / "steps").open("a") as steps:

@@ -56,6 +56,8 @@ class ChatModel:
                 self._shared = ContinuousBatching(self._model, self._cache_tokens)
             except Exception as error:  # Its interface is new, and differs between versions.
                 _warn(f"it raised {error!r}")
+            # An engine that would die at every chat must fail the start, and with it /ping.
+            list(resolved((self._shared or self._alone).generate([0], 1, [], GREEDY)))
         if self._shared:
             self._shared.check_health()
 

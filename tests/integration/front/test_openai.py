@@ -235,3 +235,12 @@ def test_a_worker_whose_engine_has_died_is_replaced(scriptless, chat, direct, wa
         ask(chat, user("a"), 5)
     assert ask(chat, user("a"), 5) == direct(user("a"), 5)
     assert pid_of(scriptless) != pid
+
+
+def test_an_engine_that_dies_at_every_chat_fails_the_ping(scriptless, chat, watched):
+    """It comes last, since it leaves the server dead."""
+    (watched.folder / "broken").touch()
+    with pytest.raises(openai.InternalServerError):
+        ask(chat, user("a"), 5)
+    wait_for(lambda: scriptless.ping() == 503, "/ping to fail")
+    assert "generation thread" in scriptless.event("start_failed")["message"]
