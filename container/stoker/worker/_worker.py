@@ -8,9 +8,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Protocol
 
-from msgspec.structs import replace
-
-from stoker.common import to_mb
 from stoker.ipc import (
     Channel,
     SharedState,
@@ -21,7 +18,6 @@ from stoker.ipc import (
     wire,
 )
 from stoker.system import oom_rank
-from stoker.worker import _out_of_memory as oom
 from stoker.worker._batch import BatchRunner, Outcome, device_fault
 from stoker.worker._concurrency import ConcurrentRunner
 from stoker.worker._device import Device
@@ -40,6 +36,7 @@ from stoker.worker._resources import ResourceGauge
 from stoker.worker._running_jobs import RunningJobs
 from stoker.worker._sampler import Sampler
 from stoker.worker._sessions import Sessions
+from stoker.worker._settling import Settler
 from stoker.worker._stopwatch import Timings
 from stoker.worker._warmup import Warmup
 from stoker_handler._for_server import HandlerRequest, current_call, hand_calls_to_threads
@@ -191,7 +188,10 @@ class _Worker:
         self._meter.measure()
         self._first_memory = self._meter.clean_up()
         self._meter.take_baseline()
-        self._has_baseline = bool(self._warmup.samples)
+        is_warm = bool(self._warmup.samples)
+        self._settler = Settler(
+            self._meter, self._device, self._helpers, self._interrupter, is_warm
+        )
         self._heap.freeze()
         _rank_for_a_kill(loader.order)
 
@@ -218,7 +218,8 @@ class _Worker:
         )
 
     def serve(self) -> None:
-        about = self._has_baseline, self._batch_size, self._steps_s, self._handler.signature()
+        is_warm = self._settler.has_baseline
+        about = is_warm, self._batch_size, self._steps_s, self._handler.signature()
         memory, inherited_bytes = self._first_memory, self._inherited_bytes
         self._channel.send(wire.Ready(memory, inherited_bytes, *about, self._concurrency))
         while True:
@@ -289,7 +290,9 @@ class _Worker:
             outcome = self._runner.run(first)
         if self._interrupter.has_raised and not modes:
             outcome.fault = outcome.fault or wire.Fault(wire.INTERRUPTED, _INTERRUPTED)
-        is_usual = outcome.has_succeeded and self._has_baseline and not outcome.needs_the_front
+        is_usual = (
+            outcome.has_succeeded and self._settler.has_baseline and not outcome.needs_the_front
+        )
         if is_usual and not outcome.fault and meter.is_fresh():
             self._runner.send_replies()
             return None
@@ -308,7 +311,7 @@ class _Worker:
             return (
                 wire.Done(before, outcome.fault)
                 if outcome.fault
-                else self._settle(outcome, before, modes)
+                else self._settler.settle(outcome, before, modes)
             )
         except Exception as error:
             return wire.Done(before, self._fault_of(error))
@@ -319,7 +322,7 @@ class _Worker:
         if meter.is_fresh() and not outcome.needs_the_front:
             return None
         if outcome.gave_up:
-            outcome.fault = outcome.fault or self._doubt(None)
+            outcome.fault = outcome.fault or self._settler.doubt(None)
         self._others.is_busy = True
         try:
             memory = meter.measure(ran_out=outcome.shortage is not None)
@@ -337,69 +340,6 @@ class _Worker:
     def _fault_of(self, error: Exception) -> wire.Fault:
         fault = wire.Fault("cleanup_failed", describe(error), format_traceback(error))
         return device_fault(self._device) or fault
-
-    def _settle(self, outcome: Outcome, before: wire.Memory, modes: Modes | None) -> wire.Done:
-        was_cut_short = outcome.gave_up or self._interrupter.has_raised
-        if was_cut_short and (fault := device_fault(self._device) or self._doubt(modes)):
-            return wire.Done(before, fault)
-        memory = self._meter.latest
-        takes_baseline = outcome.has_succeeded and not self._has_baseline
-        is_thorough = takes_baseline or memory.ran_out or was_cut_short
-        if is_thorough or self._meter.is_large(memory):
-            keeps_cache = not is_thorough and self._meter.may_keep_cache(memory)
-            memory = self._meter.clean_up(keeps_cache=keeps_cache)
-        if takes_baseline:
-            self._meter.take_baseline()
-            self._has_baseline = True
-        if outcome.shortage:
-            return self._judge_shortage(outcome.shortage, outcome.ran_out_on_gpu, before, memory)
-        return wire.Done(memory)
-
-    def _doubt(self, modes: Modes | None) -> wire.Fault | None:
-        """After work that was cut short. With on_cancel=keep, `modes` are those from before it."""
-        if not modes:
-            helper = self._helpers.find()
-            message = (
-                f"The handler has {helper}, which may hold the cancelled request's answer and "
-                "give it to the next caller. To keep the worker, end that before the handler "
-                "returns."
-            )
-            return wire.Fault("unsafe_to_keep", message) if helper else None
-        if self._interrupter.has_raised:
-            modes.restore_after_interruption()
-            self._device.reset_streams()
-        if Modes().is_inference != modes.is_inference:
-            return wire.Fault(
-                "work_left_behind",
-                "The handler was interrupted just as it entered or left "
-                "torch.inference_mode, and that cannot be undone. If this is frequent, use "
-                "torch.no_grad.",
-            )
-        return None
-
-    def _judge_shortage(
-        self, shortage: oom.Shortage, is_on_gpu: bool, before: wire.Memory, after: wire.Memory
-    ) -> wire.Done:
-        """After the cleanup: would a fresh worker have more memory to offer than this one?"""
-        diagnosis, message = oom.diagnose(shortage), None
-        # On a GPU, libraries keep some memory from their first use, such as cuBLAS's workspace.
-        notable_bytes = shortage.notable_bytes if is_on_gpu else oom.NOTABLE_BYTES
-        kept_bytes = max(
-            after.host_bytes - before.host_bytes, self._meter.growth_bytes(before, after)
-        )
-        wasted_bytes = after.unused_reserve_bytes - self._meter.baseline.unused_reserve_bytes
-        if diagnosis is oom.LEAK or (
-            diagnosis is oom.FRAGMENTATION and wasted_bytes >= notable_bytes
-        ):
-            message = diagnosis.advice
-        elif kept_bytes >= notable_bytes:
-            message = (
-                f"{to_mb(kept_bytes)} MB did not come back after a request ran out of memory. "
-                "Look for a list or cache that keeps request data."
-            )
-        elif diagnosis is oom.GPU_BUSY:  # Only the front can tell a neighbour's batch from a leak.
-            after = replace(after, crowded_out_by_bytes=notable_bytes)
-        return wire.Done(after, wire.Fault("out_of_memory", message) if message else None)
 
     def _check(self, kind: wire.CheckKind) -> wire.Done:
         if fault := device_fault(self._device):
