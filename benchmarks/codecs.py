@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 from stoker_handler import BadInput
-from stoker_handler._codecs.forms import URL_ENCODED, read_form
+from stoker_handler._codecs.forms import URL_ENCODED, by_name, form_fields
 from stoker_handler._dialects.huggingface import HuggingFaceDefaults
 from stoker_handler._dialects.pytorch import PyTorchDefaults
 from stoker_handler._dialects.script import Script
@@ -68,7 +68,7 @@ def measure(name, body):
     Path("/proc/self/clear_refs").write_text("5")
     before_mb, started_at = memory_mb("VmRSS"), time.perf_counter()
     with suppress(BadInput):
-        read_form(sent.body, content_type) if name == "Form" else defaults.read(sent)
+        by_name(form_fields(sent.body, content_type)) if name == "Form" else defaults.read(sent)
     return time.perf_counter() - started_at, memory_mb("VmHWM") - before_mb
 
 

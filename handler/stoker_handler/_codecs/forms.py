@@ -21,10 +21,6 @@ class Field(NamedTuple):
     content_type: str = ""
 
 
-def read_form(body: Body, content_type: str) -> dict[str, Field]:
-    return by_name(form_fields(body, content_type))
-
-
 def by_name(fields: Iterable[tuple[str, Field]]) -> dict[str, Field]:
     """A handler gets one value for each name, so a second would be lost."""
     named: dict[str, Field] = {}

@@ -8,7 +8,7 @@ from stoker.grpc._refusal import Refusal
 from stoker.grpc._services import MESSAGES
 from stoker.grpc._tensors import read_reply, write_request
 from stoker.grpc._torchserve import write_inputs
-from stoker_handler._codecs.forms import read_form
+from stoker_handler._codecs.forms import by_name, form_fields
 from stoker_handler._codecs.inference_requests import read_inference_request
 from stoker_handler._errors import BadInput
 
@@ -43,7 +43,7 @@ def check(data):
         inputs = dict(Prediction.FromString(data).input)
         body, headers = write_inputs(inputs)
         if "Content-Type" in headers:
-            fields = read_form(b"".join(body), headers["Content-Type"])
+            fields = by_name(form_fields(b"".join(body), headers["Content-Type"]))
             assert {name: field.value for name, field in fields.items()} == inputs
     with suppress(Refusal):
         Reply(**read_reply(data, len(data))).SerializeToString()

@@ -7,7 +7,7 @@ from stoker_handler._codecs import arrays
 from stoker_handler._codecs.batch_rows import BatchRows
 from stoker_handler._codecs.csv_ import read_table
 from stoker_handler._codecs.csv_numbers import read_numbers
-from stoker_handler._codecs.forms import read_form
+from stoker_handler._codecs.forms import by_name, form_fields
 from stoker_handler._codecs.json_ import read_json, read_json_lines, write_json
 from stoker_handler._errors import BadInput, NotAcceptable, UnsupportedMediaType
 from stoker_handler._media_types import CSV, JSON, choose_type, preferred_type
@@ -50,7 +50,7 @@ def _table(body, header, in_batch):
 
 
 def _form(body, header, in_batch):
-    fields = read_form(body, header)
+    fields = by_name(form_fields(body, header))
     assert all(isinstance(name, str) for name in fields)
     assert sum(len(field.value) for field in fields.values()) <= len(body)
 

@@ -37,6 +37,10 @@ TABLES = arrays_of.arrays(
 SHAPES = arrays_of.array_shapes(min_dims=0)
 
 
+def read_form(body, content_type):
+    return forms.by_name(forms.form_fields(body, content_type))
+
+
 def numbers(body, content_type=CSV):
     return csv_numbers.read_numbers(body, content_type).tolist()
 
@@ -99,7 +103,7 @@ def test_safetensors_keep_names_and_values(named):
 
 @given(st.dictionaries(st.from_regex(r"[a-z]+", fullmatch=True), st.binary(), min_size=1))
 def test_multipart_fields_keep_their_bytes(fields):
-    read = forms.read_form(*multipart(**fields))
+    read = read_form(*multipart(**fields))
     assert {name: field.value for name, field in read.items()} == fields
 
 
@@ -107,7 +111,7 @@ def test_multipart_fields_keep_their_bytes(fields):
 def test_a_multipart_field_with_no_name_is_refused(value):
     body, content_type = multipart(a=value)
     with pytest.raises(BadInput, match="has no name"):
-        forms.read_form(body.replace(b'; name="a"', b""), content_type)
+        read_form(body.replace(b'; name="a"', b""), content_type)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +128,7 @@ def test_a_multipart_field_with_no_name_is_refused(value):
         (arrays.read_safetensors, arrays.write_safetensors(torch.eye(2))),
         (images.read_image, saved(Image.new("RGB", (4, 4)))),
         (images.read_image, saved(Image.new("RGB", (4, 4)), "JPEG")),
-        (lambda body: forms.read_form(body, multipart()[1]), multipart(a=b"1", b=(b"2", CSV))[0]),
+        (lambda body: read_form(body, multipart()[1]), multipart(a=b"1", b=(b"2", CSV))[0]),
     ],
     ids=["json", "lines", "numbers", "table", "npy", "safetensors", "png", "jpeg", "form"],
 )
