@@ -19,6 +19,12 @@ from stoker_aws import WINDOW_MINUTES, report_on_endpoint
 
 _COLOURS = {"serving": "green", "recovering": "yellow", "starting": "yellow"}
 _EVENTS_SHOWN = 8
+_STAGES = {
+    "torch": "each new worker imports the handler and loads the model",
+    "imports": "each new worker loads the model",
+    "weights": "each new worker runs model_fn",
+    "model": "a new worker starts with the model loaded",
+}
 
 
 @click.command()
@@ -84,7 +90,9 @@ def _show(report: dict[str, Any], console: Console) -> None:
     style = f"bold {_COLOURS.get(state, 'red')}"
     console.print(Text.assemble((state, style), "  ", printable(report["reason"])))
     why = f" ({template['reason']})" if template["reason"] else ""
-    console.print(Text(printable(f"Pre-fork stage: {template['stage'] or 'loading'}{why}")))
+    stage = template["stage"]
+    meaning = f"{stage}, so {_STAGES[stage]}" if stage in _STAGES else stage or "loading"
+    console.print(Text(printable(f"Pre-fork stage: {meaning}{why}")))
     console.print(f"Queue: {queue['length']} of {queue['max_length']}, {queue['size_mb']} MB")
     if any((sessions := report.get("sessions", {})).values()):
         text = "Sessions: {open} open, {in_memory} in memory, {on_disk} on disk, {lost} lost"

@@ -94,4 +94,5 @@ def describe_error(status: int, body: bytes) -> str:
     with suppress(ValueError, LookupError, TypeError):
         error = json.loads(body)["error"]
         text = f"{status} {error['code']}: {error['message']} (request {error['request_id']})"
-    return printable(shortened(text, _MOST_SHOWN_CHARS))
+    # Indented, so that no line of it can pass for one of the command's own.
+    return "\n  ".join(map(printable, shortened(text, _MOST_SHOWN_CHARS).strip().split("\n")))

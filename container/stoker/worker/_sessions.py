@@ -97,7 +97,8 @@ class Sessions:
             numbers = {getattr(each, "errno", None) for each in causes_of(error)}
             is_disk_full = bool(numbers & {errno.ENOSPC, errno.EDQUOT})
             message = (
-                "The disk has no room for the session. Free some, or set TMPDIR to a larger disk."
+                "There is no room to save the session. Raise max_sessions_mb or, if the disk is "
+                "full, set TMPDIR to a larger one."
                 if is_disk_full
                 else describe(error, named=False)
             )
