@@ -24,8 +24,8 @@ from tests.torchserve_harness import TorchServe, write_mar
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 
-# What needs a registry, a package index or a cluster. `make test-image` and `make test-kubernetes`
-# run the like, on stand-ins.
+# What needs a registry, a package index or a cluster. `make test-kubernetes` runs helm's as they
+# are written, and `make test-image` runs the like of the others, on stand-ins.
 CANNOT_RUN = re.compile(r"pip install |docker |helm |\./build_and_push|(image=\$\()?stoker build ")
 RUN_ELSEWHERE = {
     "tutorial.md": "test_walkthrough.py",

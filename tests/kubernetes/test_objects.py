@@ -1,10 +1,13 @@
 """What the API server makes of the chart and the ServingRuntime."""
 
+import shlex
+
 import pytest
 import yaml
 
 from stoker.common import Settings
 from tests.harness import ROOT, wait_for
+from tests.manual import commands
 
 CHART = ROOT / "infra/helm/stoker"
 EVERY_VALUE = """
@@ -111,3 +114,17 @@ def test_the_runtimes_pod_is_admitted(cluster, namespace, runtime_kind, mode):
     del container["securityContext"]["seccompProfile"]
     with pytest.raises(AssertionError, match="violates PodSecurity"):
         cluster.create(pod, "-n", namespace)
+
+
+def test_the_manuals_commands(cluster, namespace):
+    for command in commands("how-to/run-on-kubernetes.md")[1:]:
+        words = shlex.split(command.replace("$image", "example.invalid/model"))
+        assert words[0] == "helm"
+        cluster.helm(
+            *(CHART if ROOT / each == CHART else each for each in words[1:]), "-n", namespace
+        )
+    (service,), (scaler,) = (
+        cluster.get("-n", namespace, kind)["items"] for kind in ("service", "hpa")
+    )
+    assert (service["metadata"]["name"], service["spec"]["ports"][0]["port"]) == ("my-model", 8080)
+    assert scaler["spec"]["metrics"][0]["pods"]["target"]["averageValue"] == "4"
