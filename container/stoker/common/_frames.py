@@ -6,6 +6,9 @@ import re
 _OUR_FILE = re.compile(r"/stoker/(worker|template|ipc)/[\w/]+\.py$|/stoker_handler/_")
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _OUTSIDE = re.compile(r"^<frozen |/threading\.py$")
+_ESCAPE = re.compile(
+    r"\\(x[89a-f][0-9a-f]|u(?!d[89a-f])[0-9a-f]{4}|U000[0-9a-f]{5})"
+)  # For all but ASCII.
 STACK_HEAD = "Stack (most recent call first):"
 
 
@@ -16,6 +19,7 @@ def is_our_file(path: str) -> bool:
 def explain_stack(dump: str, model_dir: str) -> dict[str, str]:
     """The fields `stack` and `where`, from the last dump that faulthandler wrote."""
     _, found, last = dump.rpartition(STACK_HEAD)
+    last = _ESCAPE.sub(lambda escape: chr(int(escape[1][1:], 16)), last)
     frames = _FRAME.findall(last) if found else []
     # What lies outside the first call into user code is the same in every stack.
     while len(frames) > 1 and (is_our_file(path := frames[-1][0]) or _OUTSIDE.search(path)):

@@ -55,7 +55,7 @@ LOST_SESSIONS = Metric("lost_sessions", "counter", "Sessions that were lost.")
 # Only for Prometheus, since CloudWatch would bill for each model and each worker.
 ACTIVE_REQUESTS = Metric("active_requests", "gauge", "Requests that are running or waiting.")
 MODEL_LATENCY = Metric("model_latency", "histogram", "From arrival to the end.", "Milliseconds")
-WORKER_MEMORY = Metric("worker_memory", "gauge", "A worker's own host memory.", "Bytes")
+WORKER_MEMORY = Metric("worker_memory", "gauge", "A worker's own, between requests.", "Bytes")
 WORKER_GPU_MEMORY = Metric("worker_gpu_memory", "gauge", "What its torch has reserved.", "Bytes")
 METRICS = (
     REQUESTS, ERRORS, CANCELLATIONS, RECYCLES, QUEUE_TIME, HANDLER_TIME,
@@ -176,10 +176,11 @@ class Tally:
                 self._latencies[model].add(event["total_ms"])
         elif recycle_reason(event):
             counts[MODEL_RECYCLES][model] += 1
-        elif name == "model_unloaded" and len(counts[MODEL_REQUESTS]) > _MOST_MODELS_KEPT:
-            for each in counts.values():
-                del each[model]
-            self._latencies.pop(model, None)
+        elif name == "model_unloaded":
+            self._latencies.pop(model, None)  # Its many series would slow every scrape.
+            if len(counts[MODEL_REQUESTS]) > _MOST_MODELS_KEPT:
+                for each in counts.values():
+                    del each[model]
 
     def _count_request(self, event: Event) -> None:
         self._requests += 1

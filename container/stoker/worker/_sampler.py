@@ -14,7 +14,6 @@ import os
 import re
 import signal
 from collections.abc import Iterable
-from contextlib import suppress
 from statistics import median_low
 from time import monotonic, sleep, thread_time
 
@@ -37,7 +36,8 @@ class Sampler:
     ) -> None:
         """`loop` is that of an async handler."""
         self._timings, self._model_dir, self._loop = timings, model_dir, loop
-        self._is_loop_asked = False
+        self._is_loop_asked = self._has_paused_gc = False
+        os.register_at_fork(after_in_child=self._resume_gc)
         self._paid_until = 0.0
         self._fd = os.memfd_create("stoker-stacks")
         os.ftruncate(self._fd, MB)
@@ -56,15 +56,16 @@ class Sampler:
             late_at = monotonic() + 2 * interval_s
             sleep(interval_s)
             # A collection here would run the handler's destructors on the wrong thread.
-            was_collecting = gc.isenabled()
+            self._has_paused_gc = gc.isenabled()
             gc.disable()
-            has_looked = False
-            with suppress(MemoryError):
-                has_looked = self._look(was_held_up=monotonic() > late_at)
+            try:
+                has_looked = self._look(late_at)
                 usual_s = median_low(timings.first_waits_s or [0.0])
                 interval_s = max(_INTERVAL_S, usual_s / _LOOKS_IN_A_USUAL_WAIT)
-            if was_collecting:
-                gc.enable()
+            except MemoryError:
+                has_looked = False
+            finally:
+                self._resume_gc()
             if size_bytes := self._dumps.find(b"\0", 0) % MB:
                 self._dumps[:size_bytes] = bytes(size_bytes)
                 os.lseek(self._fd, 0, os.SEEK_SET)
@@ -72,12 +73,24 @@ class Sampler:
                 self._is_loop_asked = True
                 self._loop.call_soon_threadsafe(self._look_at_tasks)
 
+    def _resume_gc(self) -> None:
+        if self._has_paused_gc:
+            gc.enable()
+            self._has_paused_gc = False
+
     def _long_ones(self) -> list[Stopwatch]:
         now = monotonic()
         return [each for each in self._timings.running.copy() if now - each.since >= _INTERVAL_S]
 
-    def _look(self, *, was_held_up: bool) -> bool:
-        if monotonic() < self._paid_until or not (stopwatches := self._long_ones()):
+    def _look(self, late_at: float) -> bool:
+        was_held_up, stopwatches = monotonic() > late_at, self._long_ones()
+        are_several = len(self._timings.running) > 1 or self._timings.ended_at > late_at
+        if was_held_up and are_several and not self._loop:
+            # One of these threads kept the GIL, and no stack shows which.
+            for stopwatch in stopwatches:
+                stopwatch.seen_at = monotonic()
+            return False
+        if monotonic() < self._paid_until or not stopwatches:
             return False
         began_s = thread_time()
         # A blocked loop holds up all of its tasks. Otherwise only it can say what each awaits.

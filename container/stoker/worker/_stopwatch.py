@@ -14,7 +14,7 @@ from time import monotonic
 from stoker.common import FAR_SLOWER
 from stoker.ipc import wire
 
-_WAITS_KEPT = 16
+_WAITS_KEPT = 256  # Stalls often come in a run, which must not soon become the usual.
 _SLOW_WITH_NO_HISTORY_S = 1.0
 _MOST_LINES = 64
 _TIME = attrgetter("time_s")
@@ -27,7 +27,7 @@ class Timings:
         self.running: set[Stopwatch] = set()
         self.first_waits_s: deque[float] = deque(maxlen=_WAITS_KEPT)
         self.later_waits_s: deque[float] = deque(maxlen=_WAITS_KEPT)
-        self.began_at = monotonic()  # The latest batch.
+        self.began_at = self.ended_at = monotonic()  # The latest of each, among the batches.
         self._is_asleep, self._alarm = False, SimpleQueue[None]()
 
     def sleep_until_a_batch(self) -> None:
@@ -48,7 +48,7 @@ class Stopwatch:
         self.timings = timings
         self.task_dump: Callable[[], str] | None = None  # If its request is an asyncio task.
         self.thread = 0
-        self.since = self._seen_at = self.longest_s = 0.0
+        self.since = self.seen_at = self.longest_s = 0.0
         self.slow: wire.Slow | None = None
         self._waits_s = timings.first_waits_s
         self._seen: dict[str, wire.Slow] = {}
@@ -78,11 +78,12 @@ class Stopwatch:
     def stop(self) -> None:
         self.timings.running.discard(self)
         self.lap()
+        self.timings.ended_at = self.since
 
     def note(self, where: str, stack: str, now: float) -> None:
         """It is here now, and is taken to have been since it was last seen."""
-        seen, time_s = self._seen, now - max(self.since, self._seen_at)
-        self._seen_at = now
+        seen, time_s = self._seen, now - max(self.since, self.seen_at)
+        self.seen_at = now
         if earlier := seen.get(where):
             earlier.time_s += time_s
         elif time_s > 0:

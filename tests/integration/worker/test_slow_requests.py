@@ -61,7 +61,7 @@ def test_stalls_beside_an_innocent_leak_are_traced_to_their_line(server_of, tmp_
     ids = re.search(rf"their time:\n  2 at {line_of('sleeps')}work, up to .* ms: (.*)", told)[1]
     assert set(ids.split(", ")) < {reply.request_id for reply in replies[49::50]}
     assert f"- 3 requests were slow at {line_of('sleeps')}work." in told
-    assert re.search("(?s)were slow at .*leaks memory.* None of the slowest 1% waited", told)
+    assert re.search("(?s)were slow at .*leaks memory.* That is not what made the slowest", told)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -93,6 +93,13 @@ def test_requests_side_by_side_each_get_their_own_line(server_of, kind, name, co
         assert logged(server, call.reply())["where"].startswith(line_of(expected))
 
 
+def test_a_thread_that_waited_for_the_gil_is_not_blamed_for_that_time(server_of):
+    server = server_of("threads")
+    bystander = server.begin(sleep_s=0.3)
+    assert server.invoke(with_gil_us=1_500_000).status == 200
+    assert logged(server, bystander.reply()).get("where_ms", 0) < 1400
+
+
 @pytest.mark.parametrize("kind", ["plain", "async"])
 def test_a_stream_is_slow_only_if_it_stalls(server_of, kind):
     server = server_of(kind)
@@ -104,13 +111,20 @@ def test_a_stream_is_slow_only_if_it_stalls(server_of, kind):
     assert stalled["longest_wait_ms"] >= 600
 
 
-def test_a_stall_that_comes_before_long_usual_work_is_found(server_of):
-    server = server_of("plain")
+def test_a_stall_that_comes_before_long_usual_work_is_found(serve):
+    server = serve("stalling")
     settle(server, work_s=0.15)
     usual = logged(server, server.invoke(work_s=0.15))
     assert "where" not in usual or usual["total_ms"] >= 450
     stalled = logged(server, server.invoke(sleep_s=1.2, work_s=0.15))
     assert stalled["where"].startswith(line_of("sleeps"))
+
+
+def test_a_run_of_stalls_does_not_soon_become_the_usual(server_of):
+    for _ in range(4):
+        server = server_of("plain")
+    replies = [server.invoke(sleep_s=0.25) for _ in range(12)]
+    assert any("where" in logged(server, reply) for reply in replies[9:])
 
 
 def test_a_handler_that_counts_its_threads_sees_only_its_own(server_of):

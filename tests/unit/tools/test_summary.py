@@ -89,7 +89,9 @@ def test_the_slowest_are_placed_in_the_queue_or_at_a_replacement(summarise):
         at(10, "worker_recycled", reason="max_requests"),
         at(15, "worker_ready", start_ms=4900),
     ]
-    text = summarise(*recycle, answer(15.1, 5000, 4900), answer(30, 900, 890), *usual())
+    text = summarise(
+        *recycle, answer(15.1, 5000, 4900), answer(29.9), answer(30, 900, 890), *usual(197)
+    )
     assert (
         "1 waiting for a worker to be replaced (max_requests), up to 5,000.0 ms: 1e5-15.1" in text
     )
@@ -115,3 +117,48 @@ def test_a_log_with_no_lines_in_it_names_the_function(summarise):
     stalls = [answer(end, 1000, stages_ms={"input_fn": 990, "predict_fn": 9}) for end in (10, 20)]
     assert "- 2 requests were slow in input_fn." in summarise(*stalls, *usual())
     assert "Nothing is wrong" in summarise(stalls[0], *usual())
+
+
+def test_each_model_is_judged_by_its_own_usual_time_and_its_load_is_no_queue(summarise):
+    events = [answer(100 + index, model="fast") for index in range(300)]
+    events += [answer(500 + index, 300, model="big") for index in range(9)]
+    for end, name in ((10, "fast"), (20, "big")):
+        events += [at(end, "model_loaded", model=name, load_ms=2000)]
+        events += [answer(end + 0.01, 2010, 2000, model=name)]
+    text = summarise(*events)
+    assert "1 waiting for the model to load (model big), up to 2,010.0 ms: 1e5-20.01" in text
+    assert "Nothing is wrong" in text
+    stalls = [answer(end, 5000, model="big", where="a.py:3 in f") for end in (600, 610)]
+    found = "slow at a.py:3 in f (model big). They took about 5,000 ms, "
+    assert f"{found}and the handler usually takes 300 ms." in summarise(*events, *stalls)
+
+
+def test_a_leak_from_before_a_reload_is_forgotten(summarise):
+    leak = [answer(index, growth_mb=100 * index) for index in range(5)]
+    assert "Nothing is wrong" in summarise(*leak, at(6, "reloaded"), answer(7))
+    assert "leaks memory" in summarise(at(0, "reloaded"), *leak)
+
+
+def test_more_workers_are_advised_only_for_a_queue_of_requests(summarise):
+    overload = [answer(index / 50, 900, 880) for index in range(100, 400)]
+    assert "3 requests were slow in the queue." in summarise(*overload)
+    alone = summarise(answer(10, 900, 890), answer(20, 900, 890), *usual())
+    assert "a slow health_fn" in alone and "Add workers" not in alone
+    failure = {"code": "handler_error", "pid": 7, "total_ms": 1000, "stages_ms": {"input_fn": 1000}}
+    stalls = [at(end, "request_failed", "error", **failure) for end in (10, 20)]
+    text = summarise(*stalls, answer(10.01, 900, 890), answer(20.01, 900, 890), *usual())
+    assert "2 in the queue, behind a slow request in input_fn" in text and "Add workers" not in text
+
+
+def test_slow_first_calls_are_put_down_to_their_new_workers(summarise):
+    events = [
+        each for end in (10, 20) for each in (at(end, "worker_ready", pid=7), answer(end + 1, 700))
+    ]
+    assert "2 requests were slow in a new worker's first call." in summarise(*events, *usual())
+
+
+def test_the_line_of_some_stalls_is_named_though_slower_ones_have_none(summarise):
+    stalls = [
+        answer(end, 200 + end, **{"where": "a.py:3 in f"} if end < 3 else {}) for end in range(9)
+    ]
+    assert "3 requests were slow at a.py:3 in f." in summarise(*stalls, *usual())

@@ -1,4 +1,4 @@
-"""Which calls were late because they waited for a worker to be replaced. No I/O."""
+"""Which calls were late because they waited for a new worker, or for their model. No I/O."""
 
 from bisect import bisect_right, insort
 from collections import Counter
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 _LEAST_WAIT_S = 0.1
 _LONGEST_EXIT_S = 5.0  # From a worker's last event to the start of its replacement.
+LOAD = "load"  # In place of the reason for a replacement.
 
 
 class Wait(NamedTuple):
@@ -32,6 +33,9 @@ class Lateness:
             lost_at_s, reason = self._lost.pop(0)
             insort(self._replacements, (at_s, lost_at_s, reason))
 
+    def note_load(self, at_s: float, load_s: float) -> None:
+        insort(self._replacements, (at_s, at_s - load_s, LOAD))
+
     def note_call(
         self, end_s: float, total_s: float, queue_s: float, code: str | None, where: str | None
     ) -> None:
@@ -40,7 +44,8 @@ class Lateness:
 
     def blamed(self) -> Iterator[tuple[Wait, str]]:
         """Each wait that was mostly for replacements, and their reason."""
-        return ((wait, reason) for wait in self._waits if (reason := self.reason_for(wait)))
+        reasons = ((wait, self.reason_for(wait)) for wait in self._waits)
+        return ((wait, reason) for wait, reason in reasons if reason and reason != LOAD)
 
     def reason_for(self, wait: Wait) -> str | None:
         """That of most of the replacements during the wait, if they took half of it."""

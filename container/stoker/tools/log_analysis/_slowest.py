@@ -3,14 +3,14 @@
 from array import array
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from heapq import heappush, heappushpop, nlargest
 from math import ceil
 from statistics import median_high, median_low
 from typing import NamedTuple
 
 from stoker.common import FAR_SLOWER
-from stoker.tools.log_analysis._lateness import Wait
+from stoker.tools.log_analysis._lateness import LOAD, Lateness, Wait
 
 _MOST_KEPT = 50_000
 _MOST_PLACES = _MOST_IDS = 5
@@ -26,6 +26,7 @@ class Answer(NamedTuple):
     request_id: str
     where: str
     function: str  # That of the handler's which took longest.
+    is_first: bool  # Of its worker's.
 
     @property
     def wait(self) -> Wait:
@@ -36,54 +37,69 @@ class Place(NamedTuple):
     words: str
     advice: str = ""
     is_replacement: bool = False
+    usual_ms: float = 0.0
 
 
 _QUEUE = Place(
     "in the queue",
-    "More calls came than the workers could take, or uploads were slow. Add workers or "
-    "instances, or batch.",
+    "More calls came than the workers could take. Add workers or instances, or batch.",
+)
+_EMPTY_QUEUE = Place(
+    "before the handler, with no request ahead",
+    "Look for a slow upload, a slow health_fn, or a cleanup after a large request.",
 )
 
 
 class Slowest:
+    """One model's, since each has its own workers and its own usual time."""
+
     def __init__(self) -> None:
-        self._times_ms = array("d")
-        self._kept: list[Answer] = []
+        self.lateness = Lateness()
+        self._handler_times_ms, self._ends_s = array("d"), array("d")
+        self._answers: list[Answer] = []
+        self._failures: list[Answer] = []  # Others may have queued behind them.
 
-    def add(self, answer: Answer) -> None:
-        self._times_ms.append(answer.slowness_ms)
-        (heappush if len(self._kept) < _MOST_KEPT else heappushpop)(self._kept, answer)
+    def add(self, answer: Answer, *, has_failed: bool = False) -> None:
+        self._ends_s.append(answer.end_s)
+        if not has_failed:
+            self._handler_times_ms.append(answer.slowness_ms - answer.queue_ms)
+        kept = self._failures if has_failed else self._answers
+        (heappush if len(kept) < _MOST_KEPT else heappushpop)(kept, answer)
 
-    def explain(self, reason_for: Callable[[Wait], str | None]) -> "Explanation":
-        """`reason_for` gives that of the replacement which a wait was for, if it was."""
-        usual_ms = median_low(self._times_ms or [0.0])
+    def explain(self) -> "Explanation":
+        usual_ms, ends_s = median_low(self._handler_times_ms or [0.0]), sorted(self._ends_s)
         slow_ms = max(usual_ms * FAR_SLOWER, usual_ms + _LEAST_DELAY_MS)
-        stalls = [each for each in self._kept if each.slowness_ms - each.queue_ms >= slow_ms]
+        stalls = [
+            a for a in self._answers + self._failures if a.slowness_ms - a.queue_ms >= slow_ms
+        ]
         stalls.sort(key=lambda each: each.end_s)
         places: defaultdict[Place, list[Answer]] = defaultdict(list)
-        causes = set()
-        for answer in nlargest(ceil(len(self._times_ms) / 100), self._kept):
+        functions = set()
+        for answer in nlargest(ceil(len(self._handler_times_ms) / 100), self._answers):
             if answer.queue_ms <= answer.slowness_ms / 2:
-                causes.add(place := _in_the_handler(answer))
-            elif reason := reason_for(answer.wait):
+                place = _in_the_handler(answer)
+                functions.add(answer.function)
+            elif (reason := self.lateness.reason_for(answer.wait)) == LOAD:
+                place = Place("waiting for the model to load")
+            elif reason:
                 place = Place(f"waiting for a worker to be replaced ({reason})", "", True)
             elif stall := _stall_during(answer.wait, stalls):
-                causes.add(cause := _in_the_handler(stall))
-                place = Place(f"in the queue, behind a slow request {cause.words}")
+                place = Place(f"in the queue, behind a slow request {_in_the_handler(stall).words}")
+                functions.add(stall.function)
             else:
-                place = _QUEUE
+                place = _QUEUE if _has_company(answer, ends_s) else _EMPTY_QUEUE
             places[place].append(answer)
         # Those that waited behind a stall may well outnumber the stalls.
         faults: defaultdict[Place, list[Answer]] = defaultdict(list)
         for stall in sorted(stalls, reverse=True):
-            if (cause := _in_the_handler(stall)) in causes:
-                faults[cause].append(stall)
-        faults[_QUEUE] = [each for each in places.get(_QUEUE, ()) if each.slowness_ms >= slow_ms]
-        return Explanation(usual_ms, places, faults)
+            if stall.function in functions:
+                faults[_in_the_handler(stall)].append(stall)
+        for place in (_QUEUE, _EMPTY_QUEUE):
+            faults[place] = [each for each in places.get(place, ()) if each.slowness_ms >= slow_ms]
+        return Explanation(places, {p._replace(usual_ms=usual_ms): a for p, a in faults.items()})
 
 
 class Explanation(NamedTuple):
-    usual_ms: float
     places: dict[Place, list[Answer]]  # Of the slowest 1%, each with its slowest first.
     faults: dict[Place, list[Answer]]  # All that were far slower than usual, at those places.
 
@@ -103,10 +119,20 @@ class Explanation(NamedTuple):
             if len(answers) >= _LEAST_TIMES:
                 yield (
                     f"{len(answers):,} requests were slow {place.words}. They took about "
-                    f"{median_high(each.slowness_ms for each in answers):,.0f} ms, and the usual "
-                    f"is {self.usual_ms:,.0f} ms. {place.advice}  "
+                    f"{median_high(each.slowness_ms for each in answers):,.0f} ms, and the handler "
+                    f"usually takes {place.usual_ms:,.0f} ms. {place.advice}  "
                     f"request_id={answers[0].request_id}"
                 )
+
+
+def explain_all(models: Mapping[str, Slowest]) -> Explanation:
+    """A server's only model has no name."""
+    whole = Explanation({}, {})
+    for name, slowest in models.items():
+        suffix = f" (model {name})" if name else ""
+        for merged, own in zip(whole, slowest.explain(), strict=True):
+            merged |= {place._replace(words=place.words + suffix): own[place] for place in own}
+    return whole
 
 
 def _ranked(places: dict[Place, list[Answer]]) -> list[tuple[Place, list[Answer]]]:
@@ -114,11 +140,19 @@ def _ranked(places: dict[Place, list[Answer]]) -> list[tuple[Place, list[Answer]
 
 
 def _in_the_handler(answer: Answer) -> Place:
+    if answer.is_first:
+        advice = "Put a sample in warmup/, so that this work is done before callers come."
+        return Place("in a new worker's first call", advice, is_replacement=True)
     if answer.where:
-        advice = "See what that line waits for or works on. --request-id shows the whole stack."
+        advice = "Look at that line, and at what runs just before it. --request-id shows the stack."
         return Place(f"at {answer.where}", advice)
-    advice = "No line was recorded. See whether their inputs are larger than the others."
+    advice = "No line was recorded. Look for large inputs, or a thread that keeps the GIL."
     return Place(f"in {answer.function or 'the handler'}", advice)
+
+
+def _has_company(answer: Answer, ends_s: list[float]) -> bool:
+    """Whether another request ended between this one's arrival and its end."""
+    return bisect_right(ends_s, answer.end_s) - bisect_right(ends_s, answer.start_s) > 1
 
 
 def _stall_during(wait: Wait, stalls: list[Answer]) -> Answer | None:

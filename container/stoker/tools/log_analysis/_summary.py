@@ -11,9 +11,8 @@ from stoker._logs import Event
 from stoker.common import MB
 from stoker.metrics import GROWTH, error_code, recycle_reason
 from stoker.tools.log_analysis._events import CONTINUATION, EPOCH
-from stoker.tools.log_analysis._lateness import Lateness
 from stoker.tools.log_analysis._leaks import GrowthTrail
-from stoker.tools.log_analysis._slowest import Answer, Explanation, Slowest
+from stoker.tools.log_analysis._slowest import Answer, Explanation, Slowest, explain_all
 from stoker_handler._for_server import shortened
 
 _PERCENTILES = (50, 90, 99, 100)
@@ -50,8 +49,8 @@ class Summary:
         # For each other kind of trouble, how often it came and its latest event.
         self._troubles: dict[str, tuple[int, Event]] = {}
         self._trails: defaultdict[str, GrowthTrail] = defaultdict(GrowthTrail)
-        self._lateness = Lateness()
-        self._slowest = Slowest()
+        self._models: defaultdict[str, Slowest] = defaultdict(Slowest)
+        self._new_pids: set[str] = set()  # Of workers that have yet to end a request.
         self._leak_failures = 0
         self._costliest: tuple[float, Event] | None = None
         latest: Event = {}
@@ -88,7 +87,7 @@ class Summary:
             peak_mb, event = self._costliest
             size = f"request_bytes={event.get('request_bytes')}"
             yield f"Highest peak: {peak_mb:,.0f} MB  request_id={event.get('request_id')}  {size}"
-        slowest = self._slowest.explain(self._lateness.reason_for)
+        slowest = explain_all(self._models)
         yield from slowest.lines()
         yield ""
         findings = list(self._findings(slowest))
@@ -107,11 +106,19 @@ class Summary:
             self._note(_TROUBLES[name], event)
         elif event["level"] == "error":
             self._note(f"{name} was logged as an error", event)
+        lateness = self._model_of(event).lateness
         if name == "worker_ready":
-            self._lateness.note_ready(_seconds(event), (_number(event, "start_ms") or 0) / 1000)
+            self._new_pids.add(str(event.get("pid", "")))
+            lateness.note_ready(_seconds(event), (_number(event, "start_ms") or 0) / 1000)
+        elif name == "model_loaded":
+            lateness.note_load(_seconds(event), (_number(event, "load_ms") or 0) / 1000)
+        elif name == "reloaded":  # The edit may have mended a leak.
+            self._growths_mb.clear()
+            self._trails.clear()
+            self._latest_growth_mb, self._leak_failures = None, 0
         if reason := recycle_reason(event):
             self._recycles[reason] += 1
-            self._lateness.note_loss(_seconds(event), reason)
+            lateness.note_loss(_seconds(event), reason)
             growth_mb = _number(event, "growth_per_request_mb")
             self._latest_growth_mb = growth_mb or self._latest_growth_mb
             is_leak = reason in _LEAKS or (reason == "out_of_memory" and self._leak_failures)
@@ -120,18 +127,25 @@ class Summary:
             elif name == "worker_recycled" and event["level"] != "info":
                 self._note(f"Workers were recycled for {reason}", event)
 
+    def _model_of(self, event: Event) -> Slowest:
+        return self._models[str(event.get("model", ""))]
+
     def _add_request(self, event: Event) -> None:
         self._requests += 1
         self._add_costs(event)
+        has_succeeded = event["event"] == "request" and (_number(event, "status") or 0) < 400
+        if has_succeeded or "pid" in event:
+            answer = _answer(event, is_first=(pid := str(event.get("pid"))) in self._new_pids)
+            self._new_pids.discard(pid)
+            self._model_of(event).add(answer, has_failed=not has_succeeded)
         if event["event"] == "request_cancelled":
             self._cancellations += 1
             # This is all that a hang leaves in the log if callers give up before the deadline.
             self._note("Callers left before their answer", event)
-        elif event["event"] == "request" and (_number(event, "status") or 0) < 400:
+        elif has_succeeded:
             for kind, times_ms in self._times_ms.items():
                 if (time_ms := _number(event, f"{kind}_ms")) is not None:
                     times_ms.append(time_ms)
-            self._slowest.add(_answer(event))
         else:
             code = error_code(event)
             self._errors[code] += 1
@@ -147,7 +161,8 @@ class Summary:
                 (None, None) if is_answer else (str(event.get("code")), event.get("where"))
             )
             times_s = (_number(event, "total_ms") or 0) / 1000, queue_ms / 1000
-            self._lateness.note_call(_seconds(event), *times_s, code, where and str(where))
+            lateness = self._model_of(event).lateness
+            lateness.note_call(_seconds(event), *times_s, code, where and str(where))
         self._leak_failures += event.get("diagnosis") == "leak"
         if is_answer:
             server = str(event.get("request_id")).partition("-")[0]
@@ -167,8 +182,14 @@ class Summary:
         self._troubles[trouble] = count + 1, event
 
     def _findings(self, slowest: Explanation) -> Iterator[str]:
-        late = list(self._lateness.blamed())
+        late = [each for model in self._models.values() for each in model.lateness.blamed()]
         timed_out_at = self._timed_out_at - Counter(wait.where for wait, _ in late if wait.where)
+        for where, count in timed_out_at.most_common(1):
+            yield (
+                f"The handler hangs or is too slow at {where}: {count:,} of "
+                f"{_times(timed_out_at.total(), 'timeout')} in the handler happened on that line."
+            )
+        yield from (stalls := list(slowest.findings()))
         if late:
             reason = Counter(reason for _, reason in late).most_common(1)[0][0]
             wait_ms = median_high(wait.end_s - wait.start_s for wait, _ in late) * 1000
@@ -176,16 +197,10 @@ class Summary:
                 f"Recycling made {_times(len(late), 'call')} late, of which "
                 f"{sum(bool(wait.code) for wait, _ in late):,} failed. They waited about "
                 f"{wait_ms:,.0f} ms for a worker to be replaced, mostly for the reason {reason}. "
-                "Mend whatever makes that necessary, or set spare_workers."
+                "Mend that, or set spare_workers so that a replacement is always ready."
             )
-        for where, count in timed_out_at.most_common(1):
-            yield (
-                f"The handler hangs or is too slow at {where}: {count:,} of "
-                f"{_times(timed_out_at.total(), 'timeout')} in the handler came there."
-            )
-        yield from (stalls := list(slowest.findings()))
         is_innocent = stalls and not any(place.is_replacement for place in slowest.places)
-        aside = " None of the slowest 1% waited for a new worker because of it." * bool(is_innocent)
+        aside = " That is not what made the slowest requests slow." * bool(is_innocent)
         yield from (f"{leak}{aside} {_LEAK_ADVICE}" for leak in self._leaks())
         yield from self._other_findings()
 
@@ -219,7 +234,7 @@ class Summary:
             yield f"{trouble} ({_times(count, 'time')}). The latest: {_example(event)}"
 
 
-def _answer(event: Event) -> Answer:
+def _answer(event: Event, *, is_first: bool) -> Answer:
     total_ms, queue_ms = (_number(event, name) or 0 for name in ("total_ms", "queue_ms"))
     wait_ms, end_s, stages = (
         _number(event, "longest_wait_ms"),
@@ -235,6 +250,7 @@ def _answer(event: Event) -> Answer:
         str(event.get("request_id")),
         str(event.get("where", "")),
         max(stages, key=lambda name: _number(stages, name) or 0, default=""),
+        is_first,
     )
 
 
