@@ -21,8 +21,9 @@ serve: $(VENV)/.serve  ## Serve the segment example, or MODEL=folder
 serve-sam2: $(VENV)/.transformers  ## Serve SAM 2; the first start downloads 150 MB
 	$(BIN)/stoker serve --example sam2
 
+# The files go in order, so that the quick unit tests come last and no process is left to end alone.
 test: bytecode $(VENV)-triton/.installed  ## Every test that needs no GPU
-	TRITON_PYTHON=$(VENV)-triton/bin/python $(BIN)/pytest -m "not cuda and not gpu and not image" --numprocesses 3 --dist loadfile $(ARGS)
+	TRITON_PYTHON=$(VENV)-triton/bin/python $(BIN)/pytest -m "not cuda and not gpu and not image" --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-unit: $(VENV)/.dev  ## Only the quick tests, which start no server
 	$(BIN)/pytest tests/unit $(ARGS)
