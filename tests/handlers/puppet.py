@@ -185,13 +185,13 @@ def swallow(context, trace=None):
                     time.sleep(3600)
 
 
-def catch_exception(context, tidied):
+def catch_exception(context, tidied, tidying_s=0.25):
     try:
         while True:
             with contextlib.suppress(Exception):
                 time.sleep(3600)
     finally:
-        time.sleep(0.25)  # Long enough for the signal to be sent again.
+        time.sleep(tidying_s)  # Long enough for the signal to be sent again.
         Path(tidied).touch()
 
 
@@ -389,6 +389,20 @@ def leak(context, size_mb):
 def leak_shared(context, size_mb):
     kept.append(mmap.mmap(-1, size_mb * MB))
     kept[-1].write(filled(size_mb))
+
+
+def grow_to_the_limit(context):
+    """It goes on growing at the very brink, however late the front looks, and never passes it."""
+    from stoker.system import Cgroup
+
+    cgroup = Cgroup()
+    while True:
+        if (free_mb := cgroup.free_bytes() // MB) < 5:
+            kept.pop().close()
+        else:
+            kept.append(mmap.mmap(-1, max(2, free_mb // 8) * MB, mmap.MAP_PRIVATE))
+            kept[-1][:: mmap.PAGESIZE] = bytes(len(kept[-1]) // mmap.PAGESIZE)
+        time.sleep(0.01)
 
 
 def leak_in_a_child(size_mb):

@@ -51,12 +51,17 @@ def test_a_flood_of_uploads_for_one_model_leaves_room_for_another_and_for_small_
     server, tmp_path
 ):
     running = server.occupy(model="a", until=tmp_path / "go")
-    flood = [server.send(bytes(30 * MB), path="/models/a/invoke") for _ in range(7)]
+    flood = []
+    for count in (1, 2, 3):
+        flood.append(server.send(bytes(30 * MB), path="/models/a/invoke"))
+        server.wait_queue(count)  # What has been sent may still be in the socket's buffers.
+    surplus = [server.send(bytes(30 * MB), path="/models/a/invoke") for _ in range(4)]
     small = server.begin(model="a")
     assert len(server.post(bytes(30 * MB), path="/models/b/invoke").body) == 30 * MB
+    assert [call.reply().status for call in surplus] == [503] * 4
     (tmp_path / "go").touch()
     assert (running.reply().status, small.reply().status) == (200, 200)
-    assert [call.reply().status for call in flood] == [200] * 3 + [503] * 4
+    assert [call.reply().status for call in flood] == [200] * 3
 
 
 def test_a_slow_reader_of_a_long_stream_holds_no_worker(server):
@@ -120,12 +125,15 @@ def test_a_callers_own_deadline_holds_while_a_model_loads(server, store):
 
 
 def test_an_unload_waits_for_a_stream_that_outlasts_the_deadline(serve, store):
-    server = serve(store, multi_model=True, deadline_s=1)
+    """The stream spends that time waiting for its reader, when no chunk can be overdue."""
+    server = serve(store, multi_model=True, deadline_s=1, max_queue_mb=4, stall_s=3600)
     server.load("a")
-    expression = "(time.sleep(0.1) or 'x' for _ in range(20))"
-    stream = server.begin("give", model="a", expression=expression).connection.getresponse()
+    stream = server.begin("stream", model="a", chunks=40, size=MB).connection.getresponse()
     unloading = Call(server.port, "DELETE", "/models/a")
-    assert (stream.read(), unloading.reply().status) == (b"x" * 20, 200)
+    wait_for(lambda: server.get("/models/a").status == 404, "the unload to begin")
+    time.sleep(1.8)
+    assert [worker["state"] for worker in server.workers()] == ["busy"]
+    assert (stream.read() == b"x" * 40 * MB, unloading.reply().status) == (True, 200)
 
 
 def test_a_store_whose_front_was_restarted_goes_on_answering(server):
@@ -143,9 +151,7 @@ def test_nothing_that_outgrows_the_container_harms_a_neighbour(
 
     reply = server.invoke("give", model="a", expression="(bytes(1000 * MB), 'a/b')")
     assert (reply.status, "free memory" in reply.error["message"]) == (507, True)
-    # Slowly enough that even a starved front sees it coming.
-    growing = "[time.sleep(0.02) or filled(2) for _ in range(1000)]"
-    reply = server.invoke("give", model="a", expression=growing)
+    reply = server.invoke("grow_to_the_limit", model="a")
     assert (reply.status, "was stopped" in reply.error["message"]) == (507, True)
     with ThreadPoolExecutor(30) as callers:
         upload = lambda _: server.post(bytes(30 * MB), path="/models/b/invoke").status  # noqa: E731

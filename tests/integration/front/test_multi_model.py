@@ -6,13 +6,14 @@ import signal
 import subprocess
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import boto3
-import psutil
 import pytest
 
 from stoker.common import StartError
 from stoker.model import open_store
+from stoker.system import Cgroup
 from tests.harness import STOKER, Call, is_running, make_model, wait_for
 from tests.local_handler import JSON, torchserve_files, write_files, zip_of
 
@@ -206,8 +207,9 @@ def test_a_model_that_does_not_fit_gets_a_507_or_the_least_recently_used_ones_ro
     write_files(tmp_path, {"huge/inference.py": HEAVY.format(2000), "vast/model.pt": ""})
     os.truncate(tmp_path / "vast" / "model.pt", 2**31)
     server = serve(tmp_path, multi_model=True, command=memory_limit(1500))
-    used = sum(psutil.Process(pid).memory_full_info().pss for pid in server.descendants())
-    write_files(tmp_path, {"filler/inference.py": HEAVY.format(1500 - (used >> 20) - 570)})
+    # Room for two. A sum of PSS would vary with the page cache, and with who else has torch loaded.
+    free_bytes = Cgroup(membership=Path(f"/proc/{server.process.pid}/cgroup")).free_bytes()
+    write_files(tmp_path, {"filler/inference.py": HEAVY.format((free_bytes >> 20) - 550)})
     assert server.load("filler").status == 200
 
     def predict(name):

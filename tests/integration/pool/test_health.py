@@ -117,9 +117,14 @@ def test_a_failing_health_fn_gets_a_fresh_worker_and_then_a_failing_ping(serve, 
 
 def test_a_worker_that_outgrows_the_container_fails_only_its_own_request(memory_limit, serve):
     server = serve(command=memory_limit(600))
-    reply = server.invoke("leak", size_mb=1000)
+    reply = server.invoke("grow_to_the_limit")
     assert (reply.status, reply.error["code"]) == (507, "out_of_memory")
-    assert server.invoke("kill_self").error["code"] == "worker_died"
+    server.worker_pid()
+    # At full speed, the kernel comes first if the front is held up for a few milliseconds.
+    error = server.invoke("leak", size_mb=1000).error
+    assert error["code"] == ("worker_died" if "OOM killer" in error["message"] else "out_of_memory")
+    error = server.invoke("kill_self").error
+    assert (error["code"], "OOM" in error["message"]) == ("worker_died", False)
     assert server.invoke().status == 200
 
 

@@ -153,7 +153,8 @@ def test_a_handler_that_polls_keeps_its_worker(impatient):
 def test_an_interrupted_worker_ends_as_a_script_does(impatient, tmp_path):
     hook = f"__import__('atexit').register(Path({str(tmp_path)!r}, 'hook').touch)"
     impatient.invoke("evaluate", expression=f"{hook} and None")
-    impatient.occupy("catch_exception", tidied=tmp_path / "finally").leave()
+    # Just over one repeat of the signal, since the kill follows it by only half a second.
+    impatient.occupy("catch_exception", tidied=tmp_path / "finally", tidying_s=0.06).leave()
     impatient.worker_pid()
     assert {path.name for path in tmp_path.iterdir()} == {"hook", "finally"}
 
