@@ -137,6 +137,7 @@ def test_work_stops_when_its_caller_leaves(server):
 
 def test_work_stops_at_its_deadline(server):
     pid = server.worker_pid()
+    server.wait_ready()  # A worker cleans up after its first call, which could take all the time.
     reply = server.invoke("spin", deadline_ms=300)
     assert (reply.status, reply.error["code"]) == (504, "deadline_exceeded")
     assert server.worker_pid() != pid

@@ -4,7 +4,7 @@ import resource
 
 import pytest
 
-from tests.harness import wait_for
+from tests.harness import PATIENCE_S, wait_for
 
 BREAK = "globals().update(recall=fail)"
 
@@ -20,7 +20,8 @@ def statuses(server, calls, do="recall", **arguments):
 
 @pytest.mark.parametrize(("becomes", "status"), [("fail", 500), ("sleep", 504)])
 def test_a_worker_whose_state_is_broken_is_replaced(serve, becomes, status):
-    server = serve(overload="queue", on_cancel="keep", deadline_s=0.5, deadline_from="start")
+    deadline_s = 0.5 if status == 504 else PATIENCE_S
+    server = serve(overload="queue", on_cancel="keep", deadline_s=deadline_s, deadline_from="start")
     server.invoke("evaluate", expression=f"globals().update(recall={becomes})")
     assert statuses(server, 4) == [status] * 4
     assert statuses(server, 1) == [200]

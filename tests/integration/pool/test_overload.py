@@ -74,6 +74,6 @@ def test_no_quick_request_waits_for_a_slow_one_while_another_worker_could_run_it
 
 def test_another_servers_timeout_limits_the_run_and_not_the_wait(serve):
     server = serve(environ={"TS_DEFAULT_RESPONSE_TIMEOUT": "2"})
-    calls = [server.begin("sleep", seconds=0.5) for _ in range(6)]
-    assert [call.reply().status for call in calls] == [200] * 6
+    calls = [server.begin("sleep", seconds=0.1) for _ in range(26)]
+    assert [call.reply().status for call in calls] == [200] * 26
     assert "while the handler was running" in server.invoke("sleep").error["message"]

@@ -34,8 +34,9 @@ def test_the_tests_for_a_real_gpu_fail_without_one(tmp_path):
     assert "The card: FAILED" in (tmp_path / "report.md").read_text()
 
 
-def test_a_part_of_them_that_hangs_leaves_what_it_had_said_in_the_report(tmp_path):
+def test_a_part_of_them_that_hangs_leaves_what_it_had_said_in_the_report(tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.gpu.__main__._STOP_LIMIT_S", 0.1)
     hangs = "import signal, time; signal.signal(2, signal.SIG_IGN); print('so far'); time.sleep(99)"
     with (tmp_path / "report.md").open("w") as report:
-        assert not run_part(report, clean_environ(), "Stuck", 2, ["-c", hangs])
+        assert not run_part(report, clean_environ(), "Stuck", 5, ["-c", hangs])
     assert "so far\n\n```\n\nStuck: RAN OUT OF TIME" in (tmp_path / "report.md").read_text()

@@ -51,14 +51,17 @@ def test_a_scratch_folder_of_the_load_is_each_workers_own(serve_stateful, tmp_pa
 
 def test_impatient_callers_cannot_keep_a_lazy_load_from_finishing(serve, tmp_path):
     (tmp_path / "inference.py").write_text(
-        "import functools, time\n"
-        "load = functools.cache(lambda: time.sleep(1.3))\n"
+        "import functools, json, time\n"
+        "load = functools.cache(time.sleep)\n"
         "def model_fn(model_dir): pass\n"
-        "def transform_fn(model, body, content_type, accept): return [load()]\n"
+        "def transform_fn(model, body, content_type, accept):\n"
+        "    return [load(json.loads(body)['load_s'])]\n"
     )
     server = serve(tmp_path)
-    wait_for(lambda: server.invoke(deadline_ms=300).status == 200, "an answer", limit_s=30)
-    assert server.events("worker_recycled", reason="on_cancel")
+    # Longer than a call's deadline and its grace period, which is as long as a worker's start.
+    load_s = 0.8 + max(0.5, server.event("worker_ready")["start_ms"] / 1000)
+    wait_for(lambda: server.invoke(deadline_ms=300, load_s=load_s).status == 200, "an answer")
+    server.event("worker_recycled", reason="on_cancel")
 
 
 def script(tmp_path, source):
