@@ -9,7 +9,7 @@ from pathlib import Path
 import boto3
 import pytest
 
-from tests.harness import PATIENCE_S
+from tests.harness import PATIENCE_S, wait_for
 from tests.local_handler import JSON, write_files
 
 SCRIPT = """
@@ -37,7 +37,7 @@ def test_tritons_own_client(server):
     command = [os.environ["TRITON_PYTHON"], Path(__file__).with_name("triton_client.py")]
     address = f"127.0.0.1:{server.port}"
     assert subprocess.check_output([*command, address], timeout=PATIENCE_S) == b"done\n"
-    assert any("batch_size" in event for event in server.events("request"))
+    wait_for(lambda: any("batch_size" in event for event in server.events("request")), "a batch")
 
 
 def test_the_model_answers_to_its_own_name_too(server):

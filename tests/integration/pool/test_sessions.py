@@ -40,7 +40,12 @@ def counts(server):
 
 
 def kill_workers(server):
-    pids = {worker["pid"] for worker in server.wait_ready().workers()}
+    def idle_pids():
+        """From one look, since a worker that is near max_requests may be replaced at any time."""
+        workers = server.workers()
+        return all(each["state"] == "idle" for each in workers) and {w["pid"] for w in workers}
+
+    pids = wait_for(idle_pids, "idle workers")
     for pid in pids:
         os.kill(pid, 9)
     wait_for(lambda: pids.isdisjoint(worker["pid"] for worker in server.workers()))

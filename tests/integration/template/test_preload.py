@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.harness import PATIENCE_S, make_model
+from tests.harness import PATIENCE_S, make_model, wait_for
 
 
 def test_workers_are_forks_of_one_loaded_model_with_their_own_random_numbers(serve, tmp_path):
@@ -84,7 +84,7 @@ def test_forks_that_die_before_any_answer_cost_a_stage(serve):
     assert [server.invoke("exit_now").status for _ in range(2)] == [500, 500]
     reply = server.invoke().json
     assert reply["loaded_in"] == reply["pid"]
-    assert server.events("preloaded")[-1]["cause"] == "forks_failed"
+    wait_for(lambda: server.events("preloaded")[-1].get("cause") == "forks_failed", "the cause")
 
 
 RESTORES_A_GENERATOR = """
@@ -221,7 +221,10 @@ STAGES = {
     "name of a closed file": ("kept = tempfile.NamedTemporaryFile().name", "chose the name"),
     "name of a removed folder": ("with tempfile.TemporaryDirectory() as kept: pass", None),
     "fixed name": ("os.mkdir(f'{folder}/downloads')", None),
-    "child": ("p = subprocess.Popen(['sleep', '1'])", "child process"),
+    "child": (
+        "p = subprocess.Popen(['tail', '-f', '-s0.05', f'--pid={os.getpid()}', os.devnull])",
+        "child process",
+    ),
 }
 INSPECT = """
 import ctypes, fcntl, json, os, socket, subprocess, sys, threading, time, torch

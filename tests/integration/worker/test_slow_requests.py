@@ -1,5 +1,6 @@
 """A request that is far slower than usual says where it was, and the summary names that line."""
 
+import json
 import re
 import subprocess
 
@@ -48,13 +49,16 @@ def server_of(serve_for_module):
 
 def test_stalls_beside_an_innocent_leak_are_traced_to_their_line(server_of, tmp_path):
     server = server_of("plain")
-    first = len(server.lines)
     replies = [
         server.invoke(work_s=0.011, leak_kb=256, sleep_s=1 if number % 50 == 49 else 0)
         for number in range(150)
     ]
-    logged(server, replies[-1])
-    (tmp_path / "log").write_bytes(b"".join(server.lines[first:]))
+    events = [logged(server, reply) for reply in replies]
+    # A request that a busy machine held up is a stall too, and the summary would rightly say so.
+    held_up = [each for n, each in enumerate(events) if n % 50 != 49 and each["total_ms"] >= 100]
+    kept = [each for each in events if each not in held_up]
+    assert len(kept) > 100
+    (tmp_path / "log").write_text("".join(f"{json.dumps(each)}\n" for each in kept))
 
     told = subprocess.check_output([*STOKER, "logs", tmp_path / "log", "--summary"], text=True)
 
