@@ -1,5 +1,7 @@
 """The scheduler, with workers that run requests side by side."""
 
+import pytest
+
 from tests.simulation import Simulation, memory
 
 
@@ -44,3 +46,16 @@ def test_what_running_requests_hold_costs_one_rest_and_no_worker():
     assert world.submit().worker is worker
     world.report(worker, memory(400, is_clean=False))
     assert not world.submit().worker
+
+
+@pytest.mark.parametrize("protected_s", [0.45, 0.7, 0.95, 1.2, 1.45])
+def test_a_leaver_has_time_to_stop_once_its_file_is_closed(protected_s):
+    world, worker, (leaver, _) = busy()
+    world.protected.add(worker)
+    world.abandon(leaver)
+    world.advance(protected_s)
+    world.protected.clear()
+    world.advance(0.15)
+    assert not worker.fault
+    world.advance(0.5)
+    assert worker.fault

@@ -103,11 +103,12 @@ class Stopper:
         if now >= stop.insist_at:
             stop.insist_at, stop.give_up_at = inf, max(stop.give_up_at, now + _UNWINDING_S)
             self._actions.append(act.Cancel(worker, request, True))
-        elif stop.insist_at < inf and stop.give_up_at <= now:
+        elif stop.insist_at < inf and stop.give_up_at <= now + _UNWINDING_S / 2:
+            # Renewed early, so that there is time to stop once the protection has ended.
             is_protected = on_cancel == "interrupt" and self._inboxes.must_finish(worker)
             if is_protected or on_cancel == "finish":
                 stop.give_up_at = now + _UNWINDING_S
-            else:
+            elif stop.give_up_at <= now:
                 stop.insist_at = inf
         return now >= stop.give_up_at
 
