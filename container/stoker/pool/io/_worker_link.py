@@ -229,11 +229,13 @@ class WorkerLink(Link):
         has_stack: bool,
         stack: AsyncResult | None,
     ) -> None:
-        if stack is not None and (found := stack.wait(_LOCATE_WAIT_S)):
-            fields |= self._explain_stack(found.dump) | {"stages_ms": found.stages_ms}
-        # With no answer, the worker's loop is blocked, and that is what to show.
-        elif has_stack or (stack is not None and self._signal_if_harmless()):
+        # With no answer, the worker's loop may be blocked, and that is what to show.
+        if stack is not None and not stack.wait(_LOCATE_WAIT_S):
+            has_stack = self._signal_if_harmless()
+        if has_stack:
             fields |= self._explain_stack(self.process.await_stack(_STACK_WAIT_S))
+        elif stack is not None and (found := stack.wait(_STACK_WAIT_S)):
+            fields |= self._explain_stack(found.dump) | {"stages_ms": found.stages_ms}
         verdict = self._verdicts.get(invocation)
         end = verdict.wait(_STREAM_END_WAIT_S) if verdict is not None else None
         self._verdicts.pop(invocation, None)
