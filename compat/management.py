@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from compat.peer import BIN, free_ports, running
-from tests.harness import STOKER, Call, clean_environ
+from tests.harness import STOKER, Call, clean_environ, wait_for
 
 HANDLER = Path(__file__).parent / "handlers" / "managed.py"
 ARCHIVES = {
@@ -213,6 +213,7 @@ def pack(store):
 
 def play(command, store, flags, properties, steps):
     """Each step's status, CORS headers and body, without what must differ from run to run."""
+    is_torchserve = command[0] == BIN / "torchserve"
     *numbers, grpc, grpc_management, worker = free_ports(6)
     ports = dict(zip(PORTS, numbers, strict=True))
     lines = [f"{role}_address=http://127.0.0.1:{port}" for role, port in ports.items()]
@@ -227,16 +228,22 @@ def play(command, store, flags, properties, steps):
         environ["PATH"] = f"{BIN}:{environ['PATH']}"
         command = [*command, "--start", "--foreground", "--ncs", "--model-store=store", *flags]
         with running(command, folder, environ, "Model server started"):
-            return [_send(step, ports, folder) for step in steps]
+            return [_send(step, ports, folder, is_torchserve) for step in steps]
 
 
-def _send(step, ports, folder):
+def _send(step, ports, folder, is_torchserve):
     headers = {} if step.body is None else {"Content-Type": "application/json"}
     if step.key:
         key = json.loads((folder / "key_file.json").read_text())[step.key]["key"]
         headers["Authorization"] = f"Bearer {key}"
     body = None if step.body is None else json.dumps(step.body)
-    reply = Call(ports[step.port], *step.request.split(), body, headers).reply()
+
+    def settled_reply():
+        """TorchServe ends a synchronous scaling once one of the new workers is ready."""
+        reply = Call(ports[step.port], *step.request.split(), body, headers).reply()
+        return not (is_torchserve and b'"UNLOADING"' in reply.body) and reply
+
+    reply = wait_for(settled_reply, "every worker")
     return reply.status, [reply.headers[name] for name in CORS], _steady_part(step, reply)
 
 
