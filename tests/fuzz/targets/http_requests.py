@@ -17,6 +17,7 @@ SEEDS = [
     b"\x03Host: a:80\r\nConnection: close\r\ncontent-length:  1 \r\nX_y:\t\xe9\r\n\r\nxGET /",
     b"\xffHost: a\r\nContent-Length: 3\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n",
     b"\x00" + _CHUNKED + b"2\r\nhi\r\n1;x=y\r\n!\r\n0\r\nTrailer: 1\r\n\r\nGET /",
+    b"\x03" + _CHUNKED + b"0\r\nno colon\r\n0\r\n\r\nGET /",
     b"\xff" + _CHUNKED + b"2\r\nhi\r\n0\r\n\r\nGET /",
     b"\xffHost: a\r\nContent-Length: 0\r\nA: b\r\n c\r\nContent-Type: text/csv\r\n\r\n",
     b"\x07Host: a\r\nContent-Length: 9\r\n\r\nshort",
@@ -51,7 +52,10 @@ def check(data):
     parser = http.get_parser(_CONFIG, SimpleNamespace(recv=lambda size: b""), ("127.0.0.2", 1))
     parser.unreader.unread(sent)
     try:
-        theirs = next(parser).body.read(), parser.unreader.take_buffered()
+        request = next(parser)
+        # The front drops trailers unread, so only where they end must agree.
+        request.parse_headers = lambda data, from_trailer: []
+        theirs = request.body.read(), parser.unreader.take_buffered()
     except http.errors.ExpectationFailed:  # An expectation that is not known may be ignored.
         return
     assert ours == theirs
