@@ -145,7 +145,8 @@ class TestOnTheSimulatedGpu:
         if not has_sample:
             assert server.wait_ready().post("[2]", JSON).status == 500
         assert [server.post("[2]", JSON).json for _ in range(4)] == [[6]] * 4
-        assert "same device" in server.events("preloaded")[1]["reason"]
+        (second, *_) = wait_for(lambda: server.events("preloaded")[1:], "the second load")
+        assert "same device" in second["reason"]
 
     def test_check_finds_a_difference(self, simulated_gpus, tmp_path):
         write_script(tmp_path, f"model.flag = torch.tensor({IS_ON_HOST})")

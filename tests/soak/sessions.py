@@ -88,7 +88,7 @@ class Caller:
             call.leave()
             outcome = "left"
         self.counts.update(["requests", outcome])
-        if time.monotonic() - started_at > _DEADLINE_S + 2:
+        if time.monotonic() - started_at > _DEADLINE_S + 5:  # The machine is overloaded on purpose.
             self.problems.append(f"a late answer to {order}")
         if outcome == "ok" and reply.json["token"] != token:
             self.problems.append(f"another caller's answer to {order}")
