@@ -2,13 +2,14 @@
 
 import re
 
-_LOGIN = re.compile(r"(?<=://)[^/]*@")
+# A password may hold a raw / or ?, so anything after a colon counts, unless it is a port.
+_LOGIN = re.compile(r"(?<=://)(?:[^/?]*|[^/:@[?]*:(?!\d+(?:[/?]|$))[^@]*)@")
 
 
 def shown_url(url: str) -> str:
     """Without its query, which may be a signature, or any user and password."""
-    return _LOGIN.sub("", url.partition("?")[0], count=1)
+    return _LOGIN.sub("", url, count=1).partition("?")[0]
 
 
 def has_login(url: str) -> bool:
-    return bool(_LOGIN.search(url.partition("?")[0]))
+    return bool(_LOGIN.match(url, url.find("://") + 3))
