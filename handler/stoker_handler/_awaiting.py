@@ -67,17 +67,6 @@ def event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def close_loop_if_unused() -> None:
-    """After an async load. An open loop cannot be forked."""
-    if event_loop.cache_info().currsize and not asyncio.all_tasks(loop := event_loop()):
-        if len(loop._selector.get_map()) > 1 or loop._transports:  # type: ignore[attr-defined]
-            return
-        loop.run_until_complete(loop.shutdown_default_executor())
-        loop.close()
-        asyncio.set_event_loop(None)
-        event_loop.cache_clear()
-
-
 def in_one_task(function: Callable[[], _T]) -> _T:
     """So that a timeout, or a task group, around a `yield` lasts from one chunk to the next."""
     loop = event_loop()

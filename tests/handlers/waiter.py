@@ -122,6 +122,23 @@ async def hand_over(order):
     return await future
 
 
+pending = {}
+
+
+async def share(order):
+    """Callers with one key await one result."""
+
+    async def work_it_out():
+        await wait(order)
+        pending[order["key"]].set_result(None)
+
+    if order["key"] not in pending:
+        pending[order["key"]] = asyncio.get_running_loop().create_future()
+        kept.append(asyncio.create_task(work_it_out()))
+    await pending[order["key"]]
+    return order
+
+
 async def in_a_task(function, *arguments):
     return function(*arguments)
 
@@ -160,6 +177,8 @@ async def predict_as_a_task(order, model, context):
                 block(order)
             case "exchange":
                 return await exchange(order)
+            case "share":
+                return await share(order)
             case "hand_over":
                 return await hand_over(order)
             case "refuse" | "group":

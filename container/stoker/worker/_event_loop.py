@@ -1,6 +1,7 @@
 """The loop that an async handler's tasks run on, each with torch's modes of its own."""
 
 import asyncio
+import sys
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -16,16 +17,21 @@ from stoker_handler._for_workers import event_loop
 _LAST_TASKS_S, _LAST_CLEANUP_S = 1.0, 0.5
 
 
-def prepare_loop(shared: SharedState) -> asyncio.AbstractEventLoop:
+def prepare_loop(shared: SharedState, model_dir: str) -> asyncio.AbstractEventLoop:
     def make_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
         if options.get("context") is None:
             options["context"] = for_a_side_task()
         return asyncio.Task(_InTurns(coroutine, shared), loop=loop, **options)
 
+    def make_future() -> asyncio.Future[Any]:
+        """The handler's own may be shared, and a task that awaits a plain one is not cancelled."""
+        is_own = sys._getframe(1).f_code.co_filename.startswith(f"{model_dir}/")
+        return (asyncio.Future if is_own else _Future)(loop=loop)
+
     loop = event_loop()
     loop.set_task_factory(make_task)
     loop.set_default_executor(_Threads(thread_name_prefix=POOL_THREAD_PREFIX))
-    loop.create_future = lambda: _Future(loop=loop)  # type: ignore[method-assign]
+    loop.create_future = make_future  # type: ignore[method-assign]
     return loop
 
 

@@ -14,7 +14,7 @@ from stoker.worker._failures import causes_of, describe, format_traceback, is_ab
 from stoker.worker._modes import let_modes_decorate_async_functions
 from stoker.worker._out_of_memory import find_out_of_memory, is_about_the_host, wanted_bytes_in
 from stoker_handler._for_server import LoadError
-from stoker_handler._for_workers import Context, Handler, close_loop_if_unused, import_handler
+from stoker_handler._for_workers import Context, Handler, import_handler
 
 # Something else has the port, lock, descriptors or disk that the load wanted.
 _CROWDED = (errno.EADDRINUSE, errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOSPC)
@@ -55,7 +55,6 @@ class Loader:
             self.handler.preload(self.context)
         else:
             self.handler.load(self.context)
-        close_loop_if_unused()
         self.stage = stage
 
     def finish(self) -> Handler:

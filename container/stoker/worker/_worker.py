@@ -169,7 +169,7 @@ class _Worker:
         if self._concurrency or self._handler.is_async:
             channel.stop_reading_ahead()
             with self._helpers.ignoring_new_ones():
-                self._loop = sessions.loop = prepare_loop(shared)
+                self._loop = sessions.loop = prepare_loop(shared, loader.order.model_dir)
         batcher = Batcher(self._handler, self._context)
         self._warmup = Warmup(batcher, loader.order.model_dir)
         with self._timing("warmup"):

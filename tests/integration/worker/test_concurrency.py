@@ -70,12 +70,12 @@ def test_a_task_that_uses_another_requests_context_fails_and_reads_nothing(tasks
     assert second.reply().json["name"] == "b"
 
 
-@pytest.mark.parametrize("do", ["exchange", "hand_over"])
+@pytest.mark.parametrize("do", ["exchange", "hand_over", "share"])
 def test_a_leaver_spoils_nothing_that_requests_share(tasks, do, gate):
     cancellations = len(tasks.events("request_cancelled"))
-    tasks.occupy(do, until=gate, name="alice").leave()
+    tasks.occupy(do, until=gate, name="alice", key=str(gate)).leave()
     wait_for(lambda: len(tasks.events("request_cancelled")) > cancellations)
-    bob = tasks.begin(do, name="bob")
+    bob = tasks.begin(do, name="bob", key=str(gate))
     gate.touch()
     assert bob.reply().json["name"] == "bob"
 
@@ -215,8 +215,10 @@ def test_torchserves_async_communication(serve, tmp_path):
             async def initialize(self, context):
                 await asyncio.sleep(0)
                 self.both = asyncio.Barrier(2)
+                self.loop = asyncio.get_running_loop()  # As an aiohttp session does.
 
             async def handle(self, data, context):
+                assert self.loop is asyncio.get_running_loop()
                 context.word = data[0]["body"].decode()
                 await self.both.wait()
                 send([context.word], context.request_ids, "", 200, context)
@@ -227,7 +229,6 @@ def test_torchserves_async_communication(serve, tmp_path):
     server = serve(write_files(tmp_path, torchserve_files(handler, config)))
     calls = [server.send(word, "application/octet-stream") for word in (b"a", b"b")]
     assert [call.reply().body for call in calls] == [b"aA", b"bB"]
-    assert server.event("preloaded")["stage"] == "model"
 
 
 def test_a_sample_and_a_batch_each_run_in_one_task(serve, tmp_path):
