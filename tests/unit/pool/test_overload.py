@@ -91,3 +91,11 @@ def test_a_slow_first_call_gets_nobody_refused():
     world = Simulation(deadline_s=4).start()
     run(world, [(0, 2.0), *[(0.01, 0.0)] * 7])
     assert set(world.ends.values()) == {"reply"}
+
+
+def test_time_in_a_batch_that_crashed_is_no_wait_that_turns_others_away():
+    world = Simulation(batch_size=2, max_batch_delay_ms=100, deadline_s=20).start()
+    world.submit(), world.submit()
+    world.advance(15)
+    world.die(world.loaded[0])
+    assert world.submit() not in world.ends

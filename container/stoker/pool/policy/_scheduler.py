@@ -344,6 +344,7 @@ class Scheduler:
         ]
         for request in reversed(suspects):
             request.is_suspect = True
+            request.queued_at = self._clock()  # Its time in the batch is no sign of overload.
             self._dispatcher.requeue(request)
         if suspects:
             self._fleet.note(LogEvent.BATCH_SPLIT, worker, batch_size=len(batch), message=message)
