@@ -102,6 +102,7 @@ def test_a_huge_declared_size_is_refused_before_any_of_it_is_sent(server):
         (HEAD + b"Content-Length: -1\r\n\r\n", "Not a valid HTTP"),
         (HEAD + b"Content-Type: text/csv\r\nContent-Type: image/png\r\n\r\n", "Not a valid HTTP"),
         (HEAD + b"Transfer-Encoding: gzip, chunked\r\n\r\n0\r\n\r\n", "Not a valid HTTP"),
+        (b"GET /ping\xff HTTP/1.1\r\nHost: a\r\n\r\n", "Not a valid HTTP"),
         (b"\x16\x03\x01 not HTTP\r\n\r\n", "Not a valid HTTP"),
     ],
 )
