@@ -94,7 +94,8 @@ def test_a_store_and_its_config_are_served_on_every_port(image, start, models):
     assert "ts_inference_requests_total{" in metrics and "stoker_active_requests 0" in metrics
     assert container.exec("python", "-c", GRPC_HEALTH, "127.0.0.1:7070") == SERVING
     assert container.exec("sh", "-c", "echo $(id -u) $(id -un) $PWD") == f"1000 model-server {HOME}"
-    container.exec("torchserve", "--stop")
+    # The container may end before this command does, and take it along.
+    podman("exec", "--detach", container.name, "torchserve", "--stop")
     assert exit_status(container) == 0
 
 
